@@ -1,0 +1,168 @@
+"""The one table of backends, and the choice among them.
+
+A backend is a module with `version(kind)`, which raises `UnavailableError` with the reason when it
+cannot run, `linear_kernels(kind)` and, if it has them, `decode` and `fit_groups`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import threading
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import eager, probes, tuning
+from .notices import cause, log, warn_once
+from .operands import Fit, Fusion, Kind, LinearKernel, Packed, UnavailableError
+
+BACKENDS = ("triton", "kitchen", "eager")
+
+calls: Counter[str] = Counter()  # linear layers run so far, by kernel name
+
+Route = list[list[tuple[str, LinearKernel]]]  # for each class of row count, kernels from the fastest
+
+_forced = os.environ.get("COMFY_W6A8_BACKEND", "").strip().lower()
+_routes: dict[tuple[object, ...], Route] = {}
+_tuning_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run only a backend ("triton") or one of its kernels ("triton/tma"). "" chooses freely."""
+    global _forced
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def survey(kind: Kind, only: str = "") -> tuple[dict[str, ModuleType], dict[str, str]]:
+    """The backends that accept `kind`, and the reason of each that does not."""
+    if only and only not in BACKENDS:
+        raise UnavailableError(f"There is no W6A8 backend {only!r}. Set COMFY_W6A8_BACKEND to one of {BACKENDS}.")
+    accepted, declined = {}, {}
+    for name in (only,) if only else BACKENDS:
+        try:
+            module = importlib.import_module(f".{name}", __package__)
+            module.version(kind)
+            accepted[name] = module
+        except Exception as error:  # a broken Triton install raises every type there is
+            declined[name] = cause(error)
+    return accepted, declined
+
+
+def _listed(reasons: dict[str, str]) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        by_reason.setdefault(reason, []).append(name)
+    return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())
+
+
+@cache
+def route(kind: Kind, forced: str = "") -> Route:
+    backends, declined = survey(kind, forced.partition("/")[0])
+    kernels = {
+        name: kernel
+        for module in backends.values()
+        for name, kernel in module.linear_kernels(kind).items()
+        if "/" not in forced or name == forced
+    }
+    last = [("eager", kernels.pop("eager"))] if "eager" in kernels else []
+    with _tuning_lock, _on(kind.device):
+        ranking = tuning.rank(kernels, kind, {name: module.version(kind) for name, module in backends.items()})
+    table = [[(name, kernels[name]) for name in names] + last for names in ranking.by_rows]
+    reasons = _listed(declined | ranking.rejected)
+    if not table[0]:
+        raise UnavailableError(
+            f"The forced W6A8 backend {forced!r} cannot run on {kind.device} ({reasons or 'no such kernel here'}). "
+            "Unset COMFY_W6A8_BACKEND to let the pack choose."
+        )
+    active = f"{kind.device} runs {', '.join(dict.fromkeys(ranked[0][0] for ranked in table))}"
+    if not forced and table[0][0][0] == "eager":
+        warn_once(f"{active}, the slow reference path ({reasons}).")
+    elif ranking.rejected or BACKENDS[0] in declined:
+        warn_once(f"{active} ({reasons}).")
+    else:
+        log.info("W6A8: %s%s.", active, f" ({reasons})" if reasons else "")
+    return table
+
+
+def kind_of(x: Tensor, weight: Packed) -> Kind:
+    return Kind(x.device, x.dtype, weight.rotation, weight.group_scales.dtype == torch.float32)
+
+
+def linear(x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None, tally: Counter[str] | None) -> Tensor:
+    device = x.device
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return linear(x, weight, bias, fusion, tally)
+    key = (_forced, device, x.dtype, weight.rotation, weight.group_scales.dtype, weight.codes.shape)
+    table = _routes.get(key)
+    if table is None:
+        table = _routes[key] = [list(ranked) for ranked in route(kind_of(x, weight), _forced)]
+    ranked = table[bisect_left(tuning.ROW_LIMITS, x.shape[0])]
+    while True:
+        name, kernel = ranked[0]
+        try:
+            out = kernel(x, weight, bias, fusion)
+        except Exception as error:
+            if len(ranked) == 1 or isinstance(error, torch.OutOfMemoryError):
+                raise
+            del ranked[0]  # for this layer shape only
+            warn_once(f"{name} failed ({cause(error)}), so {ranked[0][0]} runs such layers instead.")
+            continue
+        calls[name] += 1
+        if tally is not None:
+            tally[name] += 1
+        return out
+
+
+@cache
+def _provider(operation: str, kind: Kind, forced: str) -> ModuleType:
+    """The first sound backend that has `operation`. These run too seldom to be worth timing."""
+    backends, declined = survey(kind, forced.partition("/")[0])
+    for name, module in backends.items():
+        if module is not eager and hasattr(module, operation):
+            try:
+                getattr(probes, f"check_{operation}")(module, kind)
+                return module
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                declined[name] = cause(error)
+                warn_once(f"{name} cannot run {operation} ({declined[name]}), so the next backend does.")
+    if kind.device.type != "cpu" and not forced:
+        warn_once(f"{operation} takes the slow reference path on {kind.device} ({_listed(declined)}).")
+    return eager
+
+
+def _run(operation: str, kind: Kind, *arguments: object) -> Any:
+    with _on(kind.device):
+        return getattr(_provider(operation, kind, _forced), operation)(*arguments)
+
+
+def decode(weight: Packed) -> Tensor:
+    """The rotated weight as INT8 [N, K]."""
+    return _run("decode", kind_of(weight.row_scales, weight), weight)
+
+
+def fit_groups(
+    rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool = False, dither: Tensor | None = None
+) -> Fit:
+    """See `eager.search.fit_groups`."""
+    kind = Kind(rotated.device, torch.float32)
+    return _run("fit_groups", kind, rotated.contiguous(), row_scales.contiguous(), group_size, emit, dither)

@@ -1,0 +1,16 @@
+"""The reference backend: plain torch on any device. Every other backend is checked against it."""
+
+from ..fusion import around
+from ..operands import Kind, LinearKernel
+from .linear import decode, gemm, linear, quantize_activations
+from .search import fit_groups
+
+__all__ = ["decode", "fit_groups", "gemm", "linear_kernels", "quantize_activations", "version"]
+
+
+def version(kind: Kind) -> str:
+    return ""
+
+
+def linear_kernels(kind: Kind) -> dict[str, LinearKernel]:
+    return {"eager": around(linear)}

@@ -1,0 +1,42 @@
+"""The parts of a `Fusion` as separate torch calls, for kernels that do not absorb them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .operands import Fusion, LinearKernel, Packed
+
+ACTIVATIONS = ("gelu_tanh", "swiglu", "rms_norm")
+
+
+def activate(x: Tensor, fusion: Fusion) -> Tensor:
+    if fusion.act == "gelu_tanh":
+        return functional.gelu(x, approximate="tanh")
+    if fusion.act == "swiglu":
+        gate, value = x.chunk(2, dim=-1)
+        return functional.silu(gate) * value
+    if fusion.act == "rms_norm":
+        return functional.rms_norm(x, x.shape[-1:], fusion.act_weight, fusion.eps)
+    return x
+
+
+def finish(out: Tensor, activated: Tensor, fusion: Fusion) -> Tensor:
+    if fusion.down is not None and fusion.up is not None:
+        out.addmm_(functional.linear(activated, fusion.down), fusion.up.t())
+    if fusion.residual is not None and fusion.residual_scale is not None:
+        out = torch.addcmul(fusion.residual, out, fusion.residual_scale)
+    return out
+
+
+def around(plain: Callable[[Tensor, Packed, Tensor | None], Tensor]) -> LinearKernel:
+    def kernel(x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None) -> Tensor:
+        if fusion is None:
+            return plain(x, weight, bias)
+        x = activate(x, fusion)
+        return finish(plain(x, weight, bias), x, fusion)
+
+    return kernel

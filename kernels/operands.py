@@ -1,0 +1,86 @@
+"""What the backends take and return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A decoded weight never takes more scratch than this; a larger one goes slab by slab.
+SCRATCH_BYTES = 120 << 20
+
+
+class Packed(NamedTuple):
+    """A 6-bit weight of N rows and K columns."""
+
+    codes: Tensor  # int8 [N, 3K/4]
+    group_scales: Tensor  # [N, K/group_size]: e4m3 bytes held as uint8, or float32
+    row_scales: Tensor  # float32 [N]
+    group_size: int
+    rotation: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, width = self.codes.shape
+        return rows, width // 3 * 4
+
+    def rows(self, span: slice) -> Packed:
+        return self._replace(
+            codes=self.codes[span], group_scales=self.group_scales[span], row_scales=self.row_scales[span]
+        )
+
+
+class Fusion(NamedTuple):
+    """Work around a linear layer that a kernel may absorb.
+
+    With `a = act(x)`, the result is `residual + residual_scale * (linear(a) + a @ down.T @ up.T)`.
+    """
+
+    act: str | None = None  # "gelu_tanh", "swiglu" or "rms_norm"
+    act_weight: Tensor | None = None  # [K], for rms_norm
+    eps: float = 0.0
+    residual: Tensor | None = None
+    residual_scale: Tensor | None = None
+    down: Tensor | None = None  # [rank, K], in the dtype of x
+    up: Tensor | None = None  # [N, rank], in the dtype of x
+
+
+class Kind(NamedTuple):
+    """What decides whether a backend can run a layer at all."""
+
+    device: torch.device
+    dtype: torch.dtype
+    rotation: int = 256
+    float_scales: bool = False
+
+
+class Fit(NamedTuple):
+    """Every group fitted under each of C trial row scales. t is a row over its scale, l its decoded levels."""
+
+    sums: Tensor  # float32 [C, N, 3]: sum of (t - l)^2, of t * l and of l * l
+    codes: Tensor | None  # uint8 [N, K], unpacked; only when asked for, with C = 1
+    group_scales: Tensor | None  # uint8 [N, K/group_size]
+
+
+# x is contiguous [M, K]; the bias and the result have its dtype.
+LinearKernel = Callable[[Tensor, Packed, Tensor | None, Fusion | None], Tensor]
+
+
+class UnavailableError(RuntimeError):
+    """A backend cannot run here. The message is the reason."""
+
+
+def spans(count: int, step: int) -> Iterator[slice]:
+    step = max(step, 1)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def slab_rows(n: int, k: int) -> int:
+    """How many weight rows to decode at a time: even slabs of whole tiles that fit the scratch."""
+    if n * k <= SCRATCH_BYTES:
+        return n
+    tiles = -(-n // 256)
+    slabs = -(-tiles // max(SCRATCH_BYTES // (256 * k), 1))
+    return -(-tiles // slabs) * 256

@@ -1,0 +1,117 @@
+"""The entry points: they check and flatten their arguments, and are custom ops to torch.compile."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from . import codec, dispatch
+from .fusion import ACTIVATIONS
+from .operands import Fusion, Packed, spans
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _dense(t: Tensor) -> Tensor:
+    """Kernels read contiguous rows 16 bytes at a time."""
+    return t if t.is_contiguous() and not t.data_ptr() % 16 else t.clone(memory_format=torch.contiguous_format)
+
+
+def _operand(t: Tensor, x: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
+    if t.shape != shape or t.device != x.device:
+        raise ValueError(f"W6A8 needs {name} of shape {shape} on {x.device}, got {tuple(t.shape)} on {t.device}.")
+    return _dense(t if t.dtype == x.dtype else t.to(x.dtype))
+
+
+def _dense_weight(weight: Packed) -> Packed:
+    return Packed(_dense(weight.codes), _dense(weight.group_scales), _dense(weight.row_scales), *weight[3:])
+
+
+def _run(x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None, tally: Counter[str] | None) -> Tensor:
+    n, k = weight.shape
+    *batch, width = x.shape
+    if width != (2 * k if fusion is not None and fusion.act == "swiglu" else k):
+        raise ValueError(f"An input of shape {tuple(x.shape)} does not fit a W6A8 weight of shape {(n, k)}.")
+    if x.dtype not in _DTYPES or x.device != weight.codes.device:
+        raise ValueError(f"W6A8 needs BF16, FP16 or FP32 input on {weight.codes.device}, got {x.dtype} on {x.device}.")
+    if not (x.numel() and n):
+        return x.new_empty(*batch, n)
+    flat = len(batch) == 1
+    rows = _dense(x if flat else x.reshape(-1, width))
+    if bias is not None:
+        bias = _operand(bias, x, (n,), "a bias")
+    if fusion is None:
+        out = dispatch.linear(rows, _dense_weight(weight), bias, None, tally)
+        return out if flat else out.view(*batch, n)
+
+    act, act_weight, eps, residual, residual_scale, down, up = fusion
+    if act is not None and act not in ACTIVATIONS:
+        raise ValueError(f"W6A8 fuses only the activations {ACTIVATIONS}, not {act!r}.")
+    if (residual is None) != (residual_scale is None) or (down is None) != (up is None):
+        raise ValueError("W6A8 needs a residual with its scale, and a down projection with its up projection.")
+    if act_weight is not None:
+        act_weight = _operand(act_weight, x, (k,), "a norm weight")
+    if residual is not None and residual_scale is not None:
+        residual = _operand(residual, x, (*batch, n), "a residual").view(-1, n)
+        residual_scale = _operand(residual_scale, x, (n,), "a residual scale")
+    if down is not None and up is not None:
+        rank = down.shape[0]
+        down, up = _operand(down, x, (rank, k), "a down projection"), _operand(up, x, (n, rank), "an up projection")
+    fusion = Fusion(act, act_weight, eps, residual, residual_scale, down, up)
+    return dispatch.linear(rows, _dense_weight(weight), bias, fusion, tally).view(*batch, n)
+
+
+@torch.library.custom_op("comfy_w6a8::linear", mutates_args=())
+def _linear_op(
+    x: Tensor, codes: Tensor, group_scales: Tensor, row_scales: Tensor, group_size: int, rotation: int,
+    bias: Tensor | None, act: str | None, act_weight: Tensor | None, eps: float,
+    residual: Tensor | None, residual_scale: Tensor | None, down: Tensor | None, up: Tensor | None,
+) -> Tensor:  # fmt: skip
+    weight = Packed(codes, group_scales, row_scales, group_size, rotation)
+    return _run(x, weight, bias, Fusion(act, act_weight, eps, residual, residual_scale, down, up), None)
+
+
+@_linear_op.register_fake
+def _(x: Tensor, codes: Tensor, *rest: object) -> Tensor:
+    return x.new_empty(*x.shape[:-1], codes.shape[0])
+
+
+def linear(
+    x: Tensor,
+    weight: Packed,
+    bias: Tensor | None = None,
+    fusion: Fusion | None = None,
+    tally: Counter[str] | None = None,
+) -> Tensor:
+    """`x @ weight.T + bias` with INT8 activations, in the dtype of x. `tally` counts the kernel that ran."""
+    # The custom op costs more host time than a small layer takes, so only tracers go through it.
+    if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
+        return _linear_op(x, *weight, bias, *(fusion or Fusion()))
+    return _run(x, weight, bias, fusion, tally)
+
+
+@torch.library.custom_op("comfy_w6a8::dequantize", mutates_args=())
+def _dequantize_op(
+    codes: Tensor, group_scales: Tensor, row_scales: Tensor, group_size: int, rotation: int, dtype: torch.dtype
+) -> Tensor:
+    weight = _dense_weight(Packed(codes, group_scales, row_scales, group_size, rotation))
+    n, k = weight.shape
+    out = codes.new_empty(n, k, dtype=dtype)
+    for span in spans(n, (1 << 23) // k // 16 * 16):
+        slab = weight.rows(span)
+        out[span] = codec.rotate(dispatch.decode(slab) * slab.row_scales[:, None], rotation)
+    return out
+
+
+@_dequantize_op.register_fake
+def _(
+    codes: Tensor, group_scales: Tensor, row_scales: Tensor, group_size: int, rotation: int, dtype: torch.dtype
+) -> Tensor:
+    return codes.new_empty(codes.shape[0], codes.shape[1] // 3 * 4, dtype=dtype)
+
+
+def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The dense weight, rotated back."""
+    return _dequantize_op(*weight, dtype)

@@ -1,0 +1,143 @@
+"""Make both INT8 operands of the GEMM in one launch: quantize the activations and decode the weight."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..operands import Packed
+
+_MAX_BLOCKS = 64  # blocks of 256 columns held in registers; a longer row is read twice
+
+
+@triton.jit
+def round_even(x: tl.tensor) -> tl.tensor:
+    # Adding 1.5 * 2^23 leaves the rounded integer in the low bits, with no conversion instruction.
+    return (x + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+
+
+@triton.jit
+def e4m3_value(byte: tl.tensor) -> tl.tensor:
+    # Triton has no e4m3 type below sm_89. The same bits in an FP16 are worth 1/256 as much.
+    bits = byte.to(tl.int32)
+    half = (((bits & 0x7F) << 7) | ((bits & 0x80) << 8)).to(tl.uint16)
+    return half.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
+def _rotated(row: tl.tensor, start: tl.tensor, k: tl.tensor, ROTATION: tl.constexpr, BLOCKS: tl.constexpr) -> tl.tensor:
+    """BLOCKS * 256 columns, rotated but not normalised, as [block, low index, high index]."""
+    i, j = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    low = tl.where(((i ^ j) & 3) == 3, -1.0, 1.0)
+    h16 = tl.where(((i ^ j) >> 2) == 3, -low, low)
+    # H256 is H16 x H16, and four H64 side by side are (I4 x H4) x H16.
+    outer = h16 if ROTATION == 256 else tl.where(((i ^ j) >> 2) == 0, low, 0.0)
+    columns = start + tl.arange(0, BLOCKS * 16)[:, None] * 16 + j
+    x = tl.load(row + columns, mask=columns < k, other=0.0).to(tl.float32)
+    y = tl.permute(tl.reshape(tl.dot(x, h16), (BLOCKS, 16, 16)), (0, 2, 1))
+    return tl.reshape(tl.dot(tl.reshape(y, (BLOCKS * 16, 16)), outer), (BLOCKS, 16, 16))
+
+
+@triton.jit
+def _store_int8(row: tl.tensor, start: tl.tensor, k: tl.tensor, z: tl.tensor, BLOCKS: tl.constexpr) -> None:
+    columns = start + tl.arange(0, BLOCKS * 256)
+    values = tl.reshape(tl.permute(round_even(z).to(tl.int8), (0, 2, 1)), (BLOCKS * 256,))
+    tl.store(row + columns, values, mask=columns < k)
+
+
+@triton.jit
+def _quantize_row(
+    x: tl.tensor, values: tl.tensor, scale: tl.tensor, k: tl.tensor,
+    ROTATION: tl.constexpr, BLOCKS: tl.constexpr, LONG: tl.constexpr,
+) -> None:  # fmt: skip
+    z = _rotated(x, 0, k, ROTATION, BLOCKS)
+    magnitude = tl.abs(z).to(tl.int32, bitcast=True)  # as integers, so that a NaN wins the maximum
+    if LONG:
+        for start in range(BLOCKS * 256, k, BLOCKS * 256):
+            rest = tl.abs(_rotated(x, start, k, ROTATION, BLOCKS))
+            magnitude = tl.maximum(magnitude, rest.to(tl.int32, bitcast=True))
+    peak = tl.max(magnitude).to(tl.float32, bitcast=True)
+    peak = tl.where(peak < 1e-27, 1e-27, peak)
+    tl.store(scale, peak / (127.0 * (16.0 if ROTATION == 256 else 8.0)))
+    _store_int8(values, 0, k, z * (127.0 / peak), BLOCKS)
+    if LONG:
+        for start in range(BLOCKS * 256, k, BLOCKS * 256):
+            _store_int8(values, start, k, _rotated(x, start, k, ROTATION, BLOCKS) * (127.0 / peak), BLOCKS)
+
+
+@triton.jit
+def _decode_word(nibbles: tl.tensor, pairs: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Four columns, from the low 16 bits of `nibbles` and the low 8 of `pairs`, as one word of INT8."""
+    word = tl.zeros_like(nibbles)
+    for column in tl.static_range(4):
+        code = ((nibbles >> (4 * column)) & 15) | (((pairs >> (2 * column)) & 3) << 4)
+        step = (code | 0x4B000000).to(tl.float32, bitcast=True) - 8388640.0  # code - 32, by way of 2^23
+        word |= (round_even(tl.minimum(tl.maximum(step * scale, -127.0), 127.0)) & 255) << (8 * column)
+    return word
+
+
+@triton.jit
+def _decode_units(
+    codes: tl.tensor, group_scales: tl.tensor, decoded: tl.tensor, first: tl.tensor, n: tl.tensor, k: tl.tensor,
+    GROUP: tl.constexpr, UNITS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A unit is 16 columns: one 8-byte and one 4-byte load, one 16-byte store."""
+    index = first + tl.arange(0, UNITS)
+    row, unit = index // (k // 16), index % (k // 16)
+    inside = row < n
+    start = codes + row.to(tl.int64) * (k // 4 * 3)
+    nibbles = tl.load(start.to(tl.pointer_type(tl.int64)) + unit, mask=inside)
+    pairs = tl.load((start + k // 2).to(tl.pointer_type(tl.int32)) + unit, mask=inside)
+    scale = tl.load(group_scales + index // (GROUP // 16), mask=inside)
+    if group_scales.dtype.element_ty == tl.uint8:
+        scale = e4m3_value(scale)
+    word = tl.arange(0, 4)[None, :]
+    words = _decode_word((nibbles[:, None] >> (16 * word)).to(tl.int32), pairs[:, None] >> (8 * word), scale[:, None])
+    target = decoded.to(tl.pointer_type(tl.int32)) + index.to(tl.int64)[:, None] * 4 + word
+    tl.store(target, words, mask=inside[:, None])
+
+
+@triton.jit(do_not_specialize=["m", "n"])
+def prepare_kernel(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, codes: tl.tensor, group_scales: tl.tensor, decoded: tl.tensor,
+    m: tl.int32, n: tl.int32, k: tl.int32,
+    ROTATION: tl.constexpr, BLOCKS: tl.constexpr, LONG: tl.constexpr, GROUP: tl.constexpr, UNITS: tl.constexpr,
+) -> None:  # fmt: skip
+    program = tl.program_id(0)
+    if program < m:
+        offset = program.to(tl.int64) * k
+        _quantize_row(x + offset, values + offset, scales + program, k, ROTATION, BLOCKS, LONG)
+    else:
+        _decode_units(codes, group_scales, decoded, (program - m) * UNITS, n, k, GROUP, UNITS)
+
+
+def settings(k: int, rotation: int, group_size: int) -> dict[str, int]:
+    blocks = min(triton.next_power_of_2(triton.cdiv(k, 256)), _MAX_BLOCKS)
+    warps = max(blocks // 4, 2)
+    return {
+        "ROTATION": rotation, "BLOCKS": blocks, "LONG": k > blocks * 256, "GROUP": group_size, "UNITS": warps * 128,
+        "num_warps": warps, "num_stages": 1,
+        "enable_fp_fusion": False,  # a fused multiply-add would round float32 group scales differently
+    }  # fmt: skip
+
+
+def prepare(x: Tensor, values: Tensor, scales: Tensor, weight: Packed, decoded: Tensor) -> None:
+    """Fill `values` and `scales` from x, and `decoded` from the weight. Either may have no rows."""
+    (m, k), n = x.shape, len(decoded)
+    options = settings(k, weight.rotation, weight.group_size)
+    grid = (m + triton.cdiv(n * k // 16, options["UNITS"]),)
+    prepare_kernel[grid](x, values, scales, weight.codes, weight.group_scales, decoded, m, n, k, **options)
+
+
+def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
+    values, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
+    prepare(x, values, scales, Packed(values, values.view(torch.uint8), scales, 16, rotation), values[:0])
+    return values, scales
+
+
+def decode(weight: Packed) -> Tensor:
+    decoded = weight.codes.new_empty(weight.shape)
+    prepare(weight.row_scales.new_empty(0, weight.shape[1]), decoded, weight.row_scales, weight, decoded)
+    return decoded
