@@ -1,0 +1,99 @@
+"""Convert files to files: where each output goes, what a rerun skips, and what is never overwritten."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import report, tensorfile
+from .errors import W6A8Error
+from .pipeline import Conversion, Progress
+from .plan import Options, Plan, make_plan
+from .sources import Source, open_source
+from .sources.find import Found
+
+STAMP = "comfy_w6a8"  # the header key that says what made a file
+_ENDING = "_w6a8.safetensors"
+
+
+class Job(NamedTuple):
+    source: Path
+    output: Path
+
+
+def assign_outputs(found: list[Found], output: Path) -> list[Job]:
+    """`output` is one .safetensors file, or a folder that mirrors the folders of the sources."""
+    found = list({item.path.resolve(): item for item in found}.values())
+    if output.suffix.lower() == ".safetensors" and not output.is_dir():
+        if len(found) > 1:
+            raise W6A8Error(f"{len(found)} sources cannot go into one file", "Give a folder as the output", file=output)
+        return [Job(item.path, output) for item in found]
+    jobs = [Job(item.path, output / f"{item.name}{_ENDING}") for item in found]
+    # A rerun finds its own results when the output folder lies inside a source folder.
+    made = {job.output.resolve() for job in jobs}
+    jobs = [job for job in jobs if job.source.resolve() not in made or not _stamp_of(job.source)]
+    claimed = {str(job.source.resolve()).casefold(): job.source for job in jobs}
+    for job in jobs:
+        other = claimed.setdefault(str(job.output.resolve()).casefold(), job.source)
+        if other != job.source:
+            raise W6A8Error(
+                f"its output would collide with that of {other}", "Convert them separately", file=job.source
+            )
+    return jobs
+
+
+def _stamp(job: Job, plan: Plan, options: Options) -> str:
+    status = job.source.stat()
+    layers = [(fate.layer, fate.shape, str(fate.format)) for fate in plan.fates]
+    settings = {name: value for name, value in dataclasses.asdict(options).items() if name != "device"}
+    digest = hashlib.sha256(repr((status.st_size, status.st_mtime_ns, layers, settings)).encode())
+    return json.dumps({"version": 1, "job": digest.hexdigest()[:32]})
+
+
+def _stamp_of(path: Path) -> str | None:
+    try:
+        return tensorfile.read_header(path).metadata.get(STAMP)
+    except (W6A8Error, OSError):
+        return None
+
+
+@dataclasses.dataclass
+class Prepared:
+    """A job whose source is open and planned. Nothing is written yet."""
+
+    job: Job
+    options: Options
+    source: Source
+    plan: Plan
+    metadata: dict[str, str]
+
+    def size(self) -> int:
+        return tensorfile.file_size(self.plan.specs(self.source), self.metadata)
+
+    def is_finished(self) -> bool:
+        return _stamp_of(self.job.output) == self.metadata[STAMP]
+
+    def preview(self) -> dict[str, Any]:
+        return report.describe(self.source, self.plan, {})
+
+    def run(self, force: bool = False, progress: Progress | None = None) -> dict[str, Any]:
+        if self.job.output.exists() and not force:
+            raise W6A8Error(
+                "it exists and was not made from this source with these options",
+                "Choose another output, or pass --force to replace it",
+                file=self.job.output,
+            )
+        conversion = Conversion(self.source, self.plan, self.options, progress)
+        conversion.write(self.job.output, self.metadata)
+        return report.describe(self.source, self.plan, conversion.errors)
+
+
+def prepare(job: Job, options: Options) -> Prepared:
+    if job.output.exists() and job.output.samefile(job.source):
+        raise W6A8Error("the output is the source itself", "Choose another output", file=job.source)
+    source = open_source(job.source)
+    plan = make_plan(source, options)
+    return Prepared(job, options, source, plan, source.metadata | {STAMP: _stamp(job, plan, options)})

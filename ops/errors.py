@@ -1,0 +1,16 @@
+"""The error that users see."""
+
+from __future__ import annotations
+
+
+class W6A8Error(ValueError):
+    """Bad input, told as: which file, which layer, what is wrong, what to do."""
+
+    def __init__(self, problem: str, remedy: str, *, file: object = None, layer: str | None = None) -> None:
+        self.problem, self.remedy, self.file, self.layer = problem, remedy, file, layer
+        place = [str(part) for part in (file, layer and f"layer {layer}") if part]
+        super().__init__(": ".join([*place, f"{problem}. {remedy}."]))
+
+    def at(self, file: object, layer: str | None = None) -> W6A8Error:
+        """The same error, placed by a caller that knows where it happened."""
+        return W6A8Error(self.problem, self.remedy, file=self.file or file, layer=self.layer or layer)

@@ -1,0 +1,115 @@
+"""How ComfyUI stores a quantized layer: its tensors and its `comfy_quant` marker."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .errors import W6A8Error
+from .quantizer import check_group_size
+
+W6A8 = "w6a8_int8"
+W4A8 = "asym_w4a8_int8"
+INT8 = "int8_tensorwise"
+MARKER = "comfy_quant"
+REDOWNLOAD = "Download the file again, or convert it again from the original model"
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def marker_tensor(marker: Mapping[str, Any]) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(marker).encode()), dtype=torch.uint8)
+
+
+def parse_marker(raw: bytes | str) -> dict[str, Any]:
+    try:
+        marker = json.loads(raw)
+    except (ValueError, RecursionError):
+        raise W6A8Error(f"its {MARKER} marker is not JSON", REDOWNLOAD) from None
+    if not isinstance(marker, dict) or not isinstance(marker.get("format"), str):
+        raise W6A8Error(f"its {MARKER} marker names no format", REDOWNLOAD)
+    return marker
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    group_size: int = 0  # 0 where there is one scale a row
+    rotation: int = 0  # 0 where the weight is not rotated
+
+    @classmethod
+    def from_marker(cls, marker: Mapping[str, Any]) -> Format:
+        nested = marker.get("params")
+        fields = {**(nested if isinstance(nested, dict) else {}), **marker}
+        grouped = fields["format"] in (W6A8, W4A8)
+        try:
+            group_size = int(fields.get("group_size", 16)) if grouped else 0
+            rotation = int(fields.get("convrot_groupsize", 256)) if grouped or fields.get("convrot") else 0
+        except (TypeError, ValueError, OverflowError):
+            raise W6A8Error(f"its {MARKER} marker has a size that is no number", REDOWNLOAD) from None
+        return cls(fields["format"], group_size, rotation)
+
+    def marker(self) -> dict[str, Any]:
+        marker: dict[str, Any] = {"format": self.name}
+        if self.group_size:
+            marker["group_size"] = self.group_size
+        if self.rotation:
+            marker |= {"convrot": True, "convrot_groupsize": self.rotation}
+        return marker
+
+    def specs(self, n: int, k: int) -> dict[str, Spec]:
+        """The tensors that the pack writes for an [n, k] weight, by their names within the layer."""
+        if self.name == W6A8:
+            tensors = {
+                "weight": Spec((n, k // 4 * 3), torch.int8),
+                "weight_s_rel": Spec((n, k // self.group_size), torch.float8_e4m3fn),
+                "weight_s_channel": Spec((n,), torch.float32),
+            }
+        elif self.name == INT8:
+            tensors = {"weight": Spec((n, k), torch.int8), "weight_scale": Spec((n, 1), torch.float32)}
+        else:
+            raise NotImplementedError(f"The pack does not write {self.name}.")
+        return tensors | {MARKER: Spec((len(json.dumps(self.marker())),), torch.uint8)}
+
+    def nbytes(self, n: int, k: int) -> int:
+        return sum(spec.nbytes for spec in self.specs(n, k).values())
+
+    def __str__(self) -> str:
+        sizes = [f"{word} {size}" for word, size in (("group", self.group_size), ("rotation", self.rotation)) if size]
+        return ", ".join([self.name, *sizes])
+
+
+def check_w6a8(stored: Format, tensors: Mapping[str, Spec]) -> tuple[int, int]:
+    """Check the tensors of a 6-bit layer from any converter. Returns the shape of its weight."""
+    for name in ("weight", "weight_s_rel", "weight_s_channel"):
+        if name not in tensors:
+            raise W6A8Error(f"its {name} is missing", REDOWNLOAD)
+    shape, dtype = tensors["weight"]
+    if len(shape) != 2 or shape[1] % 24 or not shape[1] or dtype not in (torch.int8, torch.uint8):
+        raise W6A8Error(f"its weight, {dtype} of shape {shape}, is not packed 6-bit data", REDOWNLOAD)
+    n, k = shape[0], shape[1] // 3 * 4
+    check_group_size(stored.group_size, k)
+    if stored.rotation not in (4, 16, 64, 256, 1024, 4096) or k % stored.rotation:
+        raise W6A8Error(f"rotation {stored.rotation} is not a power of 4 that divides the {k} columns", REDOWNLOAD)
+    readable = {"weight_s_rel": (torch.uint8, torch.float32), "weight_s_channel": (torch.float16, torch.bfloat16)}
+    for name, others in readable.items():
+        wanted, found = stored.specs(n, k)[name], tensors[name]
+        if found.shape != wanted.shape or found.dtype not in (wanted.dtype, *others):
+            raise W6A8Error(
+                f"its {name} is {found.dtype} of shape {found.shape}, not {wanted.dtype} of shape {wanted.shape}",
+                REDOWNLOAD,
+            )
+    return n, k

@@ -1,0 +1,75 @@
+"""Which layers are quantized. The general rule converts a model that no family row describes."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from .families import Family, identify
+
+# A numbered part with a name after it. The bare index of an nn.Sequential is not a block.
+_BLOCK = re.compile(r"(?:^|\.)\d+(?=\.(?:\d+\.)*[^\d.])")
+
+# Quantizing these gives a file that does not load, so not even `include` reaches them.
+_NEVER = {
+    "ComfyUI reads its shape to recognise the model": (
+        r"(^|\.)(transformer_blocks\.0\.attn2\.to_k|blocks\.0\.norm1\.linear|down_blocks\.1\.0\.channelwise\.0"
+        r"|layers\.0\.(self_attn\.to_qkv|to_local_embed\.0))$"
+    ),
+    "ComfyUI splits it while loading": r"pixel_blocks\.\d+\.adaLN_modulation\.0$|transformer\.resblocks\.",
+    "embedding or position table": (
+        r"(^|\.)(shared|embed_tokens\w*|wte|wpe|relative_attention_bias|\w*_embeddings?|pos_emb\w*|embedding)$"
+    ),
+    "VAE": r"^(first_stage_model|vae|audio_vae|vocoder|pretransform)\.",
+}
+_KEPT = {
+    "vision or audio tower": (
+        r"(^|\.)(visual|vision_(model|tower|encoder)|audio_(model|tower|encoder)|multi_?modal_projector)\."
+    ),
+    "input, time or output layer": (
+        r"(^|\.)(\w*_embedder\d*|time_\w*emb\w*|emb_layers|caption_projection|final_layer|lm_head)(\.|$)"
+    ),
+}
+_ROUTER = re.compile(r"(^|\.)(gate|router|router\.\w+|shared_expert_gate)$")
+_MAX_EXPERTS = 512  # a "gate" with more rows is the gate of an MLP or of attention
+
+
+def _first_match(rules: Mapping[str, str], layer: str) -> str | None:
+    return next((reason for reason, pattern in rules.items() if re.search(pattern, layer)), None)
+
+
+def _block(layer: str) -> str | None:
+    match = _BLOCK.search(layer)
+    return layer[: match.end()] if match else None
+
+
+class Policy:
+    def __init__(self, names: list[str], layers: list[str]) -> None:
+        """`names` are all tensors of the source, and `layers` those layers that have a 2-D weight."""
+        self.families: dict[str, Family] = identify(names)
+        self._block_sizes = Counter(map(_block, layers))
+
+    def forbids(self, layer: str, columns: int) -> str | None:
+        """Why the layer cannot be quantized, if it cannot."""
+        if columns % 64 or not columns:
+            return f"{columns} columns are not a multiple of 64"
+        return _first_match(_NEVER, layer)
+
+    def keeps(self, layer: str, rows: int) -> str | None:
+        """Why the layer is better left as it is, if it is."""
+        prefix = max((prefix for prefix in self.families if layer.startswith(prefix)), key=len, default=None)
+        if prefix is not None:
+            family = self.families[prefix]
+            if family.name == "CLIP" and prefix:
+                return "stock ComfyUI cannot load a quantized CLIP from a checkpoint"
+            if family.keep and re.search(family.keep, layer):
+                return f"kept in {family.name} models"
+        block = _block(layer)
+        if block is None or self._block_sizes[block] < 2:
+            return "outside the repeated blocks"
+        if rows <= _MAX_EXPERTS and _ROUTER.search(layer):
+            return "router or small gate"
+        if rows < 64:
+            return "too small to gain"
+        return _first_match(_KEPT, layer)
