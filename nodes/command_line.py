@@ -1,0 +1,103 @@
+"""The arguments, messages and exit codes of the converter."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from ..ops import batch, report
+from ..ops.errors import W6A8Error
+from ..ops.plan import Options
+from ..ops.sources.find import Found, find
+from . import flags
+
+_BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m nodes.quantize", description="Convert diffusion models and text encoders to W6A8 for ComfyUI."
+    )
+    add = parser.add_argument
+    add("sources", nargs="+", metavar="SOURCE", help="a file, a folder, or a Hugging Face id: owner/name[/file]")
+    add("-o", "--output", type=Path, help="a .safetensors file for one source, otherwise a folder")
+    flags.add_to(parser)
+    add("--dry-run", action="store_true", help="print each layer's fate and the final size; convert nothing")
+    add("--force", action="store_true", help="replace existing outputs")
+    return parser
+
+
+def _failure(source: object, error: Exception) -> dict[str, Any]:
+    message = str(error) if isinstance(error, W6A8Error) else f"{source}: {type(error).__name__}: {error}"
+    print(f"error: {message}", file=sys.stderr)
+    return {"source": str(source), "status": "failed", "message": message}
+
+
+def _convert(job: batch.Job, options: Options, arguments: argparse.Namespace) -> dict[str, Any]:
+    prepared = batch.prepare(job, options)
+    head = {"source": str(job.source), "output": str(job.output), "file_bytes": prepared.size()}
+    if not (arguments.force or arguments.dry_run) and prepared.is_finished():
+        print(f"{job.output}: finished earlier, skipped")
+        return head | {"status": "skipped"} | prepared.preview()
+    for note in prepared.plan.notes:
+        print(f"note: {job.source}: {note}")
+    if arguments.dry_run:
+        result = prepared.preview()
+        print(f"{report.table(result)}\n{job.source}: {report.summary(result)}. Final size: {prepared.size():,} bytes")
+        return head | {"status": "planned"} | result
+    with tqdm(
+        desc=job.output.name, bar_format=_BAR, leave=False, mininterval=0.2 if sys.stderr.isatty() else 10
+    ) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        result = prepared.run(arguments.force, show)
+    print(f"{job.output}: {report.summary(result)}")
+    return head | {"status": "converted"} | result
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    options = flags.options_from(arguments)
+    results: list[dict[str, Any]] = []
+    found: list[Found] = []
+    for text in arguments.sources:
+        try:
+            found += find(text)
+        except (W6A8Error, OSError) as error:
+            results.append(_failure(text, error))
+    for job in batch.assign_outputs(found, arguments.output or Path()):
+        try:
+            results.append(_convert(job, options, arguments))
+        except Exception as error:  # one bad file must not stop the rest
+            results.append(_failure(job.source, error))
+    flags.write_report(arguments, results)
+    failed = sum(result["status"] == "failed" for result in results)
+    if failed and len(results) > 1:
+        print(f"{failed} of {len(results)} sources failed.", file=sys.stderr)
+    return 1 if failed else 0
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if arguments.output is None and not arguments.dry_run:
+        parser.error("-o OUTPUT is required")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe cannot encode every file name
+    logging.basicConfig(format="%(message)s")
+    try:
+        return _run(arguments)
+    except (W6A8Error, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Stopped. Finished files are whole; run the same command to go on.", file=sys.stderr)
+        return 130

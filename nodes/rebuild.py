@@ -1,0 +1,80 @@
+"""A loaded model as a sink: a copy with some layers replaced. The original stays as it was.
+
+Object patches would be cheaper, but they leave the dense weights in RAM and in ComfyUI's accounting.
+"""
+
+from __future__ import annotations
+
+import copy
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import comfy.model_patcher
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+
+from . import host
+
+
+def _copy_model(model: nn.Module, replacements: Mapping[str, nn.Module], memo: dict[int, Any]) -> nn.Module:
+    memo |= {id(model.get_submodule(name)): layer for name, layer in replacements.items()}
+    fresh = [module for module in model.modules() if id(module) not in memo]
+    for module in fresh:
+        memo[id(module)] = object.__new__(type(module))
+        for parameter in module.parameters(recurse=False):
+            if isinstance(parameter, QuantizedTensor):  # never written in place, so the bytes are shared
+                memo[id(parameter)] = nn.Parameter(parameter.detach(), requires_grad=False)
+    for module in fresh:
+        state = {name: value for name, value in vars(module).items() if not host.is_load_state(name)}
+        # The config is read-only, and answers for attributes that it lacks, which misleads deepcopy.
+        shared = {name: state.pop(name) for name in ("model_config", "current_patcher", "tokenizer") if name in state}
+        twin = memo[id(module)]
+        vars(twin).update({name: copy.deepcopy(value, memo) for name, value in state.items()} | shared)
+        if hasattr(twin, "comfy_cast_weights"):
+            twin.weight_function, twin.bias_function = [], []
+    return memo[id(model)]
+
+
+def _reload(
+    model: nn.Module, backups: tuple[Any, ...], devices: tuple[Any, Any], family: Any, disable_dynamic: bool = False
+) -> Any:
+    holder = comfy.model_patcher.ModelPatcher(model, *devices)
+    holder.backup, holder.backup_buffers, holder.object_patches_backup, holder.pinned = backups
+    holder.clone_base_uuid = family
+    host.unload(holder)
+    patcher = comfy.model_patcher.ModelPatcher if disable_dynamic else comfy.model_patcher.CoreModelPatcher
+    return patcher(_copy_model(model, {}, {}), *devices)
+
+
+def reload_from_memory(patcher: Any) -> None:
+    """Compile and multi-GPU ask for a second model. From the file, it would lose the pack's layers."""
+    devices = (patcher.load_device, patcher.offload_device)
+    patcher.cached_patcher_init = (_reload, (*patcher.get_clone_model_override(), devices, patcher.clone_base_uuid))
+
+
+def rebuild(subject: Any, replacements: Mapping[str, nn.Module], merged: Iterable[str] = ()) -> Any:
+    """A new MODEL or CLIP. `replacements` go by module name; the patches of `merged` keys are dropped."""
+    patcher = host.patcher_of(subject)
+    host.unload(patcher)
+    memo: dict[int, Any] = {}
+    twin = host.with_model(patcher, _copy_model(patcher.model, replacements, memo))
+    for key in merged:
+        twin.patches.pop(key, None)
+    for name, patch in twin.object_patches.items():
+        if isinstance(patch, types.MethodType) and id(patch.__self__) in memo:
+            twin.object_patches[name] = types.MethodType(patch.__func__, memo[id(patch.__self__)])
+    reload_from_memory(twin)
+    if subject is patcher:
+        return twin
+    clip = subject.clone()
+    clip.patcher, clip.cond_stage_model = twin, twin.model
+    return clip
+
+
+def group_by_layer(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
+    layers: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors:
+        layer, _, name = key.rpartition(".")
+        layers.setdefault(layer, {})[name] = tensor
+    return layers
