@@ -1,0 +1,41 @@
+"""Find an installed ComfyUI and import it, for benchmarks and tests."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from . import ROOT
+
+MISSING = "no ComfyUI at COMFYUI_DIR, above custom_nodes, or at ~/ComfyUI"
+
+
+def find() -> Path | None:
+    places = (os.environ.get("COMFYUI_DIR"), ROOT.parent.parent, Path.home() / "ComfyUI")
+    return next((Path(place) for place in places if place and Path(place, "comfyui_version.py").exists()), None)
+
+
+def start(dynamic_vram: bool = False) -> None:
+    """Import ComfyUI as its main.py would, without the server."""
+    if (folder := find()) is None:
+        raise SystemExit(MISSING)
+    sys.path.insert(0, str(folder))  # ahead of the checkout, which has a `nodes` too
+    from comfy.cli_args import args
+
+    args.cpu = not torch.cuda.is_available()
+    if dynamic_vram:
+        import comfy_aimdo.control
+
+        comfy_aimdo.control.init()
+    import comfy.memory_management
+    import comfy.model_patcher
+    import comfy.sd
+
+    if dynamic_vram:
+        if not comfy_aimdo.control.init_devices([torch.cuda.current_device()]):
+            raise SystemExit("dynamic VRAM does not work on this machine")
+        comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
+        comfy.memory_management.aimdo_enabled = True

@@ -1,0 +1,101 @@
+"""Wall time of whole models in ComfyUI: BF16, stock ComfyUI on the pack's file, and the pack. Weights are random."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comfy_w6a8 import kernels
+from comfy_w6a8.ops.pipeline import Conversion
+from comfy_w6a8.ops.plan import Options, make_plan
+from comfy_w6a8.ops.sources import Entry, Source
+
+from . import comfyui, random_models
+from .timing import Time, machine, print_table, relative_error, wall_time
+
+
+def converted(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The state dict of the pack's file, labelled so that this host's stock loaders take it."""
+    from comfy_w6a8.nodes import host
+
+    source = Source("random weights", {name: Entry.of(tensor) for name, tensor in state.items()})
+    return host.relabel(dict(Conversion(source, make_plan(source, Options()), Options()).tensors()))
+
+
+def _variants(state: dict[str, Tensor], load: Callable[[dict[str, Tensor]], Any]) -> dict[str, Any]:
+    from comfy_w6a8.nodes import host, layer
+
+    packed = converted(state)
+    ours = load(dict(packed))
+    host.unload(host.patcher_of(ours))
+    layer.adopt(host.patcher_of(ours).model)
+    return {"BF16": load(dict(state)), "stock W6A8": load(dict(packed)), "pack": ours}
+
+
+def _race(title: str, works: dict[str, Callable[[], Tensor]]) -> None:
+    outputs = {name: work() for name, work in works.items()}
+    kernels.calls.clear()
+    works["pack"]()
+    print(f"{title}; kernel calls in one pass: {dict(kernels.calls)}\n")
+    rounds = [{name: wall_time(work, 6, 1).p50 for name, work in works.items()} for _ in range(5)]
+    times = {name: Time.of([medians[name] for medians in rounds]) for name in works}
+    print_table(
+        ["Model", "p20 ms", "p50 ms", "p80 ms", "Over the pack's time", "Output error"],
+        [
+            [name, *(f"{ms:.2f}" for ms in time), f"{time.p50 / times['pack'].p50:.2f}", f"{error:.4f}"]
+            for (name, time), error in zip(
+                times.items(), (relative_error(o, outputs["BF16"]) for o in outputs.values()), strict=True
+            )
+        ],
+    )
+
+
+def flux() -> dict[str, Callable[[], Tensor]]:
+    import comfy.model_management
+    import comfy.sd
+
+    state = random_models.randomise(random_models.flux_module(**random_models.FLUX_WIDTH), torch.bfloat16, "cuda")
+    models = _variants(state, comfy.sd.load_diffusion_model_state_dict)
+    comfy.model_management.load_models_gpu(list(models.values()))
+    inputs = random_models.flux_inputs(models["BF16"], 128, 512)
+    return {name: partial(lambda patcher: patcher.model.apply_model(**inputs), model) for name, model in models.items()}
+
+
+def t5() -> dict[str, Callable[[], Tensor]]:
+    import comfy.sd
+
+    state = random_models.randomise(random_models.t5_module(), torch.bfloat16, "cuda")
+    for name in state:
+        if name.endswith(".q.weight"):
+            state[name] /= 8  # T5 does not scale its attention logits, and starts its queries small instead
+    load = partial(comfy.sd.load_text_encoder_state_dicts, clip_type=comfy.sd.CLIPType.CHROMA)
+    clips = _variants(state, lambda tensors: load([tensors]))
+    tokens = {"t5xxl": [[(token, 1.0) for token in range(100, 611)] + [(1, 1.0)]]}
+    return {name: partial(clip.encode_from_tokens, tokens) for name, clip in clips.items()}
+
+
+MODELS = {
+    "flux": ("Flux width, 2 double and 4 single blocks, 128 x 128 latent, 512 text tokens", flux),
+    "t5": ("T5-XXL encoder, 512 tokens", t5),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    names = parser.parse_args().models
+    comfyui.start()
+    print(machine(), end="\n\n")
+    with torch.inference_mode():
+        for name in names:
+            title, build = MODELS[name]
+            _race(title, build())
+
+
+if __name__ == "__main__":
+    main()

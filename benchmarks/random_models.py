@@ -1,0 +1,86 @@
+"""ComfyUI's real model classes with random weights, as state dicts. `comfyui.start()` comes first."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+FLUX_WIDTH = {"hidden_size": 3072, "num_heads": 24, "depth": 2, "depth_single_blocks": 4, "context_in_dim": 4096}
+
+
+def randomise(model: nn.Module, dtype: torch.dtype, device: str = "cpu", seed: int = 0) -> dict[str, Tensor]:
+    """Weights that keep activations near unit size, on the CPU. `device` is where they are drawn."""
+    generator = torch.Generator(device).manual_seed(seed)
+    state = {}
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator, device=device)
+        if tensor.dim() > 1:
+            noise *= (tensor.numel() / len(tensor)) ** -0.5
+        else:
+            noise = noise * 0.02 + (0 if name.endswith("bias") else 1)
+        state[name] = noise.to("cpu", dtype)
+    return state
+
+
+def on_meta() -> dict[str, Any]:
+    import comfy.ops
+
+    class Operations(comfy.ops.disable_weight_init):
+        class Linear(nn.Linear):  # ComfyUI's own has no weight until it is loaded, under dynamic VRAM
+            pass
+
+    return {"device": "meta", "operations": Operations}
+
+
+def flux_module(**changes: Any) -> nn.Module:
+    from comfy.ldm.flux.model import Flux
+
+    config = {
+        "in_channels": 16, "out_channels": 16, "vec_in_dim": 256, "context_in_dim": 256, "hidden_size": 256,
+        "mlp_ratio": 4.0, "num_heads": 2, "depth": 1, "depth_single_blocks": 1, "axes_dim": [16, 56, 56],
+        "theta": 10000, "patch_size": 2, "qkv_bias": True, "guidance_embed": False, "txt_ids_dims": [],
+    }  # fmt: skip
+    return Flux(**(config | changes), **on_meta())
+
+
+def wan_module(**changes: Any) -> nn.Module:
+    from comfy.ldm.wan.model import WanModel
+
+    config = {"model_type": "t2v", "dim": 256, "ffn_dim": 512, "num_heads": 2, "num_layers": 1}
+    return WanModel(**(config | changes), **on_meta())
+
+
+def t5_module(config_file: str = "t5_config_xxl.json", **changes: Any) -> nn.Module:
+    import comfy.text_encoders.t5
+
+    config = json.loads(Path(comfy.text_encoders.t5.__file__).with_name(config_file).read_bytes())
+    return comfy.text_encoders.t5.T5(config | changes, None, **on_meta())
+
+
+def clip_module() -> nn.Module:
+    import comfy.clip_model
+
+    config: dict[str, Any] = {
+        "num_hidden_layers": 12,
+        "hidden_size": 768,
+        "num_attention_heads": 12,
+        "intermediate_size": 3072,
+    }
+    config |= {"hidden_act": "gelu", "max_position_embeddings": 77, "eos_token_id": 49407}
+    return comfy.clip_model.CLIPTextModel(config, None, **on_meta())
+
+
+def flux_inputs(patcher: Any, side: int = 16, tokens: int = 8, seed: int = 1) -> dict[str, Tensor]:
+    """Arguments of `patcher.model.apply_model` for a Flux: a latent of side x side and some text tokens."""
+    config, generator = patcher.model.model_config.unet_config, torch.Generator().manual_seed(seed)
+    shapes = {
+        "x": (1, 16, side, side),
+        "c_crossattn": (1, tokens, config["context_in_dim"]),
+        "y": (1, config["vec_in_dim"]),
+    }
+    inputs = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    return {name: tensor.to(patcher.load_device) for name, tensor in (inputs | {"t": torch.tensor([0.5])}).items()}

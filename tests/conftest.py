@@ -1,0 +1,58 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from benchmarks import comfyui
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # Here, so that test modules may import ComfyUI at their top once `support.needs_host()` has passed.
+    if comfyui.find():
+        try:
+            comfyui.start(dynamic_vram=os.environ.get("W6A8_TEST_DYNAMIC_VRAM") == "1")
+        except ImportError as error:
+            if os.environ.get("CI"):
+                raise
+            comfyui.MISSING = f"ComfyUI's requirements are not installed ({error})"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def folders(tmp_path, monkeypatch):
+    """Points ComfyUI's model and output folders at an empty one, and runs the test as ComfyUI runs nodes."""
+    import comfy.model_management
+    import folder_paths
+
+    outputs = {
+        "diffusion_models": "diffusion_models",
+        "text_encoders": "clip",
+        "checkpoints": "checkpoints",
+        "loras": "loras",
+    }
+    for kind, output in outputs.items():
+        (tmp_path / kind).mkdir()
+        places = [str(tmp_path / kind), str(tmp_path / "output" / output)]
+        monkeypatch.setitem(folder_paths.folder_names_and_paths, kind, (places, folder_paths.supported_pt_extensions))
+    monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path / "output"))
+    monkeypatch.setattr(folder_paths, "filename_list_cache", {})
+    with torch.inference_mode():
+        yield tmp_path
+        comfy.model_management.unload_all_models()
+
+
+@pytest.fixture
+def warnings_said(caplog):
+    """Returns the pack's warnings since the test began, as if none had been said before."""
+    from comfy_w6a8.kernels.notices import warn_once
+
+    warn_once.cache_clear()
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "comfy_w6a8" and r.levelname == "WARNING"]

@@ -1,0 +1,72 @@
+"""Helpers for tests in a real ComfyUI. All models here have random weights."""
+
+from functools import cache
+
+import comfy.model_management
+import comfy.sample
+import comfy.sd
+import torch
+
+from benchmarks import random_models
+from comfy_w6a8.nodes.layer import W6A8Linear
+
+
+@cache
+def _state(kind):
+    modules = {
+        "flux": random_models.flux_module,
+        "wan": random_models.wan_module,
+        "t5": lambda: random_models.t5_module("t5_config_base.json", num_layers=12, d_ff=3072),
+    }
+    return random_models.randomise(modules[kind](), torch.bfloat16)
+
+
+def small(kind):
+    """The state dict of a small "flux" or "wan", or of a "t5" of base size."""
+    return dict(_state(kind))
+
+
+def stock_model(kind="flux"):
+    return comfy.sd.load_diffusion_model_state_dict(small(kind))
+
+
+def run(node, **inputs):
+    result = node.execute(**inputs)
+    return result.args[0] if len(result.args) == 1 else result.args or result.ui
+
+
+def sample(model):
+    """Two Euler steps from fixed noise."""
+    wan = model.model.model_config.unet_config["image_model"].startswith("wan")
+    generator = torch.Generator().manual_seed(3)
+    noise = torch.randn((1, 16, 2, 8, 8) if wan else (1, 16, 16, 16), generator=generator)
+    context = torch.randn(1, 8, 4096 if wan else 256, generator=generator)
+    conditioning = [[context, {"pooled_output": torch.randn(1, 256, generator=generator)}]]
+    return comfy.sample.sample(
+        model,
+        noise,
+        2,
+        1.0,
+        "euler",
+        "simple",
+        conditioning,
+        conditioning,
+        torch.zeros_like(noise),
+        disable_pbar=True,
+        seed=0,
+    )
+
+
+def encode(clip, text="a red fox in deep snow"):
+    return clip.encode_from_tokens(clip.tokenize(text))
+
+
+def six_bit_layers(subject):
+    model = getattr(subject, "patcher", subject).model
+    return {name: module for name, module in model.named_modules() if isinstance(module, W6A8Linear)}
+
+
+def ran_int8(subject):
+    """Whether every 6-bit layer has run, and never dequantized."""
+    layers = six_bit_layers(subject).values()
+    return bool(layers) and all(layer.calls and "dequantized" not in layer.calls for layer in layers)

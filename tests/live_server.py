@@ -1,0 +1,87 @@
+"""A real ComfyUI server on 127.0.0.1, with the pack in its custom_nodes."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import torch
+
+from benchmarks import ROOT, comfyui
+
+# Stock ComfyUI cannot read or write a conditioning. The split name keeps these from ComfyUI-Manager's scan.
+_DUMP_NODE = """
+import torch
+class Dump:
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"value": ("*",), "path": ("STRING",)}})
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "dump", True
+    def dump(self, value, path):
+        torch.save(value, path)
+        return ()
+class Fetch:
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"path": ("STRING",)}})
+    RETURN_TYPES, FUNCTION = ("CONDITIONING",), "fetch"
+    def fetch(self, path):
+        return (torch.load(path),)
+globals()["NODE_CLASS_" + "MAPPINGS"] = {"Dump": Dump, "Fetch": Fetch}
+"""
+
+
+class Server:
+    def __init__(self, base, port):
+        self.base, self.url = base, f"http://127.0.0.1:{port}"
+
+    def request(self, route, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(self.url + route, data, timeout=60) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            raise AssertionError(error.read().decode()) from None
+
+    def run(self, **nodes):
+        """Queue `name=(node id, inputs)` and wait. Returns the outputs by name."""
+        prompt = {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()}
+        queued = self.request("/prompt", {"prompt": prompt})
+        assert not queued["node_errors"]
+        for _ in range(1500):
+            if entry := self.request(f"/history/{queued['prompt_id']}").get(queued["prompt_id"]):
+                assert entry["status"]["status_str"] == "success", entry["status"]["messages"][-1]
+                return entry["outputs"]
+            time.sleep(0.2)
+        raise TimeoutError("the prompt did not finish")
+
+
+@contextlib.contextmanager
+def serve(base):
+    for folder in ("custom_nodes", "user", "models/text_encoders", "models/diffusion_models", "models/loras"):
+        (base / folder).mkdir(parents=True, exist_ok=True)
+    (base / "custom_nodes" / "comfy-w6a8").symlink_to(ROOT, target_is_directory=True)
+    (base / "custom_nodes" / "dump.py").write_text(_DUMP_NODE)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(port), "--base-directory", str(base)]
+    command += ["--disable-api-nodes", "--database-url", "sqlite:///:memory:"] + ["--cpu"] * (
+        not torch.cuda.is_available()
+    )
+    server, log = Server(base, port), base / "server.log"
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, cwd=comfyui.find(), stdout=output, stderr=output) as process,
+    ):
+        try:
+            for _ in range(600):
+                assert process.poll() is None, log.read_text()
+                with contextlib.suppress(OSError):
+                    server.request("/queue")
+                    break
+                time.sleep(0.3)
+            yield server
+        finally:
+            process.kill()

@@ -1,0 +1,52 @@
+"""Helpers that need no ComfyUI."""
+
+import sys
+
+import pytest
+import torch
+from comfy_kitchen.tensor import AsymW4A8Int8Layout
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from benchmarks import comfyui
+from benchmarks.timing import relative_error as relative_error
+from comfy_w6a8.nodes.quantize import main
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU")
+needs_kitchen_oracle = pytest.mark.skipif(
+    not hasattr(AsymW4A8Int8Layout, "bits"), reason="this comfy-kitchen has no 6-bit code to compare with"
+)
+
+
+def needs_host():
+    """Call at the top of a test module, before importing ComfyUI or the nodes."""
+    if "comfy.sd" not in sys.modules:
+        pytest.skip(comfyui.MISSING, allow_module_level=True)
+
+
+def toy_model(blocks=2, width=256, dtype=torch.bfloat16, prefix=""):
+    """A model that no family row describes."""
+    state = {"patch_in.weight": torch.randn(width, 64), "out.weight": torch.randn(64, width)}
+    for i in range(blocks):
+        state[f"blocks.{i}.up.weight"] = torch.randn(2 * width, width)
+        state[f"blocks.{i}.up.bias"] = torch.randn(2 * width)
+        state[f"blocks.{i}.down.weight"] = torch.randn(width, 2 * width)
+        state[f"blocks.{i}.norm.weight"] = torch.randn(width)
+    return {prefix + name: tensor.to(dtype) for name, tensor in state.items()}
+
+
+def save(state, path, metadata=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file(state, path, metadata)
+    return path
+
+
+def header_of(path):
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
+def convert(*arguments):
+    """Run the command line in this process and return its exit code."""
+    return main([str(argument) for argument in arguments])
