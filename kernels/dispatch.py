@@ -24,7 +24,7 @@ from . import eager, probes, tuning
 from .notices import cause, log, warn_once
 from .operands import Fit, Fusion, Kind, LinearKernel, Packed, UnavailableError
 
-BACKENDS = ("triton", "kitchen", "eager")
+BACKENDS = ("cuda", "triton", "kitchen", "eager")
 
 calls: Counter[str] = Counter()  # linear layers run so far, by kernel name
 

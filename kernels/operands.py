@@ -63,6 +63,12 @@ class Fit(NamedTuple):
     codes: Tensor | None  # uint8 [N, K], unpacked; only when asked for, with C = 1
     group_scales: Tensor | None  # uint8 [N, K/group_size]
 
+    @classmethod
+    def empty(cls, rotated: Tensor, trials: int, group_size: int, emit: bool) -> Fit:
+        n, k = rotated.shape
+        codes, scales = (rotated.new_empty(n, w, dtype=torch.uint8) if emit else None for w in (k, k // group_size))
+        return cls(rotated.new_empty(trials, n, 3), codes, scales)
+
 
 # x is contiguous [M, K]; the bias and the result have its dtype.
 LinearKernel = Callable[[Tensor, Packed, Tensor | None, Fusion | None], Tensor]

@@ -2,12 +2,16 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from benchmarks import ROOT
+from comfy_w6a8.kernels.cuda import nvrtc, programs
 
 pytestmark = pytest.mark.slow
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
@@ -40,3 +44,20 @@ def test_triton_kernels_compile_and_fit(arch):
 def test_triton_kernels_in_the_interpreter():
     hidden = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     assert " passed" in python("-m", "pytest", "-qx", "tests/test_backends.py", "-k", "triton", **hidden)
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NVRTC")
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_cuda_sources_compile_and_fit(arch):
+    def build(program, dtype):
+        code, log = nvrtc.compile_source(program.source, [*program.options(arch, dtype), "--ptxas-options=-v"])
+        assert code.startswith(b"\x7fELF")
+        static = sum(map(int, re.findall(r"(\d+) bytes smem", log)))
+        assert static + program.shared <= SHARED_KIB[arch] * 1024
+        assert "Performance Loss" not in log, log  # ptxas's words when it serialises wgmma
+
+    # Every type where the code differs by type and architecture: Turing's conversions, and Hopper.
+    dtypes = programs.DTYPES if arch in (75, 90) else programs.DTYPES[:1]
+    builds = [(p, dtype) for name in programs.sets_for(arch) for p in programs.SETS[name].values() for dtype in dtypes]
+    with ThreadPoolExecutor(os.cpu_count()) as compilers:
+        list(compilers.map(build, *zip(*builds, strict=True)))

@@ -57,9 +57,7 @@ def fit_groups(rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool,
     there. Without one, that is a half: the nearest level.
     """
     n, k = rotated.shape
-    sums = rotated.new_empty(len(row_scales), n, 3)
-    codes = torch.empty_like(rotated, dtype=torch.uint8) if emit else None
-    group_scales = rotated.new_empty(n, k // group_size, dtype=torch.uint8) if emit else None
+    sums, codes, group_scales = Fit.empty(rotated, len(row_scales), group_size, emit)
     chunk = 1 << (17 if rotated.device.type == "cpu" else 23)  # a CPU's temporaries stay in its cache
     for span in spans(n, chunk // k):
         columns = rotated[span].reshape(-1, group_size).t().contiguous().view(group_size, -1, k // group_size)

@@ -84,9 +84,7 @@ def settings(group_size: int, emit: bool, dither: bool) -> dict[str, int]:
 
 def fit_groups(rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool, dither: Tensor | None) -> Fit:
     n, k = rotated.shape
-    sums = rotated.new_empty(len(row_scales), n, 3)
-    codes = torch.empty_like(rotated, dtype=torch.uint8) if emit else None
-    group_scales = rotated.new_empty(n, k // group_size, dtype=torch.uint8) if emit else None
+    fit = Fit.empty(rotated, len(row_scales), group_size, emit)
     options = settings(group_size, emit, dither is not None)
-    search_kernel[n, len(row_scales)](rotated, row_scales, dither, sums, codes, group_scales, n, k, **options)
-    return Fit(sums, codes, group_scales)
+    search_kernel[n, len(row_scales)](rotated, row_scales, dither, *fit, n, k, **options)
+    return fit

@@ -1,0 +1,99 @@
+// The linear layer for few tokens. The weight is the A operand and is decoded in registers, so its bytes
+// are read once and never written. A block takes 16 * ROW_TILES rows and 8 * TOKEN_TILES tokens, and its
+// warps split K. The order of K inside a product is free, so each thread takes 32 neighbouring columns.
+#include "decode.cuh"
+#include "mma.cuh"
+#include "output.cuh"
+
+constexpr int ROWS = 16 * ROW_TILES, TOKENS = 8 * TOKEN_TILES;
+constexpr int STEP = 128;  // columns that a quad takes at a time
+
+struct Arguments {
+    Output output;
+    Weight weight;
+    const u8* values;
+};
+
+struct Packed {
+    uint4 nibbles;
+    uint2 pairs;
+    u32 scales[2];
+};
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) fused(const Arguments a) {
+    __shared__ int totals[TOKENS][ROWS + 4];
+    const Weight& w = a.weight;
+    const Output& o = a.output;
+    const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4, warp = threadIdx.x / 32;
+    const int first_row = blockIdx.x * ROWS, first_token = blockIdx.y * TOKENS;
+    for (int i = threadIdx.x; i < TOKENS * (ROWS + 4); i += 32 * WARPS) (&totals[0][0])[i] = 0;
+    __syncthreads();
+
+    // DEPTH steps are always in flight. Past the end of a row, a zero scale makes a step add nothing.
+    Packed packed[DEPTH][2 * ROW_TILES] = {};
+    auto fetch = [&](Packed (&rows)[2 * ROW_TILES], int start) {
+        const int column = start + 32 * member;
+#pragma unroll
+        for (int i = 0; i < 2 * ROW_TILES; ++i) {
+            const int row = min(first_row + 8 * i + quad, w.n - 1);
+            rows[i].scales[0] = rows[i].scales[1] = 0;
+            if (column >= w.k) continue;
+            rows[i].nibbles = __ldcs(reinterpret_cast<const uint4*>(w.nibbles(row) + column / 2));
+            rows[i].pairs = __ldcs(reinterpret_cast<const uint2*>(w.pairs(row) + column / 4));
+            rows[i].scales[0] = __ldg(w.group_scales + w.scale_index(row, column / 16));
+            rows[i].scales[1] = __ldg(w.group_scales + w.scale_index(row, column / 16 + 1));
+        }
+    };
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d) fetch(packed[d], (warp + d * WARPS) * STEP);
+    wait_for_previous_kernel();
+
+    int sums[ROW_TILES][TOKEN_TILES][4] = {};
+    for (int round = warp * STEP; round < w.k; round += DEPTH * WARPS * STEP)
+#pragma unroll
+        for (int d = 0; d < DEPTH; ++d) {
+            const int start = round + d * WARPS * STEP;
+            if (start >= w.k) break;
+            uint4 decoded[2 * ROW_TILES][2];
+#pragma unroll
+            for (int i = 0; i < 2 * ROW_TILES; ++i) {
+                const Packed& p = packed[d][i];
+                decoded[i][0] = decode_unit(make_uint2(p.nibbles.x, p.nibbles.y), p.pairs.x, p.scales[0]);
+                decoded[i][1] = decode_unit(make_uint2(p.nibbles.z, p.nibbles.w), p.pairs.y, p.scales[1]);
+            }
+            if (start + DEPTH * WARPS * STEP < w.k) fetch(packed[d], start + DEPTH * WARPS * STEP);
+#pragma unroll
+            for (int t = 0; t < TOKEN_TILES; ++t) {
+                const int token = min(first_token + 8 * t + quad, o.m - 1), column = min(start + 32 * member, w.k - 32);
+                const uint4* x = reinterpret_cast<const uint4*>(a.values + u64(token) * w.k + column);
+#pragma unroll
+                for (int unit = 0; unit < 2; ++unit) {
+                    const uint4 b = x[unit];
+#pragma unroll
+                    for (int r = 0; r < ROW_TILES; ++r) {
+                        const uint4 upper = decoded[2 * r][unit], lower = decoded[2 * r + 1][unit];
+                        mma(sums[r][t], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+                        mma(sums[r][t], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+                    }
+                }
+            }
+        }
+
+    // Integer sums are exact, so the order in which warps arrive cannot change the result.
+#pragma unroll
+    for (int r = 0; r < ROW_TILES; ++r)
+#pragma unroll
+        for (int t = 0; t < TOKEN_TILES; ++t)
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const int token = 8 * t + 2 * member + i % 2;
+                if (first_token + token < o.m) atomicAdd(&totals[token][16 * r + i / 2 * 8 + quad], sums[r][t][i]);
+            }
+    const int row = threadIdx.x % ROWS;
+    const float2 terms = o.column_terms(first_row + row);
+    __syncthreads();
+    for (int token = threadIdx.x / ROWS; token < min(TOKENS, o.m - first_token); token += 32 * WARPS / ROWS) {
+        const float scaled = float(totals[token][row]) * o.row_scale(first_token + token);
+        o.store(first_token + token, first_row + row, fmaf(scaled, terms.x, terms.y));
+    }
+}

@@ -1,0 +1,198 @@
+// The INT8 GEMM for Hopper: persistent blocks of 128 x TILE_N outputs. One thread copies operands, two warps
+// fetch scales, and two warpgroups multiply. The CLUSTER blocks of a cluster lie one above another and
+// share each weight tile by multicast, without which L2 cannot feed the tensor cores.
+// A low-rank branch is a few more steps of the same pipeline, in 16-bit floats on the scaled sums.
+#include "hopper.cuh"
+#include "output.cuh"
+
+constexpr int TILE_M = 128, DEPTH = 128;  // a step is DEPTH bytes of each row
+constexpr int A_BYTES = TILE_M * DEPTH, STAGE_BYTES = A_BYTES + TILE_N * DEPTH;
+constexpr int STRIPS = TILE_N / 32;
+
+struct Arguments {
+    TensorMap a, b, low_a, low_b;  // the last two: x @ down.T, and up
+    Output output;
+    int low_steps;
+};
+
+struct Terms {
+    float2 columns[TILE_N];
+    float rows[TILE_M];
+};
+
+// A place in the ring of stages.
+struct Cursor {
+    u32 stage = 0, parity = 0;
+
+    INLINE void advance() {
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+};
+
+struct Block {
+    const Arguments& arguments;
+    Terms* terms;  // two, used by turns
+    u32 stages, rank;
+    Barrier filled, emptied, terms_filled, terms_emptied;
+
+    INLINE int steps() const { return (arguments.output.k + DEPTH - 1) / DEPTH; }
+
+    template <typename Work>
+    INLINE void for_each_tile(Work work) const {
+        const u32 rows = (arguments.output.m + CLUSTER * TILE_M - 1) / (CLUSTER * TILE_M);
+        const u32 columns = (arguments.output.n + TILE_N - 1) / TILE_N;
+        u32 turn = 0;
+        for (u32 tile = blockIdx.x / CLUSTER; tile < rows * columns; tile += gridDim.x / CLUSTER) {
+            const int2 place = tile_place<BAND>(tile, rows, columns);
+            work((place.y * CLUSTER + rank) * TILE_M, place.x * TILE_N, turn++);
+        }
+    }
+
+    INLINE void copy_operands() const {
+        Cursor cursor;
+        for_each_tile([&](int top, int left, u32) {
+            for (int step = 0; step < steps() + arguments.low_steps; ++step, cursor.advance()) {
+                const bool low = step >= steps();
+                const int column = (low ? step - steps() : step) * DEPTH, share = rank * (TILE_N / CLUSTER);
+                const u32 stage = stages + cursor.stage * STAGE_BYTES;
+                const Barrier landed = filled[cursor.stage];
+                emptied[cursor.stage].wait(cursor.parity ^ 1);
+                landed.expect(STAGE_BYTES);
+                copy_box<1>(stage, low ? arguments.low_a : arguments.a, column, top, landed);
+                copy_box<CLUSTER>(stage + A_BYTES + share * DEPTH, low ? arguments.low_b : arguments.b, column, left + share, landed);
+            }
+        });
+    }
+
+    INLINE void fetch_terms() const {
+        const Output& o = arguments.output;
+        for_each_tile([&](int top, int left, u32 turn) {
+            Terms& target = terms[turn % 2];
+            terms_emptied[turn % 2].wait(turn / 2 % 2 ^ 1);
+#pragma unroll 2
+            for (int i = threadIdx.x - 64; i < TILE_N; i += 64) target.columns[i] = o.column_terms(left + i);
+#pragma unroll 2
+            for (int i = threadIdx.x - 64; i < TILE_M; i += 64) target.rows[i] = o.row_scale(top + i);
+            terms_filled[turn % 2].arrive();
+        });
+    }
+
+    INLINE void release(u32 stage) const {
+        if (threadIdx.x % 32 < CLUSTER) CLUSTER == 1 ? emptied[stage].arrive() : emptied[stage].arrive_in_block(threadIdx.x % 32);
+    }
+
+    INLINE void multiply(int group) const {
+        const Output& o = arguments.output;
+        const int row = group * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+        const u32 a = stages + group * (A_BYTES / 2), b = stages + A_BYTES;
+        Accumulator accumulator;
+        Cursor cursor;
+
+        // A finished tile waits in registers and is written during the next one. Written at once, the tiles
+        // of all blocks would arrive at L2 together while the tensor cores stood idle. FP32 has no room to wait.
+        constexpr int WAITING = DTYPE == 2 ? 1 : STRIPS;
+        Strip waiting[WAITING][2];
+        int unwritten = 0, waiting_row, waiting_left;
+        auto write = [&](int count) {
+#pragma unroll 1
+            for (; count > 0 && unwritten; --count, --unwritten, waiting_left += 32) {
+                waiting[0][0].store(o, waiting_row, waiting_left);
+                waiting[0][1].store(o, waiting_row + 8, waiting_left);
+#pragma unroll
+                for (int i = 1; i < WAITING; ++i) waiting[i - 1][0] = waiting[i][0], waiting[i - 1][1] = waiting[i][1];
+            }
+            __syncwarp();
+        };
+        const int writes_per_step = (STRIPS + steps() - 1) / steps();
+
+        // The second warpgroup runs a step behind, so that one multiplies while the other scales its sums.
+        if (LAG && group == 1) asm volatile("bar.sync 1, 256;" ::: "memory");
+        for_each_tile([&](int top, int left, u32 turn) {
+            u32 previous;
+#pragma unroll 1
+            for (int step = 0; step < steps(); ++step) {
+                filled[cursor.stage].wait(cursor.parity);
+                accumulator.multiply<true>(a + cursor.stage * STAGE_BYTES, b + cursor.stage * STAGE_BYTES, step);
+                accumulator.wait<1>();
+                if (step) release(previous);
+                if (LAG && group == 0 && turn == 0 && step == min(LAG, steps() - 1)) asm volatile("bar.arrive 1, 256;" ::: "memory");
+                previous = cursor.stage;
+                cursor.advance();
+                if (DTYPE != 2) write(writes_per_step);
+            }
+            terms_filled[turn % 2].wait(turn / 2 % 2);
+            const Terms& t = terms[turn % 2];
+            const float row_scales[2] = {t.rows[row], t.rows[row + 8]};
+            accumulator.wait<0>();
+            release(previous);
+
+            u32(&sums)[TILE_N / 2] = accumulator.sums;
+#pragma unroll
+            for (int j = 0; j < TILE_N / 8; ++j) {
+                const float4 c = *reinterpret_cast<const float4*>(t.columns + 8 * j + threadIdx.x % 4 * 2);
+#pragma unroll
+                for (int i = 0; i < 4; ++i) {
+                    const float scaled = float(int(sums[4 * j + i])) * row_scales[i / 2];
+                    sums[4 * j + i] = __float_as_uint(i % 2 ? fmaf(scaled, c.z, c.w) : fmaf(scaled, c.x, c.y));
+                }
+            }
+            terms_emptied[turn % 2].arrive();
+
+#pragma unroll 1
+            for (int step = 0; DTYPE != 2 && step < arguments.low_steps; ++step, cursor.advance()) {
+                filled[cursor.stage].wait(cursor.parity);
+                accumulator.pin();
+                accumulator.multiply<false>(a + cursor.stage * STAGE_BYTES, b + cursor.stage * STAGE_BYTES, true);
+                accumulator.wait<0>();
+                release(cursor.stage);
+            }
+
+#pragma unroll
+            for (int i = 0; i < 2 * STRIPS; ++i) {
+                Strip& strip = waiting[i / 2 % WAITING][i % 2];
+#pragma unroll
+                for (int j = 0; j < 4; ++j) {
+                    const u32* pair = sums + 16 * (i / 2) + 4 * j + 2 * (i % 2);
+                    strip.set(j, __uint_as_float(pair[0]), __uint_as_float(pair[1]));
+                }
+                if (DTYPE == 2) strip.store(o, top + row + 8 * (i % 2), left + 32 * (i / 2));
+            }
+            if (DTYPE != 2) unwritten = STRIPS, waiting_row = top + row, waiting_left = left;
+            __syncwarp();
+        });
+        if (DTYPE != 2) write(STRIPS);
+    }
+};
+
+extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384, 1)
+gemm_wgmma(const __grid_constant__ Arguments arguments) {
+    extern __shared__ u8 stages[];
+    __shared__ __align__(16) Terms terms[2];
+    __shared__ u64 barriers[2 * STAGES + 4];
+    const Barrier all = {shared_address(barriers)};
+    const u32 aligned = (shared_address(stages) + 1023) & ~1023u;  // the swizzle repeats every 1024 bytes
+    const Block block = {arguments, terms, aligned, blockIdx.x % CLUSTER, all, all[STAGES], all[2 * STAGES], all[2 * STAGES + 2]};
+    const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
+
+    if (threadIdx.x == 0) {
+        prefetch_map(arguments.a), prefetch_map(arguments.b);
+        for (int i = 0; i < STAGES; ++i) block.filled[i].init(1), block.emptied[i].init(8 * CLUSTER);
+        for (int i = 0; i < 2; ++i) block.terms_filled[i].init(64), block.terms_emptied[i].init(256);
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncthreads();
+    if (CLUSTER > 1) sync_cluster();
+    wait_for_previous_kernel();
+
+    if (warp < 4) {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        if (threadIdx.x == 0) block.copy_operands();
+        if (warp >= 2) block.fetch_terms();
+        __syncwarp();
+    } else {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        block.multiply(warp / 4 - 1);
+    }
+    // No block may leave while its neighbour can still signal its barriers. That needs no memory order.
+    if (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}

@@ -1,0 +1,82 @@
+"""Every build of the .cu files: its constants, its launch shape and the layout of its argument."""
+
+from __future__ import annotations
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from ..eager.search import TRIALS
+from . import driver, nvrtc
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # by their value of DTYPE
+_WEIGHT, _OUTPUT = "2Q3iI", "6Q4i"  # the structs of decode.cuh and output.cuh
+
+
+class Program(NamedTuple):
+    source: str  # the name of the file and of its kernel
+    constants: dict[str, int]
+    fields: str  # its Arguments, as a `struct` format
+    threads: int
+    shared: int = 0  # bytes of dynamic shared memory
+    follows_prepare: bool = True  # so it may start early
+
+    def options(self, arch: int, dtype: torch.dtype) -> list[str]:
+        constants = self.constants | {"DTYPE": DTYPES.index(dtype)}
+        target = "sm_90a" if arch == 90 else f"sm_{arch}"
+        return [f"--gpu-architecture={target}", *(f"-D{name}={value}" for name, value in constants.items())]
+
+
+def _fused(token_tiles: int, row_tiles: int, warps: int, depth: int, resident: int) -> Program:
+    constants = {"TOKEN_TILES": token_tiles, "ROW_TILES": row_tiles, "WARPS": warps, "DEPTH": depth, "RESIDENT": resident}
+    return Program("fused", constants, _OUTPUT + _WEIGHT + "Q", 32 * warps)
+
+
+def _mma(tile_n: int, stages: int) -> Program:
+    constants = {"TILE_N": tile_n, "STAGES": stages}
+    return Program("gemm_mma", constants, _OUTPUT + "2Q", tile_n, stages * (128 + tile_n) * 64)
+
+
+def _wgmma(tile_n: int, cluster: int, lag: int = 1, band: int = 8) -> Program:
+    stage = (128 + tile_n) * 128
+    stages = min((221 << 10) // stage, 8)  # of 227 KiB, with the scales and the alignment beside them
+    constants = {"TILE_N": tile_n, "CLUSTER": cluster, "STAGES": stages, "LAG": lag, "BAND": band}
+    return Program("gemm_wgmma", constants, "128s" * 4 + _OUTPUT + "i", 384, stages * stage + 1024)
+
+
+# The builds of a set are compiled together, so that a new shape never compiles anything.
+SETS: dict[str, dict[object, Program]] = {
+    "prepare": {"": Program("prepare", {"RESIDENT": 3}, _WEIGHT + "5Q6if", 256, follows_prepare=False)},
+    "search": {"": Program("search", {"TRIALS": TRIALS}, "6Q3i", 64, follows_prepare=False)},
+    "fused": {8: _fused(1, 1, 4, 2, 6), 32: _fused(4, 1, 8, 2, 2), 80: _fused(10, 2, 8, 1, 1)},  # by tokens in a block
+    "mma": {128: _mma(128, 3)},  # two blocks fit the 100 KiB of an RTX 30, and one the 64 KiB of an RTX 20
+    "mma-wide": {256: _mma(256, 4)},
+    "wgmma": {
+        **{(width, 2): _wgmma(width, 2) for width in (256, 224, 192, 160, 128, 96)},
+        **{(width, 1): _wgmma(width, 1) for width in (96, 32)},
+    },
+}
+
+
+def architecture(device: int) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def sets_for(arch: int) -> list[str]:
+    absent = {"wgmma": arch != 90, "mma-wide": arch < 80}
+    return [name for name in SETS if not absent.get(name)]
+
+
+@cache
+def load(name: str, device: int, dtype: torch.dtype) -> dict[object, driver.Function]:
+    arch, programs = architecture(device), SETS[name]
+    with ThreadPoolExecutor(os.cpu_count()) as compilers:
+        codes = compilers.map(lambda program: nvrtc.cubin(program.source, program.options(arch, dtype)), programs.values())
+    return {
+        key: driver.Function(code, p.source, device, p.fields, p.threads, p.shared, p.follows_prepare and arch >= 90)
+        for (key, p), code in zip(programs.items(), codes, strict=True)
+    }

@@ -1,0 +1,87 @@
+// The activation type, chosen by DTYPE (0 BF16, 1 FP16, 2 FP32). Users have no CUDA headers, so this is PTX.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#define INLINE __device__ __forceinline__
+constexpr u32 WARP = 0xffffffffu;
+
+#if DTYPE == 2
+using Scalar = float;
+INLINE float widen(Scalar value) { return value; }
+INLINE Scalar narrow(float value) { return value; }
+#else
+using Scalar = u16;
+
+INLINE float widen(Scalar value) {
+#if DTYPE == 0
+    return __uint_as_float(u32(value) << 16);
+#else
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
+    return wide;
+#endif
+}
+
+INLINE Scalar narrow(float value) {
+    Scalar result;
+#if DTYPE == 1
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(value));
+#elif __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result) : "f"(value));
+#else
+    const u32 bits = __float_as_uint(value);
+    result = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+    return result;
+}
+
+INLINE u32 narrow_pair(float low, float high) {
+    u32 pair;
+#if __CUDA_ARCH__ < 800
+    pair = narrow(low) | u32(narrow(high)) << 16;
+#elif DTYPE == 0
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#endif
+    return pair;
+}
+#endif
+
+// COUNT neighbouring scalars, moved 16 bytes at a time.
+template <int COUNT>
+struct alignas(16) Run {
+    u32 words[COUNT * sizeof(Scalar) / 4];
+
+    INLINE float operator[](int i) const {
+#if DTYPE == 2
+        return __uint_as_float(words[i]);
+#elif DTYPE == 0
+        return __uint_as_float(i & 1 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+#else
+        return widen(Scalar(words[i / 2] >> (i & 1) * 16));
+#endif
+    }
+};
+
+template <int COUNT>
+INLINE Run<COUNT> load_run(const Scalar* source) { return *reinterpret_cast<const Run<COUNT>*>(source); }
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// From sm_90 a kernel may start while the one before it still runs, and wait only when it needs its results.
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
