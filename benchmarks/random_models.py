@@ -26,6 +26,22 @@ def randomise(model: nn.Module, dtype: torch.dtype, device: str = "cpu", seed: i
     return state
 
 
+def random_lora(
+    weights: dict[str, Tensor], rank: int, share: float, seed: int = 0, dtype: torch.dtype = torch.bfloat16
+) -> dict[str, Tensor]:
+    """A LoRA file that changes each of `weights`, named as the file names its layer, by `share` of its norm."""
+    generator, lora = torch.Generator().manual_seed(seed), {}
+    for name, weight in weights.items():
+        n, k = weight.shape
+        up, down = torch.randn(n, rank, generator=generator), torch.randn(rank, k, generator=generator) * k**-0.5
+        size = ((up.T @ up) * (down @ down.T)).sum().sqrt()
+        norm = weight[:: max(n // 256, 1)].float().square().mean().sqrt() * (n * k) ** 0.5
+        lora[f"{name}.lora_up.weight"] = (up * (2 * share * norm / size)).to(dtype)
+        lora[f"{name}.lora_down.weight"] = down.to(dtype)
+        lora[f"{name}.alpha"] = torch.tensor(rank / 2)
+    return lora
+
+
 def on_meta() -> dict[str, Any]:
     import comfy.ops
 

@@ -14,9 +14,9 @@ from ..ops.errors import W6A8Error
 from ..ops.formats import W6A8
 from ..ops.sources import Source, open_source
 from . import common, host
-from .layer import from_tensors
+from .layer import adopted, from_tensors
 from .model_source import HEADER, header_of
-from .quantizers import adopted_layers, compute_dtype
+from .quantizers import compute_dtype
 from .rebuild import rebuild
 
 _FOLDERS = ("diffusion_models", "text_encoders", "checkpoints")
@@ -89,7 +89,7 @@ class W6A8Apply(io.ComfyNode):
                 dense_activations = weight_only and subject is clip
                 layers = _file_layers(source, patcher, dense_activations) if source else {}
                 if layers or not source:
-                    layers = adopted_layers(patcher, dense_activations) | layers
+                    layers = adopted(patcher.model, dense_activations) | layers
             results.append(rebuild(subject, layers) if layers else subject)
             if layers:
                 host.patcher_of(results[-1]).set_attachments(HEADER, header_of(patcher))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import comfy.model_management
+import comfy.model_patcher
 import comfy.ops
 import comfy.quant_ops
 import comfy.sd1_clip
+import torch
 from torch import Tensor, nn
 
 from ..ops.formats import MARKER, W4A8, W6A8, Format, marker_tensor, parse_marker
@@ -21,12 +24,14 @@ LOADABLE_W6A8 = W6A8 if W6A8 in comfy.quant_ops.QUANT_ALGOS else W4A8
 
 # Every call of mixed_precision_ops makes new classes. The pack's layers share these.
 MixedLinear: Any = comfy.ops.mixed_precision_ops().Linear
+MixedExperts: Any = comfy.ops.mixed_precision_ops().MoEExperts
 
 # What loading, offloading and dynamic VRAM hang on a module. A copy must start without it.
 _LOAD_STATE = re.compile(
     r"_v|_v_\w+|_pins?|_pin_\w+|_prefetch|_comfy_graph\w*|seed_key|(weight|bias)_(lowvram_)?function"
     r"|dynamic_(vbars|pins|patchers)|comfy_patched_weights|prev_comfy_cast_weights|comfy_force_cast_weights"
     r"|model_(loaded_weight_memory|lowvram|offload_buffer_memory)|lowvram_patch_counter|current_weight_patches_uuid"
+    r"|_comfy_cross_step_state|_branch|_factors|_hook_patches|_unhooked"
 )
 
 # Names that ComfyUI changes while it loads a text encoder, and needs back to recognise the file.
@@ -63,6 +68,59 @@ def is_linear(module: nn.Module) -> bool:
     )
 
 
+def patched_key(weight_functions: list[Any]) -> str | None:
+    """The key of an offloaded weight whose functions only merge patches. None if a node added its own."""
+    merges = all(isinstance(function, comfy.model_patcher.LowVramPatch) for function in weight_functions)
+    return weight_functions[0].key if merges else None
+
+
+def is_paged(layer: nn.Module) -> bool:
+    """Whether dynamic VRAM manages this layer's weight."""
+    return getattr(layer, "_v", None) is not None
+
+
+def is_paged_in(layer: Any) -> bool:
+    """Whether dynamic VRAM had room to keep the weight that it last cast."""
+    return layer._v_signature is not None
+
+
+def _is_watched(layer: nn.Module) -> bool:
+    """Whether anything expects to see the layer's own input or output."""
+    everywhere = nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks
+    return bool(layer._forward_pre_hooks or layer._forward_hooks or everywhere or "forward" in vars(layer))
+
+
+def fuse_input_act(kind: type, fused: Callable[..., Tensor | None]) -> None:
+    """Give `fused` the calls of `comfy.ops.linear_input_act` on layers of `kind`. It declines with None.
+
+    No host fuses through the module: older ones know only their own INT8 layout, and the newest
+    calls the bare weight, which has no branch.
+    """
+    stock = comfy.ops.linear_input_act
+
+    def attempt(
+        layer: Any, x: Tensor, input_act: str | None, act_weight: Any = None, act_eps: float = 0.0,
+        residual: Tensor | None = None, residual_scale: Tensor | None = None, *newer: Any, **named: Any,
+    ) -> Tensor | None:  # fmt: skip
+        if newer or named or _is_watched(layer):
+            return None
+        if not isinstance(act_weight, nn.Module):
+            return fused(layer, x, input_act, act_weight, act_eps, residual, residual_scale)
+        norm: Any = act_weight
+        if norm.weight is None or norm.eps is None or _is_watched(norm):
+            return None
+        with comfy.ops.CastBiasWeightContext(norm, x, offloadable=True) as (scale, _):
+            return fused(layer, x, input_act, scale, norm.eps, residual, residual_scale)
+
+    @functools.wraps(stock)
+    def linear_input_act(linear: Any, *args: Any, **kwargs: Any) -> Any:
+        ours = isinstance(linear, kind) and not torch.compiler.is_compiling()
+        out = attempt(linear, *args, **kwargs) if ours else None
+        return stock(linear, *args, **kwargs) if out is None else out
+
+    comfy.ops.linear_input_act = linear_input_act
+
+
 def patcher_of(subject: Any) -> Any:
     """The ModelPatcher of a MODEL or a CLIP."""
     return getattr(subject, "patcher", subject)
@@ -95,6 +153,16 @@ def unload(patcher: Any) -> None:
     """Put the weights back on the offload device, with no patch of any clone applied."""
     comfy.model_management.unload_model_and_clones(patcher, unload_additional_models=False, all_devices=True)
     patcher.unpatch_model(patcher.offload_device)
+
+
+def settle_dtypes(model: nn.Module) -> None:
+    """Dynamic VRAM leaves tensors in the dtype of their file and casts them as it loads. A plain patcher does not."""
+    for module in model.modules():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            dtype = getattr(module, f"{name}_comfy_model_dtype", None)
+            if dtype not in (None, tensor.dtype) and type(tensor) in (Tensor, nn.Parameter):
+                cast = tensor.to(dtype)
+                setattr(module, name, nn.Parameter(cast, requires_grad=False) if name in module._parameters else cast)
 
 
 def with_model(patcher: Any, model: nn.Module) -> Any:

@@ -1,4 +1,4 @@
-"""A loaded MODEL or CLIP as a source, with its patches merged."""
+"""A loaded MODEL or CLIP as a source, with its patches and branches merged."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from ..ops.formats import MARKER, W4A8, W6A8, Format, Spec, marker_tensor, parse
 from ..ops.sources.base import Entry, Source, StoredLayer
 from . import host
 from .layer import is_six_bit_layer
+from .patcher import patches_of
 
 HEADER = "w6a8_header"  # the attachment that holds the header of the file that a model came from
 _STAYS_PACKED = (W6A8, W4A8, "convrot_w4a4")  # 6 bits would only make these larger or worse
@@ -38,15 +39,15 @@ def header_of(patcher: Any) -> dict[str, str]:
 
 def _dense_weight(patcher: Any, key: str, module: Any) -> Tensor:
     """The weight of a Linear, decoded and patched in float32."""
-    weight = module.weight.detach()
-    if not isinstance(weight, QuantizedTensor) and key not in patcher.patches:
+    weight, patches = module.weight.detach(), patches_of(patcher, key)
+    if not isinstance(weight, QuantizedTensor) and not patches:
         return weight
     weight = weight.to(patcher.load_device).to(torch.float32, copy=True)
     if isinstance(weight, QuantizedTensor):
         weight = weight.dequantize()
     if (smoothing := getattr(module, "pre_quant_scale", None)) is not None:
         weight = weight * smoothing.to(weight)
-    return comfy.lora.calculate_weight(patcher.patches.get(key, []), weight, key)
+    return comfy.lora.calculate_weight(patches, weight, key)
 
 
 def _as_host_patches_it(patcher: Any, key: str, dtype: torch.dtype) -> Tensor:
@@ -75,13 +76,13 @@ def model_source(patcher: Any, prefix: str, network: nn.Module) -> Source:
         key = f"{prefix}{layer}{dot}weight"
         stored = None if module is None else _stored_format(module, state, layer)
         if module is not None and "weight" in parts and host.is_linear(module):
-            patched = key in patcher.patches
-            if stored and stored.name in _STAYS_PACKED and not patched:
+            patches = patches_of(patcher, key)
+            if stored and stored.name in _STAYS_PACKED and not patches:
                 source.stored[layer] = StoredLayer(stored, tuple(module.weight.shape))
                 if stored.name == W6A8:
                     parts[MARKER] = Entry.of(marker_tensor(stored.marker()))
             else:
-                shape = comfy.lora.calculate_shape(patcher.patches.get(key, []), module.weight, key)
+                shape = comfy.lora.calculate_shape(patches, module.weight, key)
                 read = partial(_dense_weight, patcher, key, module)
                 was_six_bit = bool(stored and stored.name == W6A8)
                 weight = Entry(

@@ -15,6 +15,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from . import host
+from .patcher import branches, equip, fold, layer_of, recount
 
 
 def _copy_model(model: nn.Module, replacements: Mapping[str, nn.Module], memo: dict[int, Any]) -> nn.Module:
@@ -39,28 +40,35 @@ def _copy_model(model: nn.Module, replacements: Mapping[str, nn.Module], memo: d
 def _reload(
     model: nn.Module, backups: tuple[Any, ...], devices: tuple[Any, Any], family: Any, disable_dynamic: bool = False
 ) -> Any:
-    holder = comfy.model_patcher.ModelPatcher(model, *devices)
+    holder = equip(comfy.model_patcher.ModelPatcher(model, *devices))
     holder.backup, holder.backup_buffers, holder.object_patches_backup, holder.pinned = backups
     holder.clone_base_uuid = family
     host.unload(holder)
     patcher = comfy.model_patcher.ModelPatcher if disable_dynamic else comfy.model_patcher.CoreModelPatcher
-    return patcher(_copy_model(model, {}, {}), *devices)
+    twin = _copy_model(model, {}, {})
+    if disable_dynamic and hasattr(model, "dynamic_vbars"):
+        host.settle_dtypes(twin)
+    return equip(patcher(twin, *devices))
 
 
 def reload_from_memory(patcher: Any) -> None:
-    """Compile and multi-GPU ask for a second model. From the file, it would lose the pack's layers."""
+    """Compile, hooks and multi-GPU ask for a second model. From the file, it would lose the pack's layers."""
+    equip(patcher)
     devices = (patcher.load_device, patcher.offload_device)
     patcher.cached_patcher_init = (_reload, (*patcher.get_clone_model_override(), devices, patcher.clone_base_uuid))
 
 
 def rebuild(subject: Any, replacements: Mapping[str, nn.Module], merged: Iterable[str] = ()) -> Any:
-    """A new MODEL or CLIP. `replacements` go by module name; the patches of `merged` keys are dropped."""
+    """A new MODEL or CLIP. `replacements` go by module name; `merged` keys lose their patches and branches."""
     patcher = host.patcher_of(subject)
     host.unload(patcher)
     memo: dict[int, Any] = {}
     twin = host.with_model(patcher, _copy_model(patcher.model, replacements, memo))
+    merged = list(merged)
+    fold(twin, [*merged, *(key for key in branches(twin) if not layer_of(twin, key))])
     for key in merged:
         twin.patches.pop(key, None)
+    recount(twin)
     for name, patch in twin.object_patches.items():
         if isinstance(patch, types.MethodType) and id(patch.__self__) in memo:
             twin.object_patches[name] = types.MethodType(patch.__func__, memo[id(patch.__self__)])

@@ -12,6 +12,7 @@ import torch
 from comfy_api.latest import io
 from torch import nn
 
+from ..kernels.notices import warn_once
 from ..ops.batch import STAMP
 from ..ops.errors import W6A8Error
 from ..ops.formats import W6A8
@@ -20,6 +21,7 @@ from ..ops.sources.base import Entry
 from . import common, host
 from .layer import W6A8Linear
 from .model_source import model_source, settle_copies
+from .patcher import BAKING
 
 
 def _target(folder: str, filename_prefix: str) -> Path:
@@ -35,6 +37,7 @@ def _conversion(patcher: Any, prefix: str, network: nn.Module) -> Conversion:
     for index, fate in enumerate(fates):
         # A patched 6-bit layer is quantized again just as it was, whatever the defaults say.
         if conversion.source.tensors[f"{fate.layer}.weight"].origin == W6A8:
+            warn_once(BAKING)
             layer = network.get_submodule(fate.layer)
             fates[index] = dataclasses.replace(fate, format=W6A8Linear(layer.weight, None).format)
     settle_copies(conversion.source, patcher, prefix, set(conversion.plan.conversions()))

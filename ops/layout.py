@@ -49,6 +49,25 @@ def stored_tensors(packed: Packed) -> dict[str, Tensor]:
     return {"": packed.codes, "_s_rel": scales, "_s_channel": packed.row_scales}
 
 
+def fusion_for(
+    n: int, x: Tensor, act: str | None, act_weight: Tensor | None, eps: float,
+    residual: Tensor | None, residual_scale: Tensor | None,
+) -> Fusion | None:  # fmt: skip
+    """The arguments of `linear_input_act` for a layer of n outputs. None if the kernels cannot take them."""
+    act = None if act == "none" else act
+    if act not in (None, *ACTIVATIONS):
+        return None
+    if act_weight is not None and (act_weight.device != x.device or act_weight.shape != x.shape[-1:]):
+        return None
+    if residual is None:
+        return Fusion(act, act_weight, eps)
+    if residual_scale is None or residual_scale.shape[-1:] != (residual_scale.numel(),):
+        return None
+    if residual.shape != (*x.shape[:-1], n) or not residual.dtype == residual_scale.dtype == x.dtype:
+        return None
+    return Fusion(act, act_weight, eps, residual, residual_scale.reshape(-1).expand(n))
+
+
 class W6A8Layout(AsymW4A8Int8Layout):
     MIN_SM_VERSION = None
 
@@ -88,6 +107,8 @@ class W6A8Layout(AsymW4A8Int8Layout):
     def optimize_for_gemv(cls, weight: QuantizedTensor, storage: Tensor) -> QuantizedTensor:
         return weight  # kitchen would repack it into a form that only its kernels read and nothing saves
 
+    optimize_for_gemm = optimize_for_gemv
+
     @classmethod
     def linear_input_act(
         cls,
@@ -100,15 +121,9 @@ class W6A8Layout(AsymW4A8Int8Layout):
         residual: Tensor | None = None,
         residual_scale: Tensor | None = None,
     ) -> Any:
-        n = weight.shape[0]
-        act = None if input_act == "none" else input_act
-        if weight._params.transposed or act not in (None, *ACTIVATIONS):
+        fusion = fusion_for(weight.shape[0], x, input_act, input_act_weight, input_act_eps, residual, residual_scale)
+        if fusion is None or weight._params.transposed:
             return NotImplemented
-        if residual is not None and residual_scale is not None:
-            if residual.shape != (*x.shape[:-1], n) or residual_scale.shape[-1:] != (residual_scale.numel(),):
-                return NotImplemented
-            residual_scale = residual_scale.reshape(-1).expand(n)
-        fusion = Fusion(act, input_act_weight, input_act_eps, residual, residual_scale)
         return kernels.linear(x, unwrap(weight), bias, fusion)
 
 

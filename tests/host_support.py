@@ -9,6 +9,7 @@ import torch
 
 from benchmarks import random_models
 from comfy_w6a8.nodes.layer import W6A8Linear
+from comfy_w6a8.nodes.lora import load_lora
 
 
 @cache
@@ -35,13 +36,13 @@ def run(node, **inputs):
     return result.args[0] if len(result.args) == 1 else result.args or result.ui
 
 
-def sample(model):
-    """Two Euler steps from fixed noise."""
+def sample(model, **extras):
+    """Two Euler steps from fixed noise. `extras` go into the conditioning."""
     wan = model.model.model_config.unet_config["image_model"].startswith("wan")
     generator = torch.Generator().manual_seed(3)
     noise = torch.randn((1, 16, 2, 8, 8) if wan else (1, 16, 16, 16), generator=generator)
     context = torch.randn(1, 8, 4096 if wan else 256, generator=generator)
-    conditioning = [[context, {"pooled_output": torch.randn(1, 256, generator=generator)}]]
+    conditioning = [[context, {"pooled_output": torch.randn(1, 256, generator=generator), **extras}]]
     return comfy.sample.sample(
         model,
         noise,
@@ -55,6 +56,40 @@ def sample(model):
         disable_pbar=True,
         seed=0,
     )
+
+
+def load(patcher, resident=1.0):
+    """Load with about this share of the weights in VRAM. On a CPU the rest still takes the offloaded path."""
+    comfy.model_management.load_models_gpu([patcher])
+    if resident < 1 and patcher.is_dynamic():
+        patcher.model.dynamic_vbars[patcher.load_device].set_watermark(int(patcher.model_size() * resident))
+    elif resident < 1:
+        patcher.partially_unload(patcher.offload_device, patcher.model_size() * (1 - resident) if resident else 1e30)
+
+
+def denoise(model, resident=1.0, **inputs):
+    """What one pass of a Flux predicts."""
+    load(model, resident)
+    inputs = random_models.flux_inputs(model) | inputs
+    return ((inputs["x"] - model.model.apply_model(**inputs)) / inputs["t"]).cpu()
+
+
+def flux_lora(share=0.05, rank=4, seed=0):
+    """A LoRA file on every block layer of the small Flux."""
+    layers = {
+        f"diffusion_model.{name.removesuffix('.weight')}": weight
+        for name, weight in small("flux").items()
+        if "_blocks." in name and weight.dim() == 2
+    }
+    return random_models.random_lora(layers, rank, share, seed)
+
+
+def with_branches(model, lora, strength=1.0):
+    return load_lora(model, None, lora, strength, 0)[0]
+
+
+def with_stock_lora(model, lora, strength=1.0):
+    return comfy.sd.load_lora_for_models(model, None, lora, strength, 0)[0]
 
 
 def encode(clip, text="a red fox in deep snow"):
