@@ -11,6 +11,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import comfy.utils
+from comfy_kitchen.tensor import QuantizedTensor
 
 from ..kernels.notices import warn_once
 from .branch import Branch, Patch
@@ -118,12 +119,27 @@ class _Additions(_Base):
         return found | {key: [*found[key], *branch.patches] for key, branch in branches(self).items() if key in found}
 
     def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> Any:
-        state = super().model_state_dict_for_saving(model, prefix)
-        for key in branches(self):
-            if key.startswith(prefix) and (layer := layer_of(self, key)):
+        # ComfyUI's own way raises on an offloaded weight that is stored as integers, so it is not shown those.
+        model = self.model if model is None else model
+        packed = [name for name, weight in model.named_parameters() if isinstance(weight, QuantizedTensor)]
+
+        def hide(module: Any, state: dict[str, Any], *_: Any) -> None:
+            for name in packed:
+                state.pop(name, None)
+
+        with model.register_state_dict_post_hook(hide):
+            state = super().model_state_dict_for_saving(model, prefix)
+        branched = branches(self)
+        for name in packed:
+            key = prefix + name
+            if key in branched and (layer := layer_of(self, key)):
                 warn_once(BAKING)
-                baked = layer.merged(unpatched_weight(self, key), patches_of(self, key), key, self.load_device)
-                state |= baked.to("cpu").state_dict(key.removeprefix(prefix))
+                weight = layer.merged(unpatched_weight(self, key), patches_of(self, key), key, self.load_device)
+            elif key in self.backup:  # its patches are in it
+                weight = comfy.utils.get_attr(self.model, key)
+            else:
+                weight = self.patch_weight_to_device(key, device_to=self.load_device, return_weight=True)
+            state |= weight.to("cpu").state_dict(name)
         return state
 
     def get_combined_hook_patches(self, hooks: Any) -> Any:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import comfy.model_patcher
+import comfy.utils
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
@@ -58,8 +59,21 @@ def reload_from_memory(patcher: Any) -> None:
     patcher.cached_patcher_init = (_reload, (*patcher.get_clone_model_override(), devices, patcher.clone_base_uuid))
 
 
+def _merge_unquantized(patcher: Any) -> None:
+    """ComfyUI rounds a patch differently as it is resident, offloaded or saved. Merged once, it is always the same."""
+    for key, parameter in list(patcher.model.named_parameters(remove_duplicate=False)):
+        if key in patcher.patches and not isinstance(parameter, QuantizedTensor):
+            patched = patcher.patch_weight_to_device(key, device_to=patcher.load_device, return_weight=True)
+            comfy.utils.set_attr_param(patcher.model, key, patched.to(parameter.device))
+            del patcher.patches[key]
+
+
 def rebuild(subject: Any, replacements: Mapping[str, nn.Module], merged: Iterable[str] = ()) -> Any:
-    """A new MODEL or CLIP. `replacements` go by module name; `merged` keys lose their patches and branches."""
+    """A new MODEL or CLIP, with `replacements` by module name.
+
+    `merged` are the keys whose patches and branches are in the replacements already. If there are
+    any, the patches of unquantized tensors are merged too. All others carry over.
+    """
     patcher = host.patcher_of(subject)
     host.unload(patcher)
     memo: dict[int, Any] = {}
@@ -68,6 +82,8 @@ def rebuild(subject: Any, replacements: Mapping[str, nn.Module], merged: Iterabl
     fold(twin, [*merged, *(key for key in branches(twin) if not layer_of(twin, key))])
     for key in merged:
         twin.patches.pop(key, None)
+    if merged:
+        _merge_unquantized(twin)
     recount(twin)
     for name, patch in twin.object_patches.items():
         if isinstance(patch, types.MethodType) and id(patch.__self__) in memo:

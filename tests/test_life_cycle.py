@@ -15,6 +15,7 @@ import comfy.model_management
 import comfy.ops
 import comfy.sd
 from comfy.ldm.modules.attention import attention_pytorch
+from comfy.patcher_extension import CallbacksMP
 from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSave
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 from host_support import (
@@ -93,12 +94,18 @@ def _plain_stock_model():
 
 
 @pytest.mark.parametrize("add", [None, with_branches, with_stock_lora])
-@pytest.mark.parametrize("state", [comfy.model_management.vram_state, comfy.model_management.VRAMState.NO_VRAM])
-def test_stock_model_save(model, lora, add, state, monkeypatch):
-    monkeypatch.setattr(comfy.model_management, "vram_state", state)
-    patched = add(model, lora) if add else model
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_stock_model_save(model, lora, add, offloaded):
+    patched = add(model, lora | {f"{QKV}.diff_b": torch.randn(768)}) if add else model
     expected = denoise(patched)
+    if offloaded:
+        host.unload(patched)
+        patched.add_callback(
+            CallbacksMP.ON_LOAD, lambda loaded, *_: loaded.partially_unload(loaded.offload_device, 1e30)
+        )
     ModelSave().save(patched, "diffusion_models/stock")
+    patched.remove_callbacks_with_key(CallbacksMP.ON_LOAD, None)
+    host.unload(patched)
     loaded = run(W6A8ModelLoader, unet_name="stock_00001_.safetensors")
     assert relative_error(denoise(loaded), expected) < 0.002 + 0.15 * relative_error(denoise(model), expected)
     assert {layer.format.group_size for layer in six_bit_layers(loaded).values()} == {32}

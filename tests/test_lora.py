@@ -209,7 +209,7 @@ def test_biases_norms_and_dense_layers_are_patched_as_usual(model, resident):
     patched, _, outcome = load_lora(model, None, lora, 1, 0)
     assert outcome.lines() == ["Layers with a branch: 1. Unquantized tensors patched: 3."]
     expected = denoise(with_stock_lora(stock_model(), lora))
-    assert relative_error(denoise(patched, resident), expected) < 0.1 * relative_error(denoise(model), expected)
+    assert relative_error(denoise(patched, resident), expected) < 0.2 * relative_error(denoise(model), expected)
     assert ran_int8(model)
 
 

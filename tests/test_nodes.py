@@ -9,6 +9,7 @@ from support import convert, header_of, needs_host, needs_kitchen_oracle, relati
 
 needs_host()
 
+import comfy.memory_management
 import comfy.model_management
 import comfy.sd
 import comfy.utils
@@ -73,7 +74,7 @@ def test_patches_on_the_input_are_merged_first():
     model = run(W6A8QuantizeModel, model=patched)
     result, expected = sample(model), sample(patched)
     assert relative_error(result, expected) < 0.2 * relative_error(sample(dense), expected)
-    assert f"diffusion_model.{LAYER}.weight" not in model.patches
+    assert not model.patches
     assert len(patched.patches) == 3
     assert torch.equal(sample(run(W6A8ModelLoader, unet_name=saved_name(run(W6A8Save, model=model)))), result)
 
@@ -87,6 +88,9 @@ def test_quantizing_while_loading_equals_the_command_line(folders, flux_file, pr
     assert torch.equal(sample(run(W6A8ModelLoader, unet_name="b.safetensors")), expected)
 
 
+@pytest.mark.skipif(
+    comfy.memory_management.aimdo_enabled, reason="dynamic VRAM fills the T5-XXL that it lacks with 19 GB of zeros"
+)
 def test_all_in_one_checkpoint(folders):
     parts = {
         "model.diffusion_model.": small("flux"),
