@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import statistics
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -37,22 +39,35 @@ def _variants(state: dict[str, Tensor], load: Callable[[dict[str, Tensor]], Any]
     return {"BF16": load(dict(state)), "stock W6A8": load(dict(packed)), "pack": ours}
 
 
+def _host_ms(work: Callable[[], Tensor]) -> float:
+    """How long the call takes to return. Where that is the whole wall time, the GPU waits for Python."""
+    samples = []
+    for _ in range(5):
+        began = time.perf_counter()
+        work()
+        samples.append((time.perf_counter() - began) * 1e3)
+        torch.cuda.synchronize()
+    return statistics.median(samples)
+
+
 def _race(title: str, works: dict[str, Callable[[], Tensor]]) -> None:
     outputs = {name: work() for name, work in works.items()}
     kernels.calls.clear()
     works["pack"]()
     print(f"{title}; kernel calls in one pass: {dict(kernels.calls)}\n")
     rounds = [{name: wall_time(work, 6, 1).p50 for name, work in works.items()} for _ in range(5)]
+    host = {name: _host_ms(work) for name, work in works.items()}
     times = {name: Time.of([medians[name] for medians in rounds]) for name in works}
-    print_table(
-        ["Model", "p20 ms", "p50 ms", "p80 ms", "Over the pack's time", "Output error"],
+    rows = [
         [
-            [name, *(f"{ms:.2f}" for ms in time), f"{time.p50 / times['pack'].p50:.2f}", f"{error:.4f}"]
-            for (name, time), error in zip(
-                times.items(), (relative_error(o, outputs["BF16"]) for o in outputs.values()), strict=True
-            )
-        ],
-    )
+            name,
+            *(f"{ms:.2f}" for ms in (*wall, host[name])),
+            f"{wall.p50 / times['pack'].p50:.2f}",
+            f"{relative_error(outputs[name], outputs['BF16']):.4f}",
+        ]
+        for name, wall in times.items()
+    ]
+    print_table(["Model", "p20 ms", "p50 ms", "p80 ms", "Host ms", "Over the pack's time", "Output error"], rows)
 
 
 def flux() -> dict[str, Callable[[], Tensor]]:
@@ -69,11 +84,14 @@ def flux() -> dict[str, Callable[[], Tensor]]:
 def t5() -> dict[str, Callable[[], Tensor]]:
     import comfy.sd
 
-    state = random_models.randomise(random_models.t5_module(), torch.bfloat16, "cuda")
+    state = random_models.randomise(random_models.t5_module(num_layers=6), torch.bfloat16, "cuda")
     for name in state:
         if name.endswith(".q.weight"):
             state[name] /= 8  # T5 does not scale its attention logits, and starts its queries small instead
-    load = partial(comfy.sd.load_text_encoder_state_dicts, clip_type=comfy.sd.CLIPType.CHROMA)
+    telltale = "encoder.block.{}.layer.1.DenseReluDense.wi_1.weight"  # ComfyUI knows T5-XXL by that of block 23
+    state[telltale.format(23)] = state[telltale.format(0)]
+    options = {"clip_type": comfy.sd.CLIPType.CHROMA, "model_options": {"t5xxl_model_config": {"num_layers": 6}}}
+    load = partial(comfy.sd.load_text_encoder_state_dicts, **options)
     clips = _variants(state, lambda tensors: load([tensors]))
     tokens = {"t5xxl": [[(token, 1.0) for token in range(100, 611)] + [(1, 1.0)]]}
     return {name: partial(clip.encode_from_tokens, tokens) for name, clip in clips.items()}
@@ -81,7 +99,7 @@ def t5() -> dict[str, Callable[[], Tensor]]:
 
 MODELS = {
     "flux": ("Flux width, 2 double and 4 single blocks, 128 x 128 latent, 512 text tokens", flux),
-    "t5": ("T5-XXL encoder, 512 tokens", t5),
+    "t5": ("T5-XXL width, 6 blocks, 512 tokens", t5),
 }
 
 

@@ -28,7 +28,7 @@ BACKENDS = ("cuda", "triton", "kitchen", "eager")
 
 calls: Counter[str] = Counter()  # linear layers run so far, by kernel name
 
-Route = list[list[tuple[str, LinearKernel]]]  # for each class of row count, kernels from the fastest
+Route = list[list[tuple[str, LinearKernel]]]  # for each class of shape, kernels from the fastest
 
 _forced = os.environ.get("COMFY_W6A8_BACKEND", "").strip().lower()
 _routes: dict[tuple[object, ...], Route] = {}
@@ -84,7 +84,7 @@ def route(kind: Kind, forced: str = "") -> Route:
     last = [("eager", kernels.pop("eager"))] if "eager" in kernels else []
     with _tuning_lock, _on(kind.device):
         ranking = tuning.rank(kernels, kind, {name: module.version(kind) for name, module in backends.items()})
-    table = [[(name, kernels[name]) for name in names] + last for names in ranking.by_rows]
+    table = [[(name, kernels[name]) for name in names] + last for names in ranking.by_class]
     reasons = _listed(declined | ranking.rejected)
     if not table[0]:
         raise UnavailableError(
@@ -113,7 +113,8 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None
     key = (_forced, device, x.dtype, weight.rotation, weight.group_scales.dtype, weight.codes.shape)
     table = _routes.get(key)
     if table is None:
-        table = _routes[key] = [list(ranked) for ranked in route(kind_of(x, weight), _forced)]
+        classes = route(kind_of(x, weight), _forced)[tuning.classes_for(weight.shape[0])]
+        table = _routes[key] = [list(ranked) for ranked in classes]
     ranked = table[bisect_left(tuning.ROW_LIMITS, x.shape[0])]
     while True:
         name, kernel = ranked[0]

@@ -40,7 +40,7 @@ def _compare(got: Tensor, expected: Tensor, what: str) -> None:
 
 def check_linear(kernel: LinearKernel, kind: Kind) -> None:
     reference = eager.linear_kernels(kind)["eager"]
-    weight = random_weight(kind, 400, 5 * kind.rotation)
+    weight = random_weight(kind, 400, 6 * 256 if kind.rotation == 256 else 320)
     bias = (_normal(kind.device, 400) * 0.01).to(kind.dtype)
     for m in (3, 20, 60, 300):
         x = _normal(kind.device, m, weight.shape[1])
@@ -64,15 +64,15 @@ def check_fit_groups(backend: ModuleType, kind: Kind) -> None:
     _compare(got.codes, expected.codes, "search")
 
 
-def time_linear(kernels: dict[str, LinearKernel], kind: Kind, m: int) -> dict[str, float]:
+def time_linear(kernels: dict[str, LinearKernel], kind: Kind, m: int, wide: bool) -> dict[str, float]:
     """Each kernel's cost in microseconds on m rows of a typical layer."""
-    n, k = (4096, 4096) if kind.rotation == 256 else (2560, 640)
+    n, k = 10240 if wide else 4096, 4096 if kind.rotation == 256 else 1344
     weight, x = random_weight(kind, n, k), _normal(kind.device, m, k).to(kind.dtype)
     # In a model, other layers push this weight out of the cache between two calls.
     evictor = weight.codes.new_empty(torch.cuda.get_device_properties(kind.device).L2_cache_size)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     costs: dict[str, list[float]] = {name: [] for name in kernels}
-    for _ in range(7):
+    for _ in range(5):
         for name, kernel in kernels.items():
             evictor.zero_()
             torch.cuda._sleep(1_000_000)  # lets the host run ahead, so that the events time the GPU alone

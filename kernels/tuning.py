@@ -1,4 +1,4 @@
-"""Rank the linear kernels on this card, once, for each class of row count."""
+"""Rank the linear kernels on this card, once, for each class of shape."""
 
 from __future__ import annotations
 
@@ -11,13 +11,20 @@ from . import cache, probes
 from .notices import cause, log, warn_once
 from .operands import Kind, LinearKernel
 
-ROW_LIMITS = (8, 32, 128, 1024)  # the last class has no limit
-_TIMED_ROWS = (1, 24, 80, 512, 4096)
+ROW_LIMITS = (8, 32, 128, 768)  # the last class has no limit
+WIDE = 7000  # weight rows from which a kernel that does not split K fills a big card
+_TIMED = [(m, wide) for wide in (False, True) for m in (1, 24, 80, 512, 4096)]
 
 
 class Ranking(NamedTuple):
-    by_rows: list[list[str]]  # for each class, kernel names from the fastest
+    by_class: list[list[str]]  # kernel names from the fastest, for each class: of narrow weights, then of wide
     rejected: dict[str, str]  # kernel name to reason
+
+
+def classes_for(n: int) -> slice:
+    """The classes, by row count, of a weight with n rows."""
+    half = len(_TIMED) // 2
+    return slice(half, None) if n >= WIDE else slice(half)
 
 
 def _measure(kernels: dict[str, LinearKernel], kind: Kind) -> Ranking:
@@ -31,9 +38,9 @@ def _measure(kernels: dict[str, LinearKernel], kind: Kind) -> Ranking:
         except Exception as error:  # compilers and drivers raise every type there is
             rejected[name] = cause(error)
     if len(sound) < 2 or kind.device.type != "cuda":
-        return Ranking([list(sound)] * len(_TIMED_ROWS), rejected)
+        return Ranking([list(sound)] * len(_TIMED), rejected)
     try:
-        costs = [probes.time_linear(sound, kind, m) for m in _TIMED_ROWS]
+        costs = [probes.time_linear(sound, kind, m, wide) for m, wide in _TIMED]
     except torch.OutOfMemoryError:
         warn_once("too little free VRAM to time the kernels, so they run in their default order until the next start.")
         return Ranking([list(sound)], rejected)
@@ -51,7 +58,7 @@ def rank(kernels: dict[str, LinearKernel], kind: Kind, versions: dict[str, str])
         raise RuntimeError("W6A8 must check its kernels first. Run the layer once before capturing a CUDA graph.")
     log.info("W6A8: checking and timing kernels for %s. The result is kept.", torch.cuda.get_device_name(kind.device))
     ranking = _measure(kernels, kind)
-    if len(ranking.by_rows) < len(_TIMED_ROWS):
-        return ranking._replace(by_rows=ranking.by_rows * len(_TIMED_ROWS))
+    if len(ranking.by_class) < len(_TIMED):
+        return ranking._replace(by_class=ranking.by_class * len(_TIMED))
     cache.store(key, json.dumps(ranking).encode())
     return ranking

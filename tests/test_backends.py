@@ -30,6 +30,8 @@ def kernel(request):
 def check(kernel, x, weight, bias=None, fusion=None, slack=1):
     if kernel == "kitchen" and weight.rotation != 256:
         pytest.skip("comfy-kitchen has kernels for rotation 256 only")
+    if kernel == "kitchen" and x.dtype == torch.float16:
+        pytest.skip("comfy-kitchen's rotation overflows in FP16, so the first-use check rejects it")
     before = kernels.calls[kernel]
     with kernels.use_backend(kernel):
         got = kernels.linear(x, weight, bias, fusion)
@@ -78,9 +80,9 @@ def test_activation_types(kernel, dtype):
 
 @pytest.mark.parametrize(("group_size", "float_scales"), [(32, False), (48, False), (64, False), (32, True)])
 def test_group_sizes_and_float_scales(kernel, group_size, float_scales):
-    if float_scales and kernel == "cuda/fused":
-        pytest.skip("the fused kernel is not offered for float32 scales")
-    check(kernel, normal(9, 768), layer(72, 768, group_size, float_scales))
+    if float_scales and "fused" in kernel:
+        pytest.skip("the fused kernels are not offered for float32 scales")
+    check(kernel, normal(9, 3072), layer(72, 3072, group_size, float_scales))
 
 
 def test_input_ranks_and_strides(kernel):
@@ -101,7 +103,7 @@ def test_huge_fp16_values_and_zeros(kernel):
     x = (normal(20, 512).sign() * 60_000).half()
     x[3] = 0
     weight = layer(72, 512)
-    check(kernel, x, weight, normal(72, dtype=torch.float16))
+    check(kernel, x, weight, normal(72, dtype=torch.float16), slack=2)  # many values lie exactly between two steps
     zeros = weight._replace(codes=codec.pack(torch.full((72, 512), 32, dtype=torch.uint8, device=DEVICE)))
     with kernels.use_backend(kernel):
         assert not kernels.linear(x, zeros).any()

@@ -26,7 +26,7 @@ def version(kind: Kind) -> str:
 
 def linear_kernels(kind: Kind) -> dict[str, LinearKernel]:
     built = programs.sets_for(programs.architecture(kind.device.index))
-    gemms = ["wgmma", "mma", "mma-wide"] + ([] if kind.float_scales else ["fused"])
+    gemms = ["wgmma", "mma", "mma-wide"] + ([] if kind.float_scales else ["fused", "fused-wgmma"])
     return {f"cuda/{gemm}": partial(linear, gemm) for gemm in gemms if gemm in built}
 
 

@@ -11,7 +11,8 @@ struct Weight {
 
     INLINE const u8* nibbles(int row) const { return codes + u64(row) * (k / 4 * 3); }
     INLINE const u8* pairs(int row) const { return nibbles(row) + k / 2; }
-    INLINE u64 scale_index(int row, int unit) const { return u64(row) * groups + __umulhi(2 * unit, group_inverse); }
+    INLINE u32 group_of(u32 unit) const { return __umulhi(2 * unit, group_inverse); }
+    INLINE u64 scale_index(int row, int unit) const { return u64(row) * groups + group_of(unit); }
 };
 
 INLINE u32 fma_half2(u32 a, u32 b, u32 c) {
@@ -61,3 +62,15 @@ INLINE uint4 decode_unit(uint2 nibbles, u32 pairs, float scale) {
     }
     return make_uint4(words[0], words[1], words[2], words[3]);
 }
+
+// 32 neighbouring columns of one row, for kernels that decode in registers. e4m3 scales only.
+struct Packed32 {
+    uint4 nibbles;
+    uint2 pairs;
+    u32 scales[2];
+
+    INLINE void decode(uint4 (&units)[2]) const {
+        units[0] = decode_unit(make_uint2(nibbles.x, nibbles.y), pairs.x, scales[0]);
+        units[1] = decode_unit(make_uint2(nibbles.z, nibbles.w), pairs.y, scales[1]);
+    }
+};

@@ -64,7 +64,9 @@ def _bind(device: int) -> None:
 class Function:
     """A kernel on one device, which must be torch's current one. Its argument is one struct."""
 
-    def __init__(self, code: bytes, name: str, device: int, fields: str, threads: int, shared: int, early: bool) -> None:
+    def __init__(
+        self, code: bytes, name: str, device: int, fields: str, threads: int, shared: int, early: bool
+    ) -> None:
         _bind(device)
         module, self._handle = ctypes.c_void_p(), ctypes.c_void_p()
         _check(library().cuModuleLoadData(ctypes.byref(module), code))
@@ -87,15 +89,20 @@ class Function:
 
 
 @lru_cache(maxsize=4096)  # torch's allocator hands out the same addresses again and again
-def tensor_map(address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
-    """A TMA descriptor for a contiguous matrix of bytes, read in swizzled boxes that are 128 bytes wide."""
+def tensor_map(address: int, rows: int, row_bytes: int, box_rows: int, box_bytes: int = 128) -> bytes:
+    """A TMA descriptor for a contiguous matrix of bytes, read in boxes. Those 128 bytes wide are swizzled."""
     u64, u32, result = ctypes.c_uint64, ctypes.c_uint32, _aligned(128)
-    sizes, strides, box, steps = (u64 * 2)(row_bytes, rows), (u64 * 1)(row_bytes), (u32 * 2)(128, box_rows), (u32 * 2)(1, 1)
-    uint8, no_interleave, swizzle_128, promote_256, zero_fill = 0, 0, 3, 3, 0
+    sizes, strides, box, steps = (
+        (u64 * 2)(row_bytes, rows),
+        (u64 * 1)(row_bytes),
+        (u32 * 2)(box_bytes, box_rows),
+        (u32 * 2)(1, 1),
+    )
+    uint8, no_interleave, swizzle, promote_256, zero_fill = 0, 0, 3 if box_bytes == 128 else 0, 3, 0
     _check(
         library().cuTensorMapEncodeTiled(
             result, uint8, 2, ctypes.c_void_p(address), sizes, strides, box, steps,
-            no_interleave, swizzle_128, promote_256, zero_fill,
+            no_interleave, swizzle, promote_256, zero_fill,
         )
     )  # fmt: skip
     return result.raw

@@ -14,12 +14,6 @@ struct Arguments {
     const u8* values;
 };
 
-struct Packed {
-    uint4 nibbles;
-    uint2 pairs;
-    u32 scales[2];
-};
-
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) fused(const Arguments a) {
     __shared__ int totals[TOKENS][ROWS + 4];
     const Weight& w = a.weight;
@@ -29,55 +23,46 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) fused(const A
     for (int i = threadIdx.x; i < TOKENS * (ROWS + 4); i += 32 * WARPS) (&totals[0][0])[i] = 0;
     __syncthreads();
 
-    // DEPTH steps are always in flight. Past the end of a row, a zero scale makes a step add nothing.
-    Packed packed[DEPTH][2 * ROW_TILES] = {};
-    auto fetch = [&](Packed (&rows)[2 * ROW_TILES], int start) {
-        const int column = start + 32 * member;
+    // The next step is always in flight; deeper prefetching measured slower than more resident warps.
+    Packed32 packed[2 * ROW_TILES];
+    auto fetch = [&](int start) {
+        const u32 column = min(start + 32 * member, w.k - 32);
 #pragma unroll
         for (int i = 0; i < 2 * ROW_TILES; ++i) {
             const int row = min(first_row + 8 * i + quad, w.n - 1);
-            rows[i].scales[0] = rows[i].scales[1] = 0;
-            if (column >= w.k) continue;
-            rows[i].nibbles = __ldcs(reinterpret_cast<const uint4*>(w.nibbles(row) + column / 2));
-            rows[i].pairs = __ldcs(reinterpret_cast<const uint2*>(w.pairs(row) + column / 4));
-            rows[i].scales[0] = __ldg(w.group_scales + w.scale_index(row, column / 16));
-            rows[i].scales[1] = __ldg(w.group_scales + w.scale_index(row, column / 16 + 1));
+            packed[i].nibbles = __ldcs(reinterpret_cast<const uint4*>(w.nibbles(row) + column / 2));
+            packed[i].pairs = __ldcs(reinterpret_cast<const uint2*>(w.pairs(row) + column / 4));
+#pragma unroll
+            for (int j = 0; j < 2; ++j)  // past the end of the row, a zero scale makes the columns add nothing
+                packed[i].scales[j] = start + 32 * member < w.k ? __ldg(w.group_scales + w.scale_index(row, column / 16 + j)) : 0;
         }
     };
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) fetch(packed[d], (warp + d * WARPS) * STEP);
+    fetch(warp * STEP);
     wait_for_previous_kernel();
 
     int sums[ROW_TILES][TOKEN_TILES][4] = {};
-    for (int round = warp * STEP; round < w.k; round += DEPTH * WARPS * STEP)
+#pragma unroll 1
+    for (int start = warp * STEP; start < w.k; start += WARPS * STEP) {
+        uint4 decoded[2 * ROW_TILES][2];
 #pragma unroll
-        for (int d = 0; d < DEPTH; ++d) {
-            const int start = round + d * WARPS * STEP;
-            if (start >= w.k) break;
-            uint4 decoded[2 * ROW_TILES][2];
+        for (int i = 0; i < 2 * ROW_TILES; ++i) packed[i].decode(decoded[i]);
+        if (start + WARPS * STEP < w.k) fetch(start + WARPS * STEP);
 #pragma unroll
-            for (int i = 0; i < 2 * ROW_TILES; ++i) {
-                const Packed& p = packed[d][i];
-                decoded[i][0] = decode_unit(make_uint2(p.nibbles.x, p.nibbles.y), p.pairs.x, p.scales[0]);
-                decoded[i][1] = decode_unit(make_uint2(p.nibbles.z, p.nibbles.w), p.pairs.y, p.scales[1]);
-            }
-            if (start + DEPTH * WARPS * STEP < w.k) fetch(packed[d], start + DEPTH * WARPS * STEP);
+        for (int t = 0; t < TOKEN_TILES; ++t) {
+            const int token = min(first_token + 8 * t + quad, o.m - 1), column = min(start + 32 * member, w.k - 32);
+            const uint4* x = reinterpret_cast<const uint4*>(a.values + u64(token) * w.k + column);
 #pragma unroll
-            for (int t = 0; t < TOKEN_TILES; ++t) {
-                const int token = min(first_token + 8 * t + quad, o.m - 1), column = min(start + 32 * member, w.k - 32);
-                const uint4* x = reinterpret_cast<const uint4*>(a.values + u64(token) * w.k + column);
+            for (int unit = 0; unit < 2; ++unit) {
+                const uint4 b = x[unit];
 #pragma unroll
-                for (int unit = 0; unit < 2; ++unit) {
-                    const uint4 b = x[unit];
-#pragma unroll
-                    for (int r = 0; r < ROW_TILES; ++r) {
-                        const uint4 upper = decoded[2 * r][unit], lower = decoded[2 * r + 1][unit];
-                        mma(sums[r][t], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-                        mma(sums[r][t], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
-                    }
+                for (int r = 0; r < ROW_TILES; ++r) {
+                    const uint4 upper = decoded[2 * r][unit], lower = decoded[2 * r + 1][unit];
+                    mma(sums[r][t], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+                    mma(sums[r][t], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
                 }
             }
         }
+    }
 
     // Integer sums are exact, so the order in which warps arrive cannot change the result.
 #pragma unroll

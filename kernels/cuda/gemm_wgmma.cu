@@ -9,6 +9,8 @@ constexpr int TILE_M = 128, DEPTH = 128;  // a step is DEPTH bytes of each row
 constexpr int A_BYTES = TILE_M * DEPTH, STAGE_BYTES = A_BYTES + TILE_N * DEPTH;
 constexpr int STRIPS = TILE_N / 32;
 
+using Stages = Ring<STAGES, CLUSTER, STAGE_BYTES>;
+
 struct Arguments {
     TensorMap a, b, low_a, low_b;  // the last two: x @ down.T, and up
     Output output;
@@ -20,20 +22,11 @@ struct Terms {
     float rows[TILE_M];
 };
 
-// A place in the ring of stages.
-struct Cursor {
-    u32 stage = 0, parity = 0;
-
-    INLINE void advance() {
-        if (++stage == STAGES) stage = 0, parity ^= 1;
-    }
-};
-
 struct Block {
     const Arguments& arguments;
     Terms* terms;  // two, used by turns
-    u32 stages, rank;
-    Barrier filled, emptied, terms_filled, terms_emptied;
+    u32 rank;
+    Barrier terms_filled, terms_emptied;
 
     INLINE int steps() const { return (arguments.output.k + DEPTH - 1) / DEPTH; }
 
@@ -43,21 +36,18 @@ struct Block {
         const u32 columns = (arguments.output.n + TILE_N - 1) / TILE_N;
         u32 turn = 0;
         for (u32 tile = blockIdx.x / CLUSTER; tile < rows * columns; tile += gridDim.x / CLUSTER) {
-            const int2 place = tile_place<BAND>(tile, rows, columns);
+            const int2 place = tile_place<8>(tile, rows, columns);
             work((place.y * CLUSTER + rank) * TILE_M, place.x * TILE_N, turn++);
         }
     }
 
-    INLINE void copy_operands() const {
-        Cursor cursor;
+    INLINE void copy_operands(Stages ring) const {
         for_each_tile([&](int top, int left, u32) {
-            for (int step = 0; step < steps() + arguments.low_steps; ++step, cursor.advance()) {
+            for (int step = 0; step < steps() + arguments.low_steps; ++step, ring.advance()) {
                 const bool low = step >= steps();
                 const int column = (low ? step - steps() : step) * DEPTH, share = rank * (TILE_N / CLUSTER);
-                const u32 stage = stages + cursor.stage * STAGE_BYTES;
-                const Barrier landed = filled[cursor.stage];
-                emptied[cursor.stage].wait(cursor.parity ^ 1);
-                landed.expect(STAGE_BYTES);
+                const u32 stage = ring.claim();
+                const Barrier landed = ring.landed();
                 copy_box<1>(stage, low ? arguments.low_a : arguments.a, column, top, landed);
                 copy_box<CLUSTER>(stage + A_BYTES + share * DEPTH, low ? arguments.low_b : arguments.b, column, left + share, landed);
             }
@@ -77,16 +67,10 @@ struct Block {
         });
     }
 
-    INLINE void release(u32 stage) const {
-        if (threadIdx.x % 32 < CLUSTER) CLUSTER == 1 ? emptied[stage].arrive() : emptied[stage].arrive_in_block(threadIdx.x % 32);
-    }
-
-    INLINE void multiply(int group) const {
+    INLINE void multiply(Stages ring, int group) const {
         const Output& o = arguments.output;
         const int row = group * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-        const u32 a = stages + group * (A_BYTES / 2), b = stages + A_BYTES;
         Accumulator accumulator;
-        Cursor cursor;
 
         // A finished tile waits in registers and is written during the next one. Written at once, the tiles
         // of all blocks would arrive at L2 together while the tensor cores stood idle. FP32 has no room to wait.
@@ -105,26 +89,22 @@ struct Block {
         };
         const int writes_per_step = (STRIPS + steps() - 1) / steps();
 
-        // The second warpgroup runs a step behind, so that one multiplies while the other scales its sums.
-        if (LAG && group == 1) asm volatile("bar.sync 1, 256;" ::: "memory");
         for_each_tile([&](int top, int left, u32 turn) {
             u32 previous;
 #pragma unroll 1
             for (int step = 0; step < steps(); ++step) {
-                filled[cursor.stage].wait(cursor.parity);
-                accumulator.multiply<true>(a + cursor.stage * STAGE_BYTES, b + cursor.stage * STAGE_BYTES, step);
+                const u32 stage = ring.await();
+                accumulator.multiply<true>(stage + group * (A_BYTES / 2), stage + A_BYTES, step);
                 accumulator.wait<1>();
-                if (step) release(previous);
-                if (LAG && group == 0 && turn == 0 && step == min(LAG, steps() - 1)) asm volatile("bar.arrive 1, 256;" ::: "memory");
-                previous = cursor.stage;
-                cursor.advance();
+                if (step) ring.release(previous);
+                previous = ring.advance();
                 if (DTYPE != 2) write(writes_per_step);
             }
             terms_filled[turn % 2].wait(turn / 2 % 2);
             const Terms& t = terms[turn % 2];
             const float row_scales[2] = {t.rows[row], t.rows[row + 8]};
             accumulator.wait<0>();
-            release(previous);
+            ring.release(previous);
 
             u32(&sums)[TILE_N / 2] = accumulator.sums;
 #pragma unroll
@@ -139,12 +119,12 @@ struct Block {
             terms_emptied[turn % 2].arrive();
 
 #pragma unroll 1
-            for (int step = 0; DTYPE != 2 && step < arguments.low_steps; ++step, cursor.advance()) {
-                filled[cursor.stage].wait(cursor.parity);
+            for (int step = 0; DTYPE != 2 && step < arguments.low_steps; ++step, ring.advance()) {
+                const u32 stage = ring.await();
                 accumulator.pin();
-                accumulator.multiply<false>(a + cursor.stage * STAGE_BYTES, b + cursor.stage * STAGE_BYTES, true);
+                accumulator.multiply<false>(stage + group * (A_BYTES / 2), stage + A_BYTES, true);
                 accumulator.wait<0>();
-                release(cursor.stage);
+                ring.release(ring.stage);
             }
 
 #pragma unroll
@@ -166,33 +146,27 @@ struct Block {
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384, 1)
 gemm_wgmma(const __grid_constant__ Arguments arguments) {
-    extern __shared__ u8 stages[];
     __shared__ __align__(16) Terms terms[2];
-    __shared__ u64 barriers[2 * STAGES + 4];
-    const Barrier all = {shared_address(barriers)};
-    const u32 aligned = (shared_address(stages) + 1023) & ~1023u;  // the swizzle repeats every 1024 bytes
-    const Block block = {arguments, terms, aligned, blockIdx.x % CLUSTER, all, all[STAGES], all[2 * STAGES], all[2 * STAGES + 2]};
-    const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
-
+    __shared__ u64 barriers[4];
+    const Barrier terms_filled = {shared_address(barriers)}, terms_emptied = terms_filled[2];
+    const Stages ring(dynamic_shared());
     if (threadIdx.x == 0) {
+        ring.init();
         prefetch_map(arguments.a), prefetch_map(arguments.b);
-        for (int i = 0; i < STAGES; ++i) block.filled[i].init(1), block.emptied[i].init(8 * CLUSTER);
-        for (int i = 0; i < 2; ++i) block.terms_filled[i].init(64), block.terms_emptied[i].init(256);
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+        for (int i = 0; i < 2; ++i) terms_filled[i].init(64), terms_emptied[i].init(256);
     }
-    __syncthreads();
-    if (CLUSTER > 1) sync_cluster();
+    publish_barriers();
+    const Block block = {arguments, terms, blockIdx.x % CLUSTER, terms_filled, terms_emptied};
+    const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
     wait_for_previous_kernel();
-
     if (warp < 4) {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        if (threadIdx.x == 0) block.copy_operands();
+        give_up_registers();
+        if (threadIdx.x == 0) block.copy_operands(ring);
         if (warp >= 2) block.fetch_terms();
         __syncwarp();
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-        block.multiply(warp / 4 - 1);
+        take_registers();
+        block.multiply(ring, warp / 4 - 1);
     }
-    // No block may leave while its neighbour can still signal its barriers. That needs no memory order.
-    if (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    meet_cluster();
 }

@@ -33,7 +33,70 @@ struct Barrier {
     }
 };
 
-INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// Aligned to the 1024 bytes after which the swizzle repeats.
+INLINE u32 dynamic_shared() {
+    extern __shared__ u8 dynamic[];
+    return (shared_address(dynamic) + 1023) & ~1023u;
+}
+
+// Also ends a kernel: no block may leave while its neighbour can still signal its barriers.
+INLINE void meet_cluster() {
+    if (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+INLINE void publish_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    __syncthreads();
+    meet_cluster();
+}
+
+// COUNT stages in shared memory, and one thread's place among them. One thread fills them, and the
+// eight multiplying warps of each of BLOCKS blocks must release a stage before it is filled again.
+template <int COUNT, int BLOCKS, int BYTES>
+struct Ring {
+    u32 base, stage = 0, parity = 0;
+    Barrier filled, emptied;
+
+    INLINE explicit Ring(u32 address) : base(address) {
+        __shared__ u64 barriers[2 * COUNT];
+        filled = {shared_address(barriers)}, emptied = filled[COUNT];
+    }
+
+    INLINE void init() const {
+        for (int i = 0; i < COUNT; ++i) filled[i].init(1), emptied[i].init(8 * BLOCKS);
+    }
+
+    // Returns the stage that was left.
+    INLINE u32 advance() {
+        const u32 left = stage;
+        if (++stage == COUNT) stage = 0, parity ^= 1;
+        return left;
+    }
+
+    INLINE Barrier landed() const { return filled[stage]; }
+
+    // Wait until this stage is free, and return its address.
+    INLINE u32 claim() const {
+        emptied[stage].wait(parity ^ 1);
+        filled[stage].expect(BYTES);
+        return base + stage * BYTES;
+    }
+
+    // Wait until this stage is full, and return its address.
+    INLINE u32 await() const {
+        filled[stage].wait(parity);
+        return base + stage * BYTES;
+    }
+
+    INLINE void release(u32 which) const {
+        const u32 lane = threadIdx.x % 32;
+        if (lane < BLOCKS) BLOCKS == 1 ? emptied[which].arrive() : emptied[which].arrive_in_block(lane);
+    }
+};
+
+// The copying warpgroup hands its registers to the two that multiply.
+INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
@@ -76,6 +139,11 @@ INLINE u64 describe(u32 address) { return u64(0x40000040) << 32 | 1 << 16 | (add
     asm volatile("{.reg .pred add; setp.ne.b32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #N TYPES \
                  " {" NAMES_##N "}, %0, %1, add" FLAGS ";}" : "+l"(a), "+l"(b), "+r"(add) SUMS_##N)
 #define WGMMA(N, TYPES, FLAGS) WGMMA_OF(N, TYPES, FLAGS)
+#define WGMMA_REGISTERS_OF(N)                                                                             \
+    asm volatile("{.reg .b32 a<4>; mov.b64 {a0, a1}, %0; mov.b64 {a2, a3}, %1; "                          \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.s32.s8.s8 {" NAMES_##N "}, {a0, a1, a2, a3}, %2, 1;}" \
+                 : "+l"(a01), "+l"(a23), "+l"(b) SUMS_##N)
+#define WGMMA_REGISTERS(N) WGMMA_REGISTERS_OF(N)
 
 // One warpgroup's sums: INT32 first, then float32 in the same registers.
 struct Accumulator {
@@ -98,6 +166,25 @@ struct Accumulator {
             if (INTEGER) WGMMA(TILE_N, "k32.s32.s8.s8", "");
             else if (DTYPE == 1) WGMMA(TILE_N, "k16.f32.f16.f16", ", 1, 1, 0, 0");
             else WGMMA(TILE_N, "k16.f32.bf16.bf16", ", 1, 1, 0, 0");
+        }
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    }
+
+    // The same with the first operand in registers: 32 bytes of each of the thread's two rows.
+    INLINE void multiply(const uint4 (&rows)[2][2], u32 b_address) {
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+        for (int part = 0; part < 4; ++part) {
+            const uint4 upper = rows[0][part / 2], lower = rows[1][part / 2];
+            auto join = [](u32 low, u32 high) {
+                u64 both;
+                asm("mov.b64 %0, {%1, %2};" : "=l"(both) : "r"(low), "r"(high));
+                return both;
+            };
+            u64 a01 = part % 2 ? join(upper.z, lower.z) : join(upper.x, lower.x);
+            u64 a23 = part % 2 ? join(upper.w, lower.w) : join(upper.y, lower.y);
+            u64 b = describe(b_address) + 2 * part;
+            WGMMA_REGISTERS(TILE_N);
         }
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
-
 import torch
 from torch import Tensor
 
 from .. import fusion as unfused
 from ..operands import Fusion, Packed, slab_rows
-from . import programs
+from . import programs, tiles
 from .driver import tensor_map
 
 _ACTIVATIONS = {None: 0, "gelu_tanh": 1, "swiglu": 2, "rms_norm": 3}
@@ -27,106 +25,103 @@ def _weight_fields(weight: Packed, first: int, n: int, k: int) -> tuple[int, ...
     return weight.codes.data_ptr() + first * (k // 4 * 3), scales, n, k, groups, -(-(1 << 35) // weight.group_size)
 
 
-@lru_cache(maxsize=4096)
-def _prepare_grid(m: int, n: int, k: int) -> tuple[int, int, int]:
-    """All blocks, those that take activations, and log2 of the warps that share a row."""
-    # A warp holds 2048 columns. With few rows, more warps each take fewer.
-    team = min((-(-k // (2048 if m > 256 else 512)) - 1).bit_length(), 3)
-    row_blocks = -(-(m << team) // 8)
-    return row_blocks - (-n * -(-k // 4096) // 8), row_blocks, team
-
-
-def prepare(
-    x: Tensor, m: int, values: int, scales: int, weight: Packed, fields: tuple[int, ...], decoded: int, fusion: Fusion
-) -> None:
+def _prepare(
+    x: Tensor, m: int, values: int, scales: int, weight: Packed, fields: tuple[int, ...], decoded: int,
+    fusion: Fusion = _PLAIN, interleave: bool = False,
+) -> None:  # fmt: skip
     """Quantize the first m rows of x. With an address in `decoded`, decode the rows of `fields` there too."""
-    blocks, row_blocks, team = _prepare_grid(m, fields[2] if decoded else 0, fields[3])
+    blocks, row_blocks, team = tiles.prepare(m, fields[2] if decoded else 0, fields[3])
     programs.load("prepare", x.get_device(), x.dtype)[""](
         blocks, 1, *fields, decoded, x.data_ptr(), _address(fusion.act_weight), values, scales, m, row_blocks, team,
-        weight.rotation, _ACTIVATIONS[fusion.act], weight.group_scales.dtype == torch.float32, fusion.eps,
+        weight.rotation, _ACTIVATIONS[fusion.act], weight.group_scales.dtype == torch.float32, interleave, fusion.eps,
     )  # fmt: skip
 
 
-@cache
-def _processors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
+def _output_fields(
+    out: Tensor, scales: int, weight: Packed, bias: Tensor | None, fusion: Fusion, first: int, rows: int, k: int
+) -> tuple[int, ...]:
+    """The struct Output for the columns that `rows` weight rows from `first` make."""
+    (m, n), skip = out.shape, first and first * out.itemsize
+    return (
+        out.data_ptr() + skip, _address(fusion.residual, skip), _address(fusion.residual_scale, skip),
+        _address(bias, skip), scales, weight.row_scales.data_ptr() + 4 * first, m, rows, n, k,
+    )  # fmt: skip
 
 
-@lru_cache(maxsize=4096)
-def wgmma_tile(m: int, n: int, processors: int) -> tuple[int, int, int]:
-    """The tile width, cluster size and block count that finish soonest. A last wave costs as much as a full one."""
-    cluster = 2 if m > 128 else 1
+def _one_pass(gemm: str, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion) -> Tensor:
+    """The kernel decodes the weight in registers."""
+    m, (n, k), device = x.shape[0], weight.shape, x.get_device()
+    functions, hopper = programs.load(gemm, device, x.dtype), gemm == "fused-wgmma"
+    scratch, out = weight.codes.new_empty(m * (k + 4)), x.new_empty((m, n))
+    values, fields = scratch.data_ptr(), _weight_fields(weight, 0, n, k)
+    _prepare(x, m, values, values + m * k, weight, fields, 0, fusion, hopper)
+    output = _output_fields(out, values + m * k, weight, bias, fusion, 0, n, k)
+    if hopper:
+        tokens, across, down = tiles.fused_wgmma(m, n, device)
+        codes, scales, width = fields[0], fields[1], k // 4 * 3
+        functions[tokens](
+            across, down, tensor_map(values, m, k, tokens // 2), tensor_map(codes, n, width, 128),
+            tensor_map(codes, n, width, 128, 64), tensor_map(scales, n, k // weight.group_size, 128, 16),
+            *output, weight.group_size.bit_length() - 5,
+        )  # fmt: skip
+    else:
+        tokens, across, down = tiles.fused(m, n)
+        functions[tokens](across, down, *output, *fields, values)
+    return out
 
-    def tiles(width: int) -> int:
-        return -(-m // (128 * cluster)) * -(-n // width)
 
-    def cost(width: int) -> int:
-        return -(-tiles(width) // (processors // cluster)) * (width + 24)
-
-    width = min((p.constants["TILE_N"] for p in programs.SETS["wgmma"].values() if p.constants["CLUSTER"] == cluster), key=cost)
-    return width, cluster, min(tiles(width), processors // cluster) * cluster
-
-
-def _absorbs_branch(gemm: str, up: Tensor) -> bool:
-    return gemm == "wgmma" and up.dtype != torch.float32 and not up.shape[1] % 8  # TMA needs rows of 16 bytes
+def _two_passes(gemm: str, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion) -> Tensor:
+    """The weight is decoded to scratch, a slab at a time."""
+    m, (n, k), device = x.shape[0], weight.shape, x.get_device()
+    functions, step = programs.load(gemm, device, x.dtype), slab_rows(n, k)
+    low = None if fusion.down is None else torch.nn.functional.linear(x, fusion.down)
+    decoded_at = m * (k + 4) + 1023 & -1024
+    scratch, out = weight.codes.new_empty(decoded_at + step * k), x.new_empty((m, n))
+    values = scratch.data_ptr()
+    scales, decoded = values + m * k, values + decoded_at
+    for first in range(0, n, step):
+        rows = min(step, n - first)
+        _prepare(x, 0 if first else m, values, scales, weight, _weight_fields(weight, first, rows, k), decoded, fusion)
+        output = _output_fields(out, scales, weight, bias, fusion, first, rows, k)
+        if gemm != "wgmma":
+            ((width, function),) = functions.items()
+            function(-(-m // 128) * -(-rows // width), 1, *output, values, decoded)
+            continue
+        width, cluster, blocks = tiles.wgmma(m, rows, device)
+        a, b = tensor_map(values, m, k, 128), tensor_map(decoded, rows, k, width // cluster)
+        low_a, low_b, depth = a, b, 0
+        if low is not None:
+            depth = 2 * low.shape[1]
+            low_a = tensor_map(low.data_ptr(), m, depth, 128)
+            low_b = tensor_map(_address(fusion.up, first * depth), rows, depth, width // cluster)
+        functions[width, cluster](blocks, 1, a, b, low_a, low_b, *output, -(-depth // 128))
+    return out
 
 
 def linear(gemm: str, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None) -> Tensor:
     """`gemm` names a set of `programs.SETS`."""
-    fusion = fusion or _PLAIN
-    if fusion.act == "rms_norm" and fusion.act_weight is None:
+    if gemm == "fused-wgmma" and (weight.group_scales.shape[1] % 16 or weight.group_size.bit_count() > 1):
+        gemm = "wgmma"  # TMA cannot read such rows of scales
+    run = _one_pass if gemm.startswith("fused") else _two_passes
+    if fusion is None:
+        return run(gemm, x, weight, bias, _PLAIN)
+    # A branch reads the activated input too.
+    if fusion.act and (fusion.up is not None or (fusion.act == "rms_norm" and fusion.act_weight is None)):
         x, fusion = unfused.activate(x, fusion), fusion._replace(act=None)
-    low, up = None, fusion.up
-    if up is not None and fusion.down is not None:
-        if fusion.act:  # the branch reads the activated input too
-            x, fusion = unfused.activate(x, fusion), fusion._replace(act=None)
-        if not _absorbs_branch(gemm, up):
-            return unfused.finish(linear(gemm, x, weight, bias, None), x, fusion)
-        low = torch.nn.functional.linear(x, fusion.down)
-
-    m, (n, k), device = x.shape[0], weight.shape, x.get_device()
-    functions = programs.load(gemm, device, x.dtype)
-    step = n if gemm == "fused" else slab_rows(n, k)
-    scales_at, decoded_at = m * k, (m * (k + 4) + 1023) & -1024
-    scratch = weight.codes.new_empty(decoded_at + (0 if gemm == "fused" else step * k))
-    out = x.new_empty((m, n))
-    values = scratch.data_ptr()
-    scales, decoded = values + scales_at, 0 if gemm == "fused" else values + decoded_at
-
-    for first in range(0, n, step):
-        rows, skip = min(step, n - first), first and first * x.itemsize
-        fields = _weight_fields(weight, first, rows, k)
-        prepare(x, 0 if first else m, values, scales, weight, fields, decoded, fusion)
-        output = (
-            out.data_ptr() + skip, _address(fusion.residual, skip), _address(fusion.residual_scale, skip),
-            _address(bias, skip), scales, weight.row_scales.data_ptr() + 4 * first, m, rows, n, k,
-        )  # fmt: skip
-        if gemm == "wgmma":
-            width, cluster, blocks = wgmma_tile(m, rows, _processors(device))
-            a, b = tensor_map(values, m, k, 128), tensor_map(decoded, rows, k, width // cluster)
-            low_a, low_b, depth = a, b, 0
-            if low is not None and up is not None:
-                depth = 2 * up.shape[1]
-                low_a = tensor_map(low.data_ptr(), m, depth, 128)
-                low_b = tensor_map(up.data_ptr() + first * depth, rows, depth, width // cluster)
-            functions[width, cluster](blocks, 1, a, b, low_a, low_b, *output, -(-depth // 128))
-        elif gemm == "fused":
-            tokens, block_rows = (8, 16) if m <= 8 else (32, 16) if m <= 32 else (80, 32)
-            functions[tokens](-(-n // block_rows), -(-m // tokens), *output, *fields, values)
-        else:
-            ((width, function),) = functions.items()
-            function(-(-m // 128) * -(-rows // width), 1, *output, values, decoded)
-    return out
+    # Only the Hopper GEMM absorbs a branch: 16-bit, in rows of whole 16 bytes for TMA.
+    if fusion.up is not None and (gemm != "wgmma" or x.dtype == torch.float32 or fusion.up.shape[1] % 8):
+        return unfused.finish(run(gemm, x, weight, bias, _PLAIN), x, fusion)
+    return run(gemm, x, weight, bias, fusion)
 
 
 def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
     values, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
     weight = Packed(values, values, scales, 16, rotation)
-    prepare(x, len(x), values.data_ptr(), scales.data_ptr(), weight, _weight_fields(weight, 0, 0, x.shape[1]), 0, _PLAIN)
+    _prepare(x, len(x), values.data_ptr(), scales.data_ptr(), weight, _weight_fields(weight, 0, 0, x.shape[1]), 0)
     return values, scales
 
 
 def decode(weight: Packed) -> Tensor:
     decoded = weight.codes.new_empty(weight.shape)
-    prepare(weight.row_scales, 0, 0, 0, weight, _weight_fields(weight, 0, *weight.shape), decoded.data_ptr(), _PLAIN)
+    _prepare(weight.row_scales, 0, 0, 0, weight, _weight_fields(weight, 0, *weight.shape), decoded.data_ptr())
     return decoded

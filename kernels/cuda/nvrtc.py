@@ -51,7 +51,9 @@ def compile_source(name: str, options: list[str]) -> tuple[bytes, str]:
     headers = sorted(_SOURCES.glob("*.cuh"))
     texts, names = _strings([h.read_bytes() for h in headers]), _strings([h.name.encode() for h in headers])
     library, program, source = _library(), ctypes.c_void_p(), _SOURCES / f"{name}.cu"
-    library.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), len(headers), texts, names)
+    library.nvrtcCreateProgram(
+        ctypes.byref(program), source.read_bytes(), source.name.encode(), len(headers), texts, names
+    )
     try:
         flags = [flag.encode() for flag in ("--std=c++17", "--device-as-default-execution-space", *options)]
         failed = library.nvrtcCompileProgram(program, len(flags), _strings(flags))

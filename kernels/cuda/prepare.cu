@@ -18,6 +18,7 @@ struct Arguments {
     int m, row_blocks;
     int team_log2;  // of the warps that share a row
     int rotation, activation, float_scales;
+    int interleave;  // for fused_wgmma: each 256 columns in the order of its fragments
     float eps;
 };
 
@@ -70,12 +71,18 @@ INLINE u32 peak_bits(const float (&v)[16]) {
     return max(__float_as_uint(peak), __float_as_uint(v[0]) & 0x7fffffff);
 }
 
-INLINE void store_int8(u8* target, const float (&v)[16], float factor) {
+INLINE void store_int8(u8* row, int column, const float (&v)[16], float factor, bool interleave) {
     auto byte = [&](int i) { return __float_as_uint(fmaf(v[i], factor, 12582912.f)); };  // rounds into the low bits
     auto word = [&](int i) {
         return __byte_perm(__byte_perm(byte(i), byte(i + 1), 0x40), __byte_perm(byte(i + 2), byte(i + 3), 0x40), 0x5410);
     };
-    *reinterpret_cast<uint4*>(target) = make_uint4(word(0), word(4), word(8), word(12));
+    const uint4 words = make_uint4(word(0), word(4), word(8), word(12));
+    if (interleave) {  // word i of the 64 columns of thread t goes to word 4 * i + t
+        u32* target = reinterpret_cast<u32*>(row + (column & ~255)) + (column & 48) + column / 64 % 4;
+        target[0] = words.x, target[4] = words.y, target[8] = words.z, target[12] = words.w;
+    } else {
+        *reinterpret_cast<uint4*>(row + column) = words;
+    }
 }
 
 template <int ACTIVATION>
@@ -119,13 +126,13 @@ INLINE void quantize_rows(const Arguments& a, u32* peaks, float* sums) {
     const float factor = __fdividef(127.f, top) * digit_sign(lane, 0) * (a.rotation == 64 ? 1.f : digit_sign(lane, 2));
     const int low_bits = a.rotation == 64 ? 1 : 5;
     const int place = 16 * ((lane & ~(3 * low_bits)) | (lane & low_bits) << 1 | (lane >> 1 & low_bits));
-    u8* values = a.values + u64(row) * k + place;
+    u8* values = a.values + u64(row) * k;
 #pragma unroll
     for (int i = 0; i < HELD; ++i)
-        if (first + i * stride + place < k) store_int8(values + first + i * stride, held[i], factor);
+        if (first + i * stride + place < k) store_int8(values, first + i * stride + place, held[i], factor, a.interleave);
     for (int start = first + HELD * stride; start < k; start += stride) {
         transform(start, load(start), spilled);
-        if (start + place < k) store_int8(values + start, spilled, factor);
+        if (start + place < k) store_int8(values, start + place, spilled, factor, a.interleave);
     }
 }
 
@@ -153,7 +160,7 @@ INLINE void decode_rows(const Arguments& a) {
         if (first + 32 * i < units) decoded[32 * i] = decode_unit(nibbles[i], pairs[i], scales[i]);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) prepare(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) prepare(const Arguments a) {
     __shared__ u32 peaks[WARPS];
     __shared__ float sums[WARPS];
     let_next_kernel_start();

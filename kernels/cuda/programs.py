@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,8 +30,8 @@ class Program(NamedTuple):
         return [f"--gpu-architecture={target}", *(f"-D{name}={value}" for name, value in constants.items())]
 
 
-def _fused(token_tiles: int, row_tiles: int, warps: int, depth: int, resident: int) -> Program:
-    constants = {"TOKEN_TILES": token_tiles, "ROW_TILES": row_tiles, "WARPS": warps, "DEPTH": depth, "RESIDENT": resident}
+def _fused(token_tiles: int, row_tiles: int, resident: int, warps: int = 8) -> Program:
+    constants = {"TOKEN_TILES": token_tiles, "ROW_TILES": row_tiles, "WARPS": warps, "RESIDENT": resident}
     return Program("fused", constants, _OUTPUT + _WEIGHT + "Q", 32 * warps)
 
 
@@ -40,18 +40,28 @@ def _mma(tile_n: int, stages: int) -> Program:
     return Program("gemm_mma", constants, _OUTPUT + "2Q", tile_n, stages * (128 + tile_n) * 64)
 
 
-def _wgmma(tile_n: int, cluster: int, lag: int = 1, band: int = 8) -> Program:
+def _wgmma(tile_n: int, cluster: int) -> Program:
     stage = (128 + tile_n) * 128
     stages = min((221 << 10) // stage, 8)  # of 227 KiB, with the scales and the alignment beside them
-    constants = {"TILE_N": tile_n, "CLUSTER": cluster, "STAGES": stages, "LAG": lag, "BAND": band}
+    constants = {"TILE_N": tile_n, "CLUSTER": cluster, "STAGES": stages}
     return Program("gemm_wgmma", constants, "128s" * 4 + _OUTPUT + "i", 384, stages * stage + 1024)
 
 
+def _fused_wgmma(tokens: int, stages: int = 4) -> Program:
+    weight_stage = 128 * (128 + 64 + 16)
+    weight_stages = min(((224 << 10) - stages * tokens * 128) // weight_stage, 6)
+    constants = {"TILE_N": tokens, "CLUSTER": 2, "STAGES": stages, "WEIGHT_STAGES": weight_stages}
+    shared = stages * tokens * 128 + weight_stages * weight_stage + 1024
+    return Program("fused_wgmma", constants, "128s" * 4 + _OUTPUT + "i", 384, shared)
+
+
 # The builds of a set are compiled together, so that a new shape never compiles anything.
-SETS: dict[str, dict[object, Program]] = {
-    "prepare": {"": Program("prepare", {"RESIDENT": 3}, _WEIGHT + "5Q6if", 256, follows_prepare=False)},
+SETS: dict[str, dict[Any, Program]] = {
+    "prepare": {"": Program("prepare", {}, _WEIGHT + "5Q7if", 256, follows_prepare=False)},
     "search": {"": Program("search", {"TRIALS": TRIALS}, "6Q3i", 64, follows_prepare=False)},
-    "fused": {8: _fused(1, 1, 4, 2, 6), 32: _fused(4, 1, 8, 2, 2), 80: _fused(10, 2, 8, 1, 1)},  # by tokens in a block
+    # These two go by the tokens in a block.
+    "fused": {8: _fused(1, 1, 4), 32: _fused(4, 1, 2), 80: _fused(10, 2, 1)},
+    "fused-wgmma": {tokens: _fused_wgmma(tokens) for tokens in (32, 96, 128, 192, 256)},
     "mma": {128: _mma(128, 3)},  # two blocks fit the 100 KiB of an RTX 30, and one the 64 KiB of an RTX 20
     "mma-wide": {256: _mma(256, 4)},
     "wgmma": {
@@ -67,7 +77,7 @@ def architecture(device: int) -> int:
 
 
 def sets_for(arch: int) -> list[str]:
-    absent = {"wgmma": arch != 90, "mma-wide": arch < 80}
+    absent = {"wgmma": arch != 90, "fused-wgmma": arch != 90, "mma-wide": arch < 80}
     return [name for name in SETS if not absent.get(name)]
 
 
@@ -75,7 +85,9 @@ def sets_for(arch: int) -> list[str]:
 def load(name: str, device: int, dtype: torch.dtype) -> dict[object, driver.Function]:
     arch, programs = architecture(device), SETS[name]
     with ThreadPoolExecutor(os.cpu_count()) as compilers:
-        codes = compilers.map(lambda program: nvrtc.cubin(program.source, program.options(arch, dtype)), programs.values())
+        codes = compilers.map(
+            lambda program: nvrtc.cubin(program.source, program.options(arch, dtype)), programs.values()
+        )
     return {
         key: driver.Function(code, p.source, device, p.fields, p.threads, p.shared, p.follows_prepare and arch >= 90)
         for (key, p), code in zip(programs.items(), codes, strict=True)

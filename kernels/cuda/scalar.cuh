@@ -52,9 +52,9 @@ INLINE u32 narrow_pair(float low, float high) {
 }
 #endif
 
-// COUNT neighbouring scalars, moved 16 bytes at a time.
+// COUNT neighbouring scalars, moved up to 16 bytes at a time.
 template <int COUNT>
-struct alignas(16) Run {
+struct alignas(COUNT * sizeof(Scalar) < 16 ? COUNT * sizeof(Scalar) : 16) Run {
     u32 words[COUNT * sizeof(Scalar) / 4];
 
     INLINE float operator[](int i) const {
@@ -64,6 +64,15 @@ struct alignas(16) Run {
         return __uint_as_float(i & 1 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
 #else
         return widen(Scalar(words[i / 2] >> (i & 1) * 16));
+#endif
+    }
+
+    // Set the scalars i and i + 1, for an even i.
+    INLINE void set(int i, float low, float high) {
+#if DTYPE == 2
+        words[i] = __float_as_uint(low), words[i + 1] = __float_as_uint(high);
+#else
+        words[i / 2] = narrow_pair(low, high);
 #endif
     }
 };

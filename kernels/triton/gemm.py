@@ -74,7 +74,7 @@ def tma_kernel(
     has_bias: tl.int32, m: tl.int32, n: tl.int32, k: tl.int32,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
-    for tile in range(tl.program_id(0), tl.cdiv(m, BM) * tl.cdiv(n, BN), tl.num_programs(0)):
+    for tile in tl.range(tl.program_id(0), tl.cdiv(m, BM) * tl.cdiv(n, BN), tl.num_programs(0), flatten=True):
         top, left = _tile_origin(tile, m, n, BM, BN)
         total = tl.zeros((BM, BN), tl.int32)
         for start in range(0, k, BK):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -35,8 +37,8 @@ def _rotated(row: tl.tensor, start: tl.tensor, k: tl.tensor, ROTATION: tl.conste
     # H256 is H16 x H16, and four H64 side by side are (I4 x H4) x H16.
     outer = h16 if ROTATION == 256 else tl.where(((i ^ j) >> 2) == 0, low, 0.0)
     columns = start + tl.arange(0, BLOCKS * 16)[:, None] * 16 + j
-    x = tl.load(row + columns, mask=columns < k, other=0.0).to(tl.float32)
-    y = tl.permute(tl.reshape(tl.dot(x, h16), (BLOCKS, 16, 16)), (0, 2, 1))
+    x = tl.load(row + columns, mask=columns < k, other=0.0)
+    y = tl.permute(tl.reshape(tl.dot(x, h16.to(x.dtype)), (BLOCKS, 16, 16)), (0, 2, 1))
     return tl.reshape(tl.dot(tl.reshape(y, (BLOCKS * 16, 16)), outer), (BLOCKS, 16, 16))
 
 
@@ -113,9 +115,10 @@ def prepare_kernel(
         _decode_units(codes, group_scales, decoded, (program - m) * UNITS, n, k, GROUP, UNITS)
 
 
+@cache
 def settings(k: int, rotation: int, group_size: int) -> dict[str, int]:
     blocks = min(triton.next_power_of_2(triton.cdiv(k, 256)), _MAX_BLOCKS)
-    warps = max(blocks // 4, 2)
+    warps = max(blocks // 16, 2)  # few warps with many registers each measured fastest
     return {
         "ROTATION": rotation, "BLOCKS": blocks, "LONG": k > blocks * 256, "GROUP": group_size, "UNITS": warps * 128,
         "num_warps": warps, "num_stages": 1,

@@ -1,0 +1,24 @@
+"""Launches every CUDA kernel on ragged shapes, for compute-sanitizer to watch."""
+
+import torch
+
+import benchmarks  # noqa: F401
+from comfy_w6a8.kernels import Fusion, cuda, probes
+from comfy_w6a8.kernels.operands import Kind
+
+
+def normal(*shape):
+    return torch.randn(shape).bfloat16().cuda()
+
+
+for m, n, k in ((1, 77, 320), (20, 264, 256), (77, 136, 1536), (300, 520, 704), (260, 17000, 256), (3, 40, 16640)):
+    kind = Kind(torch.device("cuda", 0), torch.bfloat16, 64 if k % 256 else 256)
+    weight = probes.random_weight(kind, n, k)
+    branch = Fusion(None, None, 0.0, normal(m, n), normal(n), normal(8, k), normal(n, 8))
+    for kernel in cuda.linear_kernels(kind).values():
+        kernel(normal(m, 2 * k), weight, normal(n), Fusion("swiglu"))
+        kernel(normal(m, k), weight, None, branch)
+rotated = normal(5, 1344).float()
+cuda.fit_groups(rotated, rotated.abs().amax(dim=1)[None] / 127, 48, True, torch.rand_like(rotated))
+torch.cuda.synchronize()
+print("finished")
