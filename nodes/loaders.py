@@ -14,7 +14,7 @@ from torch import Tensor
 from ..ops.errors import W6A8Error
 from ..ops.formats import MARKER
 from ..ops.plan import Options
-from ..ops.sources import open_source
+from ..ops.sources import open_source, shards
 from . import common, host
 from .layer import adopt
 from .model_source import HEADER
@@ -26,6 +26,17 @@ class _Read(NamedTuple):
     state: dict[str, Tensor]
     metadata: dict[str, str]
     report: dict[str, Any]
+
+
+def _model_files(folder: str) -> list[str]:
+    """ComfyUI's own list, with GGUF files too, and one name for each sharded model."""
+    names = {
+        name
+        for place in folder_paths.get_folder_paths(folder)
+        for name in folder_paths.recursive_search(place, excluded_dir_names=[".git"])[0]
+    }
+    others = [name for name in folder_paths.get_filename_list(folder) if not shards.is_model(name)]
+    return sorted([*shards.models_among(names), *others])
 
 
 def _read(folder: str, name: str, options: Options) -> _Read:
@@ -58,7 +69,7 @@ def _unknown_model(path: Path) -> W6A8Error:
 class W6A8ModelLoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        files = folder_paths.get_filename_list("diffusion_models")
+        files = _model_files("diffusion_models")
         return io.Schema(
             node_id="W6A8ModelLoader",
             display_name="Load Diffusion Model (W6A8)",
@@ -81,7 +92,7 @@ class W6A8ModelLoader(io.ComfyNode):
 class W6A8TextEncoderLoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        files = folder_paths.get_filename_list("text_encoders")
+        files = _model_files("text_encoders")
         further = "A further file, for models with several text encoders."
         return io.Schema(
             node_id="W6A8TextEncoderLoader",
@@ -132,7 +143,7 @@ class W6A8CheckpointLoader(io.ComfyNode):
             category=common.CATEGORY,
             description="Loads an all-in-one checkpoint as W6A8, quantizing it while it loads if need be.",
             inputs=[
-                io.Combo.Input("ckpt_name", folder_paths.get_filename_list("checkpoints"), tooltip="The checkpoint."),
+                io.Combo.Input("ckpt_name", _model_files("checkpoints"), tooltip="The checkpoint."),
                 common.weight_only_input(),
                 *common.quantize_inputs(),
             ],

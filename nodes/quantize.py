@@ -13,6 +13,8 @@ def main(argv: list[str] | None = None) -> int:
     if not package:
         # Run from the checkout or by path, the pack's root is not a package yet.
         package, root = "comfy_w6a8", Path(__file__).resolve().parent.parent
+        # On the path, its folders would hide other packages: transformers imports one called `kernels`.
+        sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() not in (root, root / "nodes")]
         spec = importlib.util.spec_from_file_location(package, root / "__init__.py")
         assert spec and spec.loader
         sys.modules[package] = importlib.util.module_from_spec(spec)

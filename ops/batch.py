@@ -14,6 +14,7 @@ from .pipeline import Conversion, Progress
 from .plan import Options, Plan, make_plan
 from .sources import Source, open_source
 from .sources.find import Found
+from .sources.shards import SAFETENSORS, whole_name
 
 STAMP = "comfy_w6a8"  # the header key that says what made a file
 _ENDING = "_w6a8.safetensors"
@@ -24,10 +25,15 @@ class Job(NamedTuple):
     output: Path
 
 
+def _model_of(path: Path) -> Path:
+    return path.with_name(whole_name(path.name).name).resolve()
+
+
 def assign_outputs(found: list[Found], output: Path) -> list[Job]:
     """`output` is one .safetensors file, or a folder that mirrors the folders of the sources."""
-    found = list({item.path.resolve(): item for item in found}.values())
-    if output.suffix.lower() == ".safetensors" and not output.is_dir():
+    # The shards of one model, as a shell's * gives them, are one source.
+    found = list({_model_of(item.path): item for item in found}.values())
+    if output.suffix.lower() in SAFETENSORS and not output.is_dir():
         if len(found) > 1:
             raise W6A8Error(f"{len(found)} sources cannot go into one file", "Give a folder as the output", file=output)
         return [Job(item.path, output) for item in found]
@@ -45,11 +51,11 @@ def assign_outputs(found: list[Found], output: Path) -> list[Job]:
     return jobs
 
 
-def _stamp(job: Job, plan: Plan, options: Options) -> str:
-    status = job.source.stat()
+def _stamp(source: Source, plan: Plan, options: Options) -> str:
+    files = [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, source.files)]
     layers = [(fate.layer, fate.shape, str(fate.format)) for fate in plan.fates]
     settings = {name: value for name, value in dataclasses.asdict(options).items() if name != "device"}
-    digest = hashlib.sha256(repr((status.st_size, status.st_mtime_ns, layers, settings)).encode())
+    digest = hashlib.sha256(repr((files, layers, settings)).encode())
     return json.dumps({"version": 1, "job": digest.hexdigest()[:32]})
 
 
@@ -86,14 +92,15 @@ class Prepared:
                 "Choose another output, or pass --force to replace it",
                 file=self.job.output,
             )
+        tensorfile.make_room(self.job.output, self.size())
         conversion = Conversion(self.source, self.plan, self.options, progress)
         conversion.write(self.job.output, self.metadata)
         return report.describe(self.source, self.plan, conversion.errors)
 
 
 def prepare(job: Job, options: Options) -> Prepared:
-    if job.output.exists() and job.output.samefile(job.source):
-        raise W6A8Error("the output is the source itself", "Choose another output", file=job.source)
     source = open_source(job.source)
+    if job.output.exists() and any(map(job.output.samefile, source.files)):
+        raise W6A8Error("the output is the source itself", "Choose another output", file=job.source)
     plan = make_plan(source, options)
-    return Prepared(job, options, source, plan, source.metadata | {STAMP: _stamp(job, plan, options)})
+    return Prepared(job, options, source, plan, source.metadata | {STAMP: _stamp(source, plan, options)})

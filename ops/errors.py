@@ -2,6 +2,14 @@
 
 from __future__ import annotations
 
+DOWNLOAD = "Download the file again"
+USE_ORIGINAL = "Convert the BF16, FP16 or FP32 original instead"
+
+
+def printable(text: str) -> str:
+    """`text` without the control characters that a name in a file could send to a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
 
 class W6A8Error(ValueError):
     """Bad input, told as: which file, which layer, what is wrong, what to do."""
@@ -9,7 +17,7 @@ class W6A8Error(ValueError):
     def __init__(self, problem: str, remedy: str, *, file: object = None, layer: str | None = None) -> None:
         self.problem, self.remedy, self.file, self.layer = problem, remedy, file, layer
         place = [str(part) for part in (file, layer and f"layer {layer}") if part]
-        super().__init__(": ".join([*place, f"{problem}. {remedy}."]))
+        super().__init__(printable(": ".join([*place, f"{problem}. {remedy}."])))
 
     def at(self, file: object, layer: str | None = None) -> W6A8Error:
         """The same error, placed by a caller that knows where it happened."""

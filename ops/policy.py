@@ -12,12 +12,14 @@ from .families import Family, identify
 _BLOCK = re.compile(r"(?:^|\.)\d+(?=\.(?:\d+\.)*[^\d.])")
 
 # Quantizing these gives a file that does not load, so not even `include` reaches them.
-_NEVER = {
+_UNLOADABLE = {
     "ComfyUI reads its shape to recognise the model": (
         r"(^|\.)(transformer_blocks\.0\.attn2\.to_k|blocks\.0\.norm1\.linear|down_blocks\.1\.0\.channelwise\.0"
         r"|layers\.0\.(self_attn\.to_qkv|to_local_embed\.0))$"
     ),
     "ComfyUI splits it while loading": r"pixel_blocks\.\d+\.adaLN_modulation\.0$|transformer\.resblocks\.",
+}
+_NEVER = _UNLOADABLE | {
     "embedding or position table": (
         r"(^|\.)(shared|embed_tokens\w*|wte|wpe|relative_attention_bias|\w*_embeddings?|pos_emb\w*|embedding)$"
     ),
@@ -37,6 +39,11 @@ _MAX_EXPERTS = 512  # a "gate" with more rows is the gate of an MLP or of attent
 
 def _first_match(rules: Mapping[str, str], layer: str) -> str | None:
     return next((reason for reason, pattern in rules.items() if re.search(pattern, layer)), None)
+
+
+def unloadable(layer: str) -> str | None:
+    """Why ComfyUI fails on a file in which any converter packed this layer, if it does."""
+    return _first_match(_UNLOADABLE, layer)
 
 
 def _block(layer: str) -> str | None:

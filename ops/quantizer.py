@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..kernels import Packed, codec
-from ..kernels.operands import spans
+from ..kernels.notices import warn_once
 from .errors import W6A8Error
 
 EFFORTS = ("auto", "fast", "best")
@@ -56,6 +56,25 @@ def _search_rows(rotated: Tensor, start: Tensor, group_size: int) -> Tensor:
     return _refit(trials, sums).gather(0, best)[0]
 
 
+def in_pieces(work: Callable[[slice], None], rows: int, step: int) -> Iterator[slice]:
+    """Run `work` on `step` rows at a time, or on fewer once memory has run out. Yields each finished span."""
+    start, step = 0, max(min(step, rows), 1)
+    while start < rows:
+        span = slice(start, min(start + step, rows))
+        try:
+            work(span)
+        except torch.OutOfMemoryError:
+            if step == 1:
+                raise W6A8Error(
+                    "the GPU has no memory left for even one row", "Close programs that use it, or pass --device cpu"
+                ) from None
+            warn_once("The GPU ran out of memory, so quantizing goes on in smaller pieces.")
+            step //= 2
+        else:
+            start = span.stop
+            yield span
+
+
 def quantize(
     weight: Tensor,
     group_size: int = 16,
@@ -89,8 +108,9 @@ def quantize(
         group_size,
         rotation,
     )
-    norms = torch.empty(2, n, dtype=torch.float32, device=device)
-    for span in spans(n, (1 << (20 if device.type == "cpu" else 24)) // k):
+    norms = weight.new_empty(2, n, dtype=torch.float32)
+
+    def fit(span: slice) -> None:
         rotated = codec.rotate(weight[span].detach().to(device), rotation)
         scales = (rotated.abs().amax(dim=1) / 127).clamp_(min=1e-30)
         if not scales.isfinite().all():
@@ -104,7 +124,9 @@ def quantize(
         packed.group_scales[span] = group_scales
         packed.row_scales[span] = scales
         norms[0, span], norms[1, span] = sums[0, :, 0].sqrt() * scales, rotated.norm(dim=1)
+
+    for span in in_pieces(fit, n, (1 << (20 if device.type == "cpu" else 24)) // k):
         if tick:
-            tick(rotated.numel())
+            tick((span.stop - span.start) * k)
     missed, whole = norms.norm(dim=1)
     return packed, missed / whole.clamp(min=1e-30)

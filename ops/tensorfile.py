@@ -8,21 +8,23 @@ from __future__ import annotations
 
 import glob
 import json
+import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .errors import W6A8Error
+from .bounded_json import PAST_LIMIT, parse_object
+from .errors import DOWNLOAD, W6A8Error
 from .formats import Spec
 
 MAX_HEADER_BYTES = 100_000_000
-_DOWNLOAD = "Download the file again"
+MAX_TENSORS = 100_000
 
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -39,31 +41,69 @@ class Header(NamedTuple):
     metadata: dict[str, str]
 
 
-def _locate(entry: Any, data_start: int) -> tuple[Spec, int]:
-    begin, end = entry["data_offsets"]
-    spec = Spec(tuple(entry["shape"]), DTYPES[entry["dtype"]])
-    if any(type(number) is not int or number < 0 for number in (begin, *spec.shape)) or end - begin != spec.nbytes:
-        raise ValueError(entry)
-    return spec, data_start + begin
+def check_tensor_count(count: int) -> None:
+    if count > MAX_TENSORS:
+        raise W6A8Error(f"it has {count:,} tensors, past the limit of {MAX_TENSORS:,}", PAST_LIMIT)
+
+
+def is_shape(sizes: Sequence[object]) -> bool:
+    """Whether torch can make a tensor of these sizes, even an empty one."""
+    whole = [max(size, 1) for size in sizes if type(size) is int and size >= 0]
+    return len(whole) == len(sizes) <= 16 and math.prod(whole) < 1 << 48
+
+
+def check_places(places: Iterable[tuple[int, int]], size: int) -> None:
+    """Each tensor's offset and length, against the others and the size of the file."""
+    end = 0
+    for offset, nbytes in sorted(places):
+        if nbytes and offset < end:
+            raise W6A8Error("its header is damaged: two tensors overlap", DOWNLOAD)
+        end = max(end, offset + nbytes)
+    if end > size:
+        raise W6A8Error(f"it is cut short: {size:,} of {end:,} bytes", DOWNLOAD)
+
+
+def _locate(name: str, entry: Any, data_start: int) -> tuple[Spec, int]:
+    try:
+        name.encode()  # JSON can spell halves of characters, which other readers refuse
+        (begin, end), shape, dtype = entry["data_offsets"], tuple(entry["shape"]), str(entry["dtype"])
+        if is_shape(shape) and is_shape([begin]):
+            spec = Spec(shape, DTYPES[dtype])
+            if end - begin == spec.nbytes:
+                return spec, data_start + begin
+    except (ValueError, TypeError, KeyError) as error:
+        raise W6A8Error(f"its safetensors header is damaged at {name!a:.200} ({error!a:.80})", DOWNLOAD) from None
+    raise W6A8Error(f"its safetensors header gives {name!a:.200} an impossible size", DOWNLOAD)
+
+
+def _read_header(path: Path) -> Header:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(9)
+        length = int.from_bytes(start[:8], "little")
+        if start[8:] != b"{":
+            raise W6A8Error("this is not a safetensors file", DOWNLOAD)
+        if length > MAX_HEADER_BYTES:
+            raise W6A8Error(f"its header has {length:,} bytes, past the limit of {MAX_HEADER_BYTES:,}", PAST_LIMIT)
+        check_places([(8, length)], size)
+        file.seek(8)
+        raw = file.read(length)
+    check_tensor_count(raw.count(b'"data_offsets"'))
+    entries = parse_object(raw, "its safetensors header", DOWNLOAD)
+    metadata = entries.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise W6A8Error("its safetensors header has metadata that is not text", DOWNLOAD)
+    check_tensor_count(len(entries))
+    tensors = {name: _locate(name, entry, 8 + length) for name, entry in entries.items()}
+    check_places(((offset, spec.nbytes) for spec, offset in tensors.values()), size)
+    return Header(dict(sorted(tensors.items(), key=lambda item: item[1][1])), metadata)
 
 
 def read_header(path: Path) -> Header:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if not 2 <= length <= min(MAX_HEADER_BYTES, size - 8):
-            raise W6A8Error("this is not a safetensors file, or only the start of one", _DOWNLOAD, file=path)
-        raw = file.read(length)
     try:
-        entries = json.loads(raw)
-        metadata = dict(entries.pop("__metadata__", None) or {})
-        tensors = {name: _locate(entry, 8 + length) for name, entry in entries.items()}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise W6A8Error("its safetensors header is damaged", _DOWNLOAD, file=path) from None
-    needed = max((offset + spec.nbytes for spec, offset in tensors.values()), default=0)
-    if needed > size:
-        raise W6A8Error(f"it is cut short: {size:,} of {needed:,} bytes", _DOWNLOAD, file=path)
-    return Header(dict(sorted(tensors.items(), key=lambda item: item[1][1])), metadata)
+        return _read_header(path)
+    except W6A8Error as error:
+        raise error.at(path) from None
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
@@ -97,6 +137,30 @@ def file_size(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> int:
     return _lay_out(specs, metadata)[2]
 
 
+def clear_leftovers(path: Path) -> None:
+    """Remove what a killed run left of `path`."""
+    for leftover in path.parent.glob(f"{glob.escape(path.name)}.????????.partial"):
+        leftover.unlink()
+
+
+def _unwritable(path: Path, error: OSError) -> W6A8Error:
+    remedy = "Check the free space and permissions, and close programs that use it"
+    return W6A8Error(f"writing it failed ({error})", remedy, file=path)
+
+
+def make_room(path: Path, size: int) -> None:
+    """Make the folder of `path`, and refuse if its disk cannot take `size` bytes."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        clear_leftovers(path)
+        free = shutil.disk_usage(path.parent).free
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    if free < size:
+        problem = f"it needs {size:,} bytes and the disk has {free:,} free"
+        raise W6A8Error(problem, "Free some space or choose another disk", file=path)
+
+
 def write(
     path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str], tensors: Iterable[tuple[str, Tensor]]
 ) -> None:
@@ -104,14 +168,9 @@ def write(
     header, offsets, size = _lay_out(specs, metadata)
     if len(header) > MAX_HEADER_BYTES:
         raise W6A8Error("its header would pass the 100 MB that safetensors allows", "Remove metadata", file=path)
+    make_room(path, size)
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        for leftover in path.parent.glob(f"{glob.escape(path.name)}.????????.partial"):
-            leftover.unlink()
-        if (free := shutil.disk_usage(path.parent).free) < size:
-            problem = f"it needs {size:,} bytes and the disk has {free:,} free"
-            raise W6A8Error(problem, "Free some space or choose another disk", file=path)
         try:
             with partial.open("wb") as file:
                 file.write(header)
@@ -129,8 +188,4 @@ def write(
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise W6A8Error(
-            f"writing it failed ({error})",
-            "Check the free space and permissions, and close programs that use it",
-            file=path,
-        ) from None
+        raise _unwritable(path, error) from None

@@ -16,7 +16,7 @@ import comfy.text_encoders.llama
 from benchmarks.random_models import clip_module, flux_module, on_meta, t5_module, wan_module
 from comfy_w6a8.ops.families import FAMILIES
 from comfy_w6a8.ops.plan import Options, make_plan
-from comfy_w6a8.ops.sources import Entry, Source
+from comfy_w6a8.ops.sources import Entry, Source, names
 
 FLUX = {"hidden_size": 3072, "num_heads": 24, "context_in_dim": 4096, "depth": 2}
 
@@ -85,6 +85,7 @@ TEXT = [
 def converted(module, family, prefix=""):
     state = {prefix + name: tensor for name, tensor in module.state_dict().items()}
     source = Source(family, {name: Entry.of(tensor) for name, tensor in state.items()})
+    assert names.foreign_naming(source) is None
     plan = make_plan(source, Options())
     assert plan.families == [family]
     for fate, _ in plan.conversions().values():

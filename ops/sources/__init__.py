@@ -1,29 +1,32 @@
-"""Open a model file as a `Source`."""
+"""Open whatever the user has as a `Source`, under ComfyUI's names and with every foreign packing decoded."""
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
 
-from .. import tensorfile
 from ..errors import W6A8Error
+from . import checks, containers, names, packings, vocabulary
 from .base import Entry, Source, StoredLayer
-from .markers import read_markers
+from .side_files import Scheme
 
 __all__ = ["Entry", "Source", "StoredLayer", "open_source"]
 
-# ComfyUI fuses or splits these while it loads, and would drop their scales without a word.
-_FOREIGN_NAMES = ("transformer_blocks.0.attn.to_q.weight", "transformer.resblocks.0.attn.in_proj_weight")
 
-
-def open_source(path: Path) -> Source:
-    header = tensorfile.read_header(path)
-    tensors = {
-        name: Entry(spec, partial(tensorfile.read_tensor, path, spec, offset))
-        for name, (spec, offset) in header.tensors.items()
-    }
-    if any(name in tensors for name in _FOREIGN_NAMES) and "txt_norm.weight" not in tensors:
-        raise W6A8Error("it has diffusers or OpenCLIP names", "Use the single file made for ComfyUI", file=path)
-    source = Source(str(path), tensors, header.metadata, native=True)
-    read_markers(source)
+def open_source(path: Path, rename: bool = True) -> Source:
+    """`path` is a model file, an index, or any one shard. Only headers and markers are read here."""
+    try:
+        source = containers.read(path)
+        checks.refuse_other_kinds(source)
+        scheme = Scheme(source)
+        packings.unpack(source, scheme)
+        if rename:
+            names.to_comfy(source)
+            vocabulary.embed(source)
+        if scheme.is_used:
+            packings.keep_high_precision(source)
+        checks.require_finite(source)
+    except W6A8Error as error:
+        raise error.at(path) from None
+    except OSError as error:
+        raise W6A8Error(f"reading it failed ({error})", "Check the path and its permissions", file=path) from None
     return source

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+import torch
 from torch import Tensor
 
+from ..errors import W6A8Error
 from ..formats import Format, Spec
+from ..tensorfile import check_tensor_count
 
 
 @dataclass(frozen=True)
@@ -20,15 +24,25 @@ class Entry:
     patched: bool = False
     # False where the source knows that a 2-D weight is no Linear's, whatever its name suggests.
     linear: bool = True
+    # Reads the last element alone, where the container can.
+    peek: Callable[[], Tensor] | None = None
 
     @classmethod
     def of(cls, tensor: Tensor) -> Entry:
         return cls(Spec(tuple(tensor.shape), tensor.dtype), lambda: tensor)
 
+    @classmethod
+    def of_bytes(cls, data: bytes) -> Entry:
+        return cls.of(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+    def then(self, change: Callable[[Tensor], Tensor], spec: Spec | None = None) -> Entry:
+        """This tensor after `change`, whose result has `spec` if its shape or type is another."""
+        return replace(self, spec=spec or self.spec, read=lambda: change(self.read()), peek=None)
+
 
 @dataclass(frozen=True)
 class StoredLayer:
-    """A layer that is quantized already and passes through. Its tensors and marker are among the source's."""
+    """A layer that passes through in the format it has. Its tensors and marker are among the source's."""
 
     format: Format
     shape: tuple[int, ...]
@@ -43,6 +57,12 @@ class Source:
     notes: list[str] = field(default_factory=list)  # what the user should know before starting
     # True where ComfyUI's own reader gives these same tensors, so that a loader may map the file instead.
     native: bool = False
+    files: list[Path] = field(default_factory=list)  # all that it is read from
+
+    def add(self, name: str, entry: Entry) -> None:
+        if self.tensors.setdefault(name, entry) is not entry:
+            raise W6A8Error(f"it holds {name} twice", "Download all of its files from the same version of the model")
+        check_tensor_count(len(self.tensors))
 
     def by_layer(self) -> dict[str, dict[str, Entry]]:
         """The tensors, grouped by their name up to its last dot."""

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from ..errors import W6A8Error
+from . import shards
+from .side_files import CONFIGS
+from .vocabulary import TOKENIZERS
 
-SUFFIXES = (".safetensors", ".sft")
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<inner>.+))?")
+_GENERIC = ("model", "pytorch_model", "diffusion_pytorch_model")  # the folder has the model's name
 
 
 class Found(NamedTuple):
@@ -17,23 +21,56 @@ class Found(NamedTuple):
     name: Path  # for the output: relative, without a suffix
 
 
-def _is_model(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
+def _choose(names: list[str]) -> list[str]:
+    """The models among the files of a folder or a repository."""
+    wholes = {name: shards.whole_name(name) for name in shards.models_among(names)}
+    safe = {whole.with_suffix("") for whole in wholes.values() if whole.suffix.lower() in shards.SAFETENSORS}
+    # Beside a config and safetensors, a pickle is the same model again or a trainer's state.
+    configured = {path.parent for path in safe} & {PurePosixPath(n).parent for n in names if n.endswith("config.json")}
+    vaes = {PurePosixPath(name).parent / "vae" for name in names if name.endswith("model_index.json")}
+
+    def is_spare(whole: PurePosixPath) -> bool:
+        repeated = whole.with_suffix("") in safe or whole.parent in configured
+        return whole.parent in vaes or (repeated and whole.suffix.lower() in shards.PICKLES)
+
+    return [name for name, whole in wholes.items() if not is_spare(whole)]
 
 
-def _download(repository: str, inner: str | None) -> Found:
+def _output_name(name: str, folder: str) -> Path:
+    stem = shards.whole_name(name).with_suffix("")
+    return Path(folder if folder and str(stem) in _GENERIC else stem)
+
+
+def _walk(folder: Path) -> list[str]:
+    names, seen = [], set()
+    for place, folders, files in os.walk(folder, followlinks=True):
+        real = os.path.realpath(place)
+        folders[:] = [] if real in seen else sorted(name for name in folders if not name.startswith("."))
+        names += [] if real in seen else [Path(place, file).relative_to(folder).as_posix() for file in files]
+        seen.add(real)
+    return names
+
+
+def _fetch(repository: str, inner: str) -> Found:
     from huggingface_hub import hf_hub_download, list_repo_files
 
+    files = list_repo_files(repository)
+    folder = "" if not inner or inner in files else f"{inner.rstrip('/')}/"
+    within = [file.removeprefix(folder) for file in _choose(files) if file.startswith(folder)]
+    choices = [inner] if inner in files else [folder + x for x in [x for x in within if "/" not in x] or within]
+    if len(choices) != 1:
+        remedy = f"Name one, as in {repository}/{choices[0]}" if choices else "Check the name"
+        raise W6A8Error(f"it has {len(choices)} model files", remedy, file=f"{repository}/{inner}".rstrip("/"))
+    whole = shards.whole_name(choices[0])
+    places = (whole.parent, PurePosixPath(str(whole.parent).replace("text_encoder", "tokenizer")))
+    small = {str(place / name) for place in places for name in (*CONFIGS, *(row.file for row in TOKENIZERS))}
+    paths = {f: hf_hub_download(repository, f) for f in files if f in small or shards.whole_name(f) == whole}
+    return Found(Path(paths[choices[0]]), _output_name(whole.name, whole.parent.name or repository.partition("/")[2]))
+
+
+def _download(text: str, repository: str, inner: str) -> Found:
     try:
-        name = PurePosixPath(inner).stem if inner else repository.partition("/")[2]
-        if inner is None:
-            files = [file for file in list_repo_files(repository) if _is_model(file)]
-            choices = [file for file in files if "/" not in file] or files
-            if len(choices) != 1:
-                remedy = f"Name one, as in {repository}/{choices[0]}" if choices else "Choose another repository"
-                raise W6A8Error(f"the repository has {len(choices)} model files", remedy, file=repository)
-            inner = choices[0]
-        return Found(Path(hf_hub_download(repository, inner)), Path(name))
+        return _fetch(repository, inner)
     except W6A8Error:
         raise
     except Exception as error:  # each version of the hub client has its own HTTP library
@@ -41,23 +78,24 @@ def _download(repository: str, inner: str | None) -> Found:
         raise W6A8Error(
             f"there is no such file or folder, and Hugging Face did not serve it ({reason})",
             "Check the name; for a gated model, run `hf auth login`",
-            file=repository if inner is None else f"{repository}/{inner}",
+            file=text,
         ) from None
 
 
 def find(text: str) -> list[Found]:
     path = Path(text).expanduser()
     if path.is_dir():
-        files = sorted(file for file in path.rglob("*") if _is_model(file.name) and not file.is_dir())
-        if not files:
-            raise W6A8Error(
-                "the folder holds no model file", f"Give a folder with {' or '.join(SUFFIXES)} files", file=text
-            )
-        return [Found(file, file.relative_to(path).with_suffix("")) for file in files]
+        if not (names := _choose(_walk(path))):
+            remedy = f"Give a folder with {', '.join(shards.SUFFIXES)} files"
+            raise W6A8Error("the folder holds no model file", remedy, file=text)
+        return [Found(path / name, _output_name(name, Path(os.path.abspath(path)).name)) for name in names]
     if path.exists():
-        return [Found(path, Path(path.stem))]
+        is_part = shards.whole_name(path.name).name != path.name
+        return [Found(path, _output_name(path.name, Path(os.path.abspath(path)).parent.name if is_part else ""))]
+    if path.is_symlink():
+        raise W6A8Error(f"it links to {os.readlink(path)}, which does not exist", "Repair the link", file=text)
     # A mistyped local path is not sent to the hub.
     hub = _HUB_ID.fullmatch(text)
-    if hub and not _is_model(hub["repository"]) and not Path(path.parts[0]).exists():
-        return [_download(hub["repository"], hub["inner"])]
+    if hub and not shards.is_model(hub["repository"]) and not Path(path.parts[0]).exists():
+        return [_download(text, hub["repository"], hub["inner"] or "")]
     raise W6A8Error("there is no such file or folder", "Check the path", file=text)

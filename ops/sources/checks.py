@@ -1,0 +1,58 @@
+"""Refuse what is no model to quantize, and weights that are not numbers."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...kernels.notices import warn_once
+from ..errors import W6A8Error, printable
+from .base import Entry, Source
+
+_ADAPTER = re.compile(r"lora[._](up|down|mid|[AB])\b|_lora\.(up|down)|\.(lokr_|hada_|oft_|diff(_b)?$)")
+_VAE = re.compile(r"((first_stage_model|vae|model)\.)?((en|de)coder|loss|(post_)?quant_conv|conv[12])\.")
+_VALUES = re.compile(r"(^|\.)(weight\w*|bias)$")  # other tensors may be masks, which hold infinities
+# Many SDXL finetunes have NaN in a CLIP layer that is never run. Neither these nor the EMA copy are quantized.
+_UNUSED = ("conditioner.", "cond_stage_model.", "model_ema.")
+
+
+def refuse_other_kinds(source: Source) -> None:
+    shapes = {name: entry.spec.shape for name, entry in source.tensors.items() if len(entry.spec.shape) > 1}
+    if sum(bool(_ADAPTER.search(name)) for name in shapes) > 0.9 * len(shapes):
+        raise W6A8Error("this is a LoRA, not a model", "Convert the model that it is for, and load the LoRA on top")
+    decodes_pixels = any(len(shape) > 2 and "decoder." in name for name, shape in shapes.items())
+    if decodes_pixels and sum(bool(_VAE.match(name)) for name in shapes) > 0.9 * len(shapes):
+        raise W6A8Error("this is a VAE, which has nothing to gain from 6 bits", "Use it as it is, with Load VAE")
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    if tensor.element_size() == 1:
+        floats = tensor.view(torch.float8_e4m3fn) if tensor.dtype == torch.uint8 else tensor
+        return all(piece.float().isfinite().all() for piece in floats.reshape(-1).split(1 << 20))
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def _read_finite(file: str, name: str, entry: Entry) -> Tensor:
+    layer, _, part = name.rpartition(".")
+    try:
+        tensor = entry.read()
+    except W6A8Error as error:
+        raise error.at(file, layer) from None
+    if not _is_finite(tensor):
+        problem = f"its {part} holds NaN or infinite values"
+        if not name.startswith(_UNUSED):
+            raise W6A8Error(problem, "Download or export the model again", file=file, layer=layer)
+        warn_once(printable(f"{file}: layer {layer}: {problem}. It is copied as it is."))
+    return tensor
+
+
+def require_finite(source: Source) -> None:
+    """Make each weight, scale and bias check itself when it is read."""
+    for name, entry in source.tensors.items():
+        is_float = entry.spec.dtype.is_floating_point or name.endswith(".weight_s_rel")  # some store it as bytes
+        if is_float and entry.spec.nbytes and _VALUES.search(name):
+            source.tensors[name] = replace(entry, read=partial(_read_finite, source.name, name, entry))

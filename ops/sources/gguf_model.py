@@ -1,0 +1,99 @@
+"""GGUF files. The gguf library decodes their blocks."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.operands import spans
+from .. import tensorfile
+from ..errors import DOWNLOAD, USE_ORIGINAL, W6A8Error
+from ..formats import Spec
+from . import gguf_text
+from .base import Entry, Source
+from .decoding import DECODED, growth_note, library
+from .gguf_header import Header, Place, read_header
+
+_OWN_FIELDS = ("general.", "tokenizer.", "comfy.gguf.", "quantize.", "split.")
+
+
+def _decode(gguf: ModuleType, path: Path, kind: Any, blocks: Spec, offset: int, shape: tuple[int, ...]) -> Tensor:
+    raw, size = tensorfile.read_tensor(path, blocks, offset).numpy(), gguf.GGML_QUANT_SIZES[kind][0]
+    weight = torch.empty(shape, dtype=DECODED, device="cpu")
+    with np.errstate(all="ignore"):  # NaN is reported later, with its layer
+        for span in spans(len(raw), (1 << 20) // size):
+            # One long row, because the library loops over rows in Python.
+            values = gguf.quants.dequantize(raw[span].reshape(1, -1), kind)
+            weight.view(-1, size)[span] = torch.from_numpy(values).view(-1, size)
+    return weight
+
+
+def _true_shape(name: str, place: Place, header: Header) -> tuple[int, ...]:
+    """Converters reshape some tensors to fit their blocks, and llama.cpp drops leading sizes of 1."""
+    original = header.fields.get(f"comfy.gguf.orig_shape.{name}")
+    if original is None:
+        return (1, *place.shape) if name.endswith("_pad_token") and len(place.shape) == 1 else place.shape
+    shape = tuple(original.tolist()) if isinstance(original, np.ndarray) else (-1,)
+    if not tensorfile.is_shape(shape) or math.prod(shape) != math.prod(place.shape):
+        raise W6A8Error("its recorded shape does not fit its data", DOWNLOAD, layer=name)
+    return shape
+
+
+def _add_tensors(source: Source, path: Path, header: Header, kinds: Counter[tuple[str, float]]) -> None:
+    gguf = library("gguf", "gguf", "GGUF")
+    known = {int(kind): kind for kind in gguf.GGML_QUANT_SIZES}
+    places = []
+    for name, place in header.tensors.items():
+        if place.kind not in known:
+            problem = f"its GGUF type {place.kind} is unknown to the installed gguf library"
+            raise W6A8Error(problem, "Update that library, or convert the BF16 original", layer=name)
+        kind, shape = known[place.kind], _true_shape(name, place, header)
+        size, nbytes = gguf.GGML_QUANT_SIZES[kind]
+        if math.prod(shape) % size:
+            raise W6A8Error(f"its shape {shape} does not fill whole {kind.name} blocks", DOWNLOAD, layer=name)
+        blocks = Spec((math.prod(shape) // size, nbytes), torch.uint8)
+        places.append((place.offset, blocks.nbytes))
+        if kind.name in tensorfile.DTYPES:
+            spec = Spec(shape, tensorfile.DTYPES[kind.name])
+            source.add(name, Entry(spec, partial(tensorfile.read_tensor, path, spec, place.offset)))
+            continue
+        origin = f"GGUF {kind.name}", nbytes * 8 / size
+        if origin not in kinds:
+            try:
+                gguf.quants.dequantize(np.zeros((1, nbytes), np.uint8), kind)
+            except NotImplementedError:
+                raise W6A8Error(f"the gguf library cannot decode {kind.name}", USE_ORIGINAL, layer=name) from None
+        kinds[origin] += 1
+        decode = partial(_decode, gguf, path, kind, blocks, place.offset, shape)
+        source.add(name, Entry(Spec(shape, DECODED), decode, origin[0]))
+    tensorfile.check_places(places, path.stat().st_size)
+
+
+def read(paths: list[Path]) -> Source:
+    source = Source("", {})
+    fields: dict[str, Any] = {}
+    kinds: Counter[tuple[str, float]] = Counter()
+    for path in paths:
+        try:
+            header = read_header(path)
+            _add_tensors(source, path, header, kinds)
+        except W6A8Error as error:
+            raise error.at(path) from None
+        fields = header.fields | fields
+    source.notes += [growth_note(count, *kind) for kind, count in kinds.items()]
+    source.metadata = {
+        key: value.decode(errors="replace")
+        for key, value in fields.items()
+        if isinstance(value, bytes) and not key.startswith(_OWN_FIELDS)
+    }
+    if "token_embd.weight" in source.tensors:
+        gguf_text.restore(source, fields)
+    return source

@@ -1,0 +1,165 @@
+"""Which decoder reads a layer. A packing is one row, and a packed layer that no row claims is refused."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from ..errors import USE_ORIGINAL, W6A8Error
+from ..formats import MARKER, REDOWNLOAD, W6A8, Format, Spec, marker_tensor
+from . import floats, integers, markers
+from .base import Entry, Source, StoredLayer
+from .decoding import DECODED, DENSE, FP8, Decoded, Layer, growth_note
+from .side_files import Scheme
+
+# How to know the packing, and its decoder. The first row that matches wins. ComfyUI's formats are in `markers`.
+PACKINGS: tuple[tuple[Callable[[Layer], bool], Callable[[Layer], Decoded]], ...] = (
+    (lambda layer: layer.has("scale_weight"), floats.legacy_fp8),
+    (lambda layer: layer.has("weight_scale_inv"), floats.block_fp8),
+    (lambda layer: layer.has("weight_blocks"), floats.mxfp4),
+    (lambda layer: layer.has("weight_packed"), integers.compressed_packed),
+    (lambda layer: layer.has("qweight"), integers.awq),
+    (lambda layer: layer.has("weight", torch.int32), integers.humming),
+    (lambda layer: layer.has("weight", torch.uint8) and layer.has("weight_scale_2"), floats.modelopt_nvfp4),
+    (lambda layer: layer.has("weight", *FP8, torch.int8) and layer.has("weight_scale"), integers.scaled_bytes),
+)
+
+_WEIGHT_SCALE = re.compile(r"weight_(scale\w*|s_rel|s_channel|zero_point)|scale_weight|qzeros")
+# These describe how activations were quantized, which W6A8 decides for each row as it runs.
+_DROPPED = re.compile(rf"(input|output)_(global_)?(scale(_2)?|zero_point)|scale_input|{MARKER}")
+
+
+def role(name: str) -> str:
+    """What the same layer or tensor of every block has in common."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "#", name)
+
+
+def _check_unpacked(layer: Layer, scaled_roles: set[str]) -> None:
+    scale = next(filter(_WEIGHT_SCALE.fullmatch, layer.parts), None)
+    if not layer.has("weight"):
+        if scale:
+            raise W6A8Error(f"it has a {scale} but its weight is missing", REDOWNLOAD)
+    elif scale:
+        raise W6A8Error(f"it has quantization scales but its {MARKER} marker is missing", REDOWNLOAD)
+    elif layer.has("weight", *FP8):
+        if role(layer.name) in scaled_roles or any(map(_DROPPED.fullmatch, layer.parts)):
+            raise W6A8Error("its FP8 weight was scaled, and its scale is missing", REDOWNLOAD)
+    elif not layer.has("weight", *DENSE):
+        dtype = layer.parts["weight"].spec.dtype
+        raise W6A8Error(f"its weight is {dtype} in an unknown packing, or its scale is missing", USE_ORIGINAL)
+
+
+def _decode(layer: Layer, stored: Format | None) -> Decoded | None:
+    if stored:
+        return markers.FORMATS[stored.name](layer, stored)
+    decoder = next((decoder for claims, decoder in PACKINGS if claims(layer)), None)
+    try:
+        return decoder(layer) if decoder else None
+    except W6A8Error:
+        raise
+    except (KeyError, TypeError, AttributeError, ValueError, OverflowError, re.error) as error:
+        problem = f"its quantization_config is incomplete or damaged ({error!r:.120})"
+        raise W6A8Error(problem, "Download the model's config.json again") from None
+
+
+class _Unpacker:
+    def __init__(self, source: Source, scheme: Scheme) -> None:
+        self.source = source
+        self.layers = [Layer(name, parts, scheme) for name, parts in source.by_layer().items()]
+        self.formats: dict[str, Format] = {}
+        self.decoded: Counter[tuple[str, float]] = Counter()
+        self.scaled_roles = {role(x.name) for x in self.layers if any(map(_WEIGHT_SCALE.fullmatch, x.parts))}
+        self.finished = False  # whoever made a 6-bit file chose the formats of its other layers too
+
+    def find_format(self, layer: Layer) -> None:
+        if layer.has(MARKER):
+            self.formats[layer.name] = markers.format_of(layer)
+            self.finished |= self.formats[layer.name].name == W6A8
+
+    def unpack(self, layer: Layer) -> None:
+        stored, tensors, before = self.formats.get(layer.name), self.source.tensors, list(layer.parts)
+        shape = layer.parts["weight"].spec.shape if layer.has("weight") else ()
+        scale = layer.parts.get("scale_weight") or layer.parts.get("weight_scale")
+        # One scale for a convolution or a table: decode it as a matrix.
+        flattened = len(shape) not in (0, 2) and scale and math.prod(scale.spec.shape) == 1
+        if flattened:
+            flat = Spec((shape[0], math.prod(shape[1:])), layer.parts["weight"].spec.dtype)
+            layer.parts["weight"] = layer.parts["weight"].then(lambda weight: weight.reshape(flat.shape), flat)
+        decoded = _decode(layer, stored)
+        if decoded is None:
+            _check_unpacked(layer, self.scaled_roles)
+            return
+        weight = layer.entry(decoded)
+        if flattened:
+            weight = weight.then(lambda matrix: matrix.view(shape), Spec(shape, DECODED))
+        for part in layer.parts:
+            if part not in layer.taken and part != "bias" and not _DROPPED.fullmatch(part):
+                raise W6A8Error(f"its {part} is no part of {decoded.origin} as this pack knows it", USE_ORIGINAL)
+        if stored and (decoded.bits <= 6 or self.finished or layer.bank or markers.may_be_padded(layer, stored)):
+            self.source.stored[layer.name] = StoredLayer(stored, weight.spec.shape)
+            if stored.name == W6A8:
+                tensors[f"{layer.name}.{MARKER}"] = Entry.of(marker_tensor(markers.read(layer) | stored.marker()))
+            return
+        for part in before:
+            if part != "bias":
+                del tensors[f"{layer.name}.{part}"]
+        tensors[f"{layer.name}.weight"] = weight
+        self.decoded[decoded.origin, decoded.bits] += 1
+
+    def widen_fp8(self) -> None:
+        """ComfyUI would compute in the type of an FP8 norm, so none is left in a file with markers."""
+        for name, entry in self.source.tensors.items():
+            layer, _, part = name.rpartition(".")
+            if entry.spec.dtype in FP8 and layer not in self.source.stored:
+                wide = entry.then(lambda tensor: tensor.to(DECODED), Spec(entry.spec.shape, DECODED))
+                self.source.tensors[name] = replace(wide, origin="" if self.finished else "FP8")
+                self.source.native = False
+                if part == "weight" and len(entry.spec.shape) == 2 and not self.finished:
+                    self.decoded["FP8", 8] += 1
+
+
+def _drop_legacy_markers(source: Source) -> None:
+    for name in [name for name in source.tensors if name.rpartition(".")[2] == "scaled_fp8"]:
+        del source.tensors[name]
+        source.native = False
+        parts = {key: entry for key, entry in source.tensors.items() if key.startswith(name.removesuffix("scaled_fp8"))}
+        has_scales = any(key.endswith((".scale_weight", ".weight_scale")) for key in parts)
+        if not has_scales and any(entry.spec.dtype in FP8 for entry in parts.values()):
+            raise W6A8Error(f"it is marked as {name}, but every scale is missing", REDOWNLOAD)
+
+
+def unpack(source: Source, scheme: Scheme) -> None:
+    """Check every packed layer. Those that ComfyUI runs at 6 bits or fewer pass through; the rest become dense."""
+    markers.unfold_header_markers(source)
+    floats.split_mxfp4_names(source)
+    _drop_legacy_markers(source)
+    unpacker = _Unpacker(source, scheme)
+    for step in (unpacker.find_format, unpacker.unpack):
+        for layer in unpacker.layers:
+            try:
+                if layer.name:
+                    step(layer)
+            except W6A8Error as error:
+                raise error.at(source.name, layer.name) from None
+    unpacker.widen_fp8()
+    source.native &= not unpacker.decoded
+    source.notes += [growth_note(count, *kind) for kind, count in unpacker.decoded.items()]
+    passing = Counter(stored.format.name for stored in source.stored.values())
+    source.notes += [
+        f"{count} layers are {name} already and pass through unchanged." for name, count in passing.items()
+    ]
+    if banks := sum(bool(layer.bank) and layer.name not in source.stored for layer in unpacker.layers):
+        source.notes.append(f"{banks} stacked banks of experts are written as BF16, which is larger than they are now.")
+
+
+def keep_high_precision(source: Source) -> None:
+    """Whoever made a checkpoint for vLLM chose which layers to leave unquantized, and that choice stands."""
+    for layer, parts in source.by_layer().items():
+        weight = parts.get("weight")
+        if weight and len(weight.spec.shape) == 2 and not weight.origin and layer and layer not in source.stored:
+            source.stored[layer] = StoredLayer(Format(str(weight.spec.dtype).removeprefix("torch.")), weight.spec.shape)
