@@ -50,13 +50,19 @@ def weight_only_input() -> Any:
     )  # fmt: skip
 
 
+def after_input(tooltip: str) -> Any:
+    return io.AnyType.Input("after", optional=True, tooltip=tooltip)
+
+
 def options_from(group_size: str | int = 16, effort: str = "auto", **rest: Any) -> Options:
     return Options(int(group_size), effort, str(comfy.model_management.get_torch_device()), **rest)
 
 
 def start_conversion(source: Source, options: Options) -> Conversion:
     """Plan `source`, with ComfyUI's progress bar and Cancel attached."""
-    plan = make_plan(source, options)
+    if options.calibration:  # planning then works on the GPU too
+        comfy.model_management.free_memory(_WORK_VRAM, options.work_device())
+    plan = make_plan(source, options, comfy.model_management.throw_exception_if_processing_interrupted)
     for note in plan.notes:
         log.info("W6A8: %s: %s", source.name, note)
     if plan.conversions():

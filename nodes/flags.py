@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
-from ..ops.errors import W6A8Error
+from ..ops import ranking, report, report_file
+from ..ops.calibration import CalibrationFile, Statistics
+from ..ops.errors import W6A8Error, printable
 from ..ops.plan import Options
 from ..ops.quantizer import EFFORTS, GROUP_SIZES
+from ..ops.sizes import parse_size
+from ..ops.sources import open_source
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -20,21 +23,51 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--keep", action="append", default=[], metavar="REGEX", help="leave matching layers as they are")
     add("--include", action="append", default=[], metavar="REGEX", help="also quantize matching layers")
     add("--portable", action="store_true", help="store as INT8 the layers that stock ComfyUI runs slowly at 6 bits")
-    add("--report", type=Path, metavar="FILE", help="write each layer's format and error as JSON")
+    add("--budget", metavar="SIZE", help="choose each layer's format so that a file fits, such as 11GB or 10.5GiB")
+    add(
+        "--calibration", action="append", default=[], type=Path, metavar="FILE",
+        help="statistics from the Calibrate node; repeat it for a checkpoint with several networks",
+    )  # fmt: skip
+    add("--rank", action="store_true", help="compare W6A8 with other formats on these weights: error against size")
+    add("--report", type=Path, metavar="FILE", help="write each layer's format and error to a .json or .html file")
 
 
 def options_from(arguments: argparse.Namespace) -> Options:
     """Also refuses bad flags, before any work is done."""
-    keep, include = "|".join(arguments.keep), "|".join(arguments.include)
-    options = Options(arguments.group_size, arguments.effort, arguments.device, keep, include, arguments.portable)
+    for path in arguments.calibration:
+        Statistics(path)
+    options = Options(
+        arguments.group_size,
+        arguments.effort,
+        arguments.device,
+        "|".join(arguments.keep),
+        "|".join(arguments.include),
+        arguments.portable,
+        None if arguments.budget is None else parse_size(arguments.budget),
+        tuple(map(CalibrationFile.at, arguments.calibration)),
+    )
     options.work_device()
     if arguments.report:
-        if arguments.report.suffix.lower() != ".json":
-            raise W6A8Error("a report is a .json file", "Change its name", file=arguments.report)
+        if arguments.report.suffix.lower() not in report_file.KINDS or arguments.report.is_dir():
+            raise W6A8Error("a report is a .json or .html file", "Change its name", file=arguments.report)
         arguments.report.parent.mkdir(parents=True, exist_ok=True)
     return options
 
 
+def _add_ranking(result: dict[str, Any], options: Options) -> None:
+    try:
+        result["ranking"] = ranking.rank(open_source(Path(result["source"])), options)
+    except (W6A8Error, OSError) as error:  # the rest of the report is still wanted
+        result["checks"].append(report.check("ranking", False, str(error)))
+        print(f"Formats could not be ranked: {error}")
+    else:
+        print(f"{printable(result['source'])}:\n{report.ranking_table(result['ranking'])}")
+
+
 def write_report(arguments: argparse.Namespace, results: list[dict[str, Any]]) -> None:
+    """Also ranks the formats, if that was asked for."""
+    for result in results:
+        if arguments.rank and "layers" in result:
+            _add_ranking(result, options_from(arguments))
     if arguments.report:
-        arguments.report.write_text(json.dumps({"version": 1, "files": results}, indent=1), encoding="utf-8")
+        report_file.write(arguments.report, results)

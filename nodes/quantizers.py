@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from comfy_api.latest import io
 from torch import nn
 
+from ..ops import report
+from ..ops.budget import too_small
+from ..ops.calibration import CalibrationFile
 from ..ops.errors import W6A8Error
-from ..ops.plan import Options
-from . import common, host
-from .layer import W6A8Linear, from_tensors, is_six_bit_layer
+from ..ops.plan import Options, make_plan, size_range
+from ..ops.sizes import parse_size
+from ..ops.sources.base import Source
+from . import calibrate, common, host, order
+from .layer import adopted, from_tensors
 from .model_source import HEADER, header_of, model_source
 from .rebuild import group_by_layer, rebuild
 
@@ -24,38 +30,119 @@ def compute_dtype(patcher: Any, layer: Any) -> torch.dtype:
 
 def adopted_layers(patcher: Any, weight_only: bool) -> dict[str, nn.Module]:
     """The pack's module for each layer that is 6-bit already. The patcher must be unloaded."""
-    return {
-        name: W6A8Linear(module.weight, None if module.bias is None else module.bias.clone(), weight_only)
-        for name, module in patcher.model.named_modules()
-        if is_six_bit_layer(module)
-    }
+    return adopted(patcher.model, weight_only)
 
 
-def quantize_loaded(subject: Any, options: Options, weight_only: bool = False) -> Any:
-    patcher = host.patcher_of(subject)
-    host.unload(patcher)
-    networks = list(host.networks(patcher))
-    replacements, merged, reports = adopted_layers(patcher, weight_only), [], []
+def _sources(patcher: Any, options: Options) -> dict[str, Source]:
+    """The networks that have something to quantize, by prefix, from the smallest."""
+    sources = {}
     refusal = W6A8Error("the input has no network that the pack knows", "Connect a diffusion model or a text encoder")
-    for prefix, network in networks:
+    for prefix, network in host.networks(patcher):
         try:
-            conversion = common.start_conversion(model_source(patcher, prefix, network), options)
+            source = model_source(patcher, prefix, network)
+            make_plan(source, replace(options, budget=None))
+            sources[prefix] = source
         except W6A8Error as error:  # `keep` may cover one of several encoders
             refusal = error
+    if not sources:
+        raise refusal
+    return dict(sorted(sources.items(), key=lambda item: sum(e.spec.nbytes for e in item[1].tensors.values())))
+
+
+def _outside_plans(subject: Any, sources: dict[str, Source]) -> int:
+    """The most bytes that saving adds to the planned files: tokenizers, longer names, wider biases, whole networks."""
+    tokenizer = subject.tokenizer.state_dict() if hasattr(subject, "tokenizer") else {}
+    total = 0
+    for prefix, network in host.networks(host.patcher_of(subject)):
+        total += sum(tensor.nbytes + 128 for tensor in tokenizer.values())
+        if prefix not in sources:
+            total += sum(tensor.nbytes + 128 + len(name) for name, tensor in network.state_dict().items())
             continue
+        tensors = sources[prefix].tensors
+        total += sum(
+            5 * max(len(new) - len(old), 0) for old, new in host.text_encoder_file_names(list(tensors)).items()
+        )
+        for name, module in network.named_modules():
+            if host.is_linear(module) and (bias := tensors.get(f"{name}.bias")):
+                width = compute_dtype(host.patcher_of(subject), module).itemsize
+                total += max(module.bias.numel() * width - bias.spec.nbytes, 0)
+    return total
+
+
+class _Purse:
+    """One budget for all the networks of a CLIP. Each gets the same share of the way from its least to its most."""
+
+    def __init__(self, subject: Any, sources: dict[str, Source], options: Options, budget: int) -> None:
+        self._ranges = {prefix: size_range(source, options) for prefix, source in sources.items()}
+        self.left = budget - _outside_plans(subject, sources)
+        if (short := sum(least for least, _ in self._ranges.values()) - self.left) > 0:
+            raise too_small(budget, budget + short).at(next(iter(sources.values())).name)
+
+    def share(self, prefix: str) -> int:
+        spare = self.left - sum(least for least, _ in self._ranges.values())
+        spans = sum(most - least for least, most in self._ranges.values())
+        least, most = self._ranges.pop(prefix)
+        return least + (spare * (most - least) // spans if spans else spare)
+
+
+def quantize_loaded(subject: Any, options: Options, weight_only: bool = False, calibration: str = "") -> Any:
+    """`calibration` is a name that was given to the Calibrate node."""
+    patcher = host.patcher_of(subject)
+    files = calibrate.recorded_files(calibration, patcher) if calibration else {}
+    host.unload(patcher)
+    networks, sources = dict(host.networks(patcher)), _sources(patcher, options)
+    purse = None if options.budget is None else _Purse(subject, sources, options, options.budget)
+    replacements, merged, reports = adopted_layers(patcher, weight_only), [], {}
+    for prefix, source in sources.items():
+        network, recorded = networks[prefix], (CalibrationFile.at(files[prefix]),) if prefix in files else ()
+        if files and not recorded:
+            source.notes.append(
+                f"The calibration {calibration!r} has nothing of this encoder: it gets the plain search."
+            )
+        own = replace(options, budget=purse.share(prefix) if purse else None, calibration=recorded)
+        conversion = common.start_conversion(source, own)
+        if purse:
+            purse.left -= conversion.plan.file_size(source)
         fates = {fate.layer: fate for fate in conversion.plan.fates}
         for name, tensors in group_by_layer(conversion.tensors(copies=False)).items():
             old: Any = network.get_submodule(name)
             dtype = compute_dtype(patcher, old)
             replacements[prefix + name] = from_tensors(tensors, fates[name].shape, old.bias, dtype, weight_only)
             merged.append(f"{prefix}{name}.weight")
-        reports.append(common.finish(conversion))
-    if not reports:
-        raise refusal
+        reports[prefix] = common.finish(conversion)
     result = rebuild(subject, replacements, merged)
     host.patcher_of(result).set_attachments(HEADER, header_of(patcher))
-    host.patcher_of(result).set_attachments(common.REPORTS, reports)
+    host.patcher_of(result).set_attachments(common.REPORTS, [reports[p] for p in networks if p in reports])
+    if calibration:  # or using the result would change the statistics, and so quantize again at every run
+        calibrate.stop_recording(host.patcher_of(result))
     return result
+
+
+def _further_inputs() -> list[Any]:
+    return [
+        io.String.Input(
+            "budget", default="", optional=True,
+            tooltip="The size to fit in, such as 11GB or 10.5GiB. Each layer then gets from 4 to 16 bits, whatever "
+            "gives the least error. Leave your card 2 GB or more for working memory. Empty: 6 bits throughout.",
+        ),
+        io.String.Input(
+            "calibration", default="", optional=True,
+            tooltip="The name that you gave to Calibrate (W6A8). Its statistics lower the error at the same size.",
+        ),
+        common.after_input("Only when Calibrate is in this workflow: the output of the last sampler that it records."),
+    ]  # fmt: skip
+
+
+def _execute(
+    node: Any, subject: Any, weight_only: bool = False, budget: str = "", calibration: str = "", after: Any = None,
+    **settings: Any,
+) -> io.NodeOutput:  # fmt: skip
+    options = common.options_from(**settings, budget=parse_size(budget) if budget.strip() else None)
+    if (name := calibration.strip()) and node.hidden is not None:
+        order.require_recording_done(node.hidden.prompt, node.hidden.unique_id, name, host.patcher_of(subject).is_clip)
+    result = quantize_loaded(subject, options, weight_only, name)
+    reports = host.patcher_of(result).get_attachment(common.REPORTS)
+    return io.NodeOutput(result, ui={"text": ["; ".join(map(report.summary, reports))]})
 
 
 class W6A8QuantizeModel(io.ComfyNode):
@@ -66,13 +153,22 @@ class W6A8QuantizeModel(io.ComfyNode):
             display_name="Quantize Model (W6A8)",
             category=common.CATEGORY,
             description="Makes a 6-bit copy of a model. LoRAs already on it are merged first, in full precision.",
-            inputs=[io.Model.Input("model", tooltip="It stays as it is."), *common.quantize_inputs()],
+            inputs=[
+                io.Model.Input("model", tooltip="It stays as it is."),
+                *common.quantize_inputs(),
+                *_further_inputs(),
+            ],
             outputs=[io.Model.Output()],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
 
     @classmethod
+    def fingerprint_inputs(cls, calibration: str | None = "", **rest: Any) -> Any:
+        return calibrate.fingerprint(calibration, clip=False)
+
+    @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(quantize_loaded(model, common.options_from(**settings)))
+        return _execute(cls, model, **settings)
 
 
 class W6A8QuantizeTextEncoder(io.ComfyNode):
@@ -87,10 +183,16 @@ class W6A8QuantizeTextEncoder(io.ComfyNode):
                 io.Clip.Input("clip", tooltip="It stays as it is."),
                 common.weight_only_input(),
                 *common.quantize_inputs(),
+                *_further_inputs(),
             ],
             outputs=[io.Clip.Output()],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
 
     @classmethod
+    def fingerprint_inputs(cls, calibration: str | None = "", **rest: Any) -> Any:
+        return calibrate.fingerprint(calibration, clip=True)
+
+    @classmethod
     def execute(cls, clip: Any, weight_only: bool = False, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(quantize_loaded(clip, common.options_from(**settings), weight_only))
+        return _execute(cls, clip, weight_only, **settings)

@@ -72,12 +72,14 @@ class Format:
 
     def specs(self, n: int, k: int) -> dict[str, Spec]:
         """The tensors that the pack writes for an [n, k] weight, by their names within the layer."""
-        if self.name == W6A8:
+        if self.name in (W6A8, W4A8):
             tensors = {
-                "weight": Spec((n, k // 4 * 3), torch.int8),
+                "weight": Spec((n, k // 4 * 3 if self.name == W6A8 else k // 2), torch.int8),
                 "weight_s_rel": Spec((n, k // self.group_size), torch.float8_e4m3fn),
                 "weight_s_channel": Spec((n,), torch.float32),
             }
+            if self.name == W4A8:
+                tensors["weight_codebook"] = Spec((16,), torch.float32)
         elif self.name == INT8:
             tensors = {"weight": Spec((n, k), torch.int8), "weight_scale": Spec((n, 1), torch.float32)}
         else:

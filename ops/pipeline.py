@@ -23,7 +23,11 @@ _COPY_SHARE = 16  # quantizing a weight takes about this many times as long as c
 
 
 class Conversion:
-    """One run of a plan over a source. `errors` fills with each quantized layer's relative L2 error."""
+    """One run of a plan over a source.
+
+    `errors` fills with each quantized layer's relative L2 error: of its output where it is calibrated,
+    else of its weight.
+    """
 
     def __init__(self, source: Source, plan: Plan, options: Options, progress: Progress | None = None) -> None:
         self.source, self.plan, self.options = source, plan, options
@@ -70,9 +74,10 @@ class Conversion:
                     continue
                 fate, chosen = conversions[name]
                 stochastic = self.source.tensors[name].patched
+                inputs = self.plan.hessians[fate.layer](device) if fate.calibrated else None
                 try:
                     encoded = encode(
-                        tensor, Task(fate.layer, chosen, self.options.effort, device, stochastic, self._advance)
+                        tensor, Task(fate.layer, chosen, self.options.effort, device, stochastic, self._advance, inputs)
                     )
                 except W6A8Error as error:
                     raise error.at(self.source.name, fate.layer) from None

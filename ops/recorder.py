@@ -1,0 +1,79 @@
+"""Sum up the inputs of a network's layers while it runs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import hessian
+
+# Of a longer input, a fresh random sample of this many rows is taken at each call. The cost of
+# recording then does not grow with the picture.
+ROWS_A_CALL = 512
+# A few tokens are hundreds of times longer than the rest, and would hide what the layer does to those.
+_LONGEST = 4.0  # times the median of a call
+
+
+def sum_bytes(columns: int) -> int:
+    return columns * (hessian.block_width(columns) or 0) * 4
+
+
+class Recorder:
+    """One run's sums of x xᵀ, for the layers of the given widths. They are held on `device`."""
+
+    def __init__(self, columns: Mapping[str, int], device: torch.device) -> None:
+        widths = {layer: (k, width) for layer, k in columns.items() if (width := hessian.block_width(k))}
+        self.sums = {
+            layer: torch.zeros(k // width, width, width, dtype=torch.float32, device=device)
+            for layer, (k, width) in widths.items()
+        }
+        self.rows: Counter[str] = Counter()  # how many went into each sum
+        self._calls: Counter[str] = Counter()
+        self._samples: dict[tuple[int, int, torch.device], Tensor] = {}
+        self._generator = torch.Generator().manual_seed(6)  # its own, so that the user's seed is left alone
+
+    def _sample(self, layer: str, rows: Tensor) -> Tensor:
+        if len(rows) <= ROWS_A_CALL:
+            return rows
+        # Layers share the sample of a step, because copying it to the GPU makes the host wait.
+        key = (len(rows), self._calls[layer], rows.device)
+        if key not in self._samples:
+            self._samples[key] = torch.randperm(len(rows), generator=self._generator)[:ROWS_A_CALL].to(rows.device)
+        return rows.index_select(0, self._samples[key])
+
+    def add(self, layer: str, x: Tensor) -> None:
+        total = self.sums[layer]
+        rows = self._sample(layer, x.detach().reshape(-1, x.shape[-1]))
+        if not len(rows):  # an expert that no token chose
+            return
+        rows = rows.float()
+        if len(rows) > 2:
+            lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+            middle = lengths.median()
+            rows = rows * torch.where(middle > 0, (_LONGEST * middle / lengths).clamp_(max=1), 1)
+        blocks = hessian.as_blocks(rows, total.shape[1])
+        with torch.autocast(x.device.type, enabled=False):
+            if total.device == x.device:
+                total.baddbmm_(blocks.mT, blocks)
+            else:
+                total += torch.bmm(blocks.mT, blocks).to(total.device)
+        self.rows[layer] += len(rows)
+        self._calls[layer] += 1
+
+    def _hear(self, layer: str, module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if arguments:
+            self.add(layer, arguments[0])
+
+    @contextlib.contextmanager
+    def listening(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for layer in self.sums:
+                hook = torch.compiler.disable(partial(self._hear, layer))
+                hooks.enter_context(modules[layer].register_forward_pre_hook(hook))
+            yield
