@@ -159,10 +159,13 @@ def main() -> None:
     torch.manual_seed(0)
     print(machine(), end="\n\n")
     shapes = {layer: shape for name in arguments.sets for layer, shape in SETS.get(name, {}).items()}
-    if results := {layer: measure(shape, arguments.only) for layer, shape in shapes.items()}:
+    results = {}
+    for layer, shape in shapes.items():
+        results[layer] = measure(shape, arguments.only)
+        if arguments.json:
+            arguments.json.write_text(json.dumps({"machine": machine(), "layers": results}), encoding="utf-8")
+    if results:
         show(results)
-    if arguments.json:
-        arguments.json.write_text(json.dumps({"machine": machine(), "layers": results}), encoding="utf-8")
     if "formats" in arguments.sets:
         format_table()
 

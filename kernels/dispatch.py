@@ -105,17 +105,20 @@ def kind_of(x: Tensor, weight: Packed) -> Kind:
     return Kind(x.device, x.dtype, weight.rotation, weight.group_scales.dtype == torch.float32)
 
 
-def linear(x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None, tally: Counter[str] | None) -> Tensor:
+def linear(
+    x: Tensor, m: int, weight: Packed, bias: Tensor | None, fusion: Fusion | None, tally: Counter[str] | None
+) -> Tensor:
+    """x has m rows."""
     device = x.device
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
+    if x.is_cuda and device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
-            return linear(x, weight, bias, fusion, tally)
+            return linear(x, m, weight, bias, fusion, tally)
     key = (_forced, device, x.dtype, weight.rotation, weight.group_scales.dtype, weight.codes.shape)
     table = _routes.get(key)
     if table is None:
         classes = route(kind_of(x, weight), _forced)[tuning.classes_for(weight.shape[0])]
         table = _routes[key] = [list(ranked) for ranked in classes]
-    ranked = table[bisect_left(tuning.ROW_LIMITS, x.shape[0])]
+    ranked = table[bisect_left(tuning.ROW_LIMITS, m)]
     while True:
         name, kernel = ranked[0]
         try:

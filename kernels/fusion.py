@@ -26,17 +26,21 @@ def activate(x: Tensor, fusion: Fusion) -> Tensor:
 
 def finish(out: Tensor, activated: Tensor, fusion: Fusion) -> Tensor:
     if fusion.down is not None and fusion.up is not None:
-        out.addmm_(functional.linear(activated, fusion.down), fusion.up.t())
+        out.view(-1, len(fusion.up)).addmm_(
+            functional.linear(activated, fusion.down).view(-1, len(fusion.down)), fusion.up.t()
+        )
     if fusion.residual is not None and fusion.residual_scale is not None:
         out = torch.addcmul(fusion.residual, out, fusion.residual_scale)
     return out
 
 
 def around(plain: Callable[[Tensor, Packed, Tensor | None], Tensor]) -> LinearKernel:
+    """A whole kernel from one that takes a matrix and fuses nothing."""
+
     def kernel(x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None) -> Tensor:
-        if fusion is None:
-            return plain(x, weight, bias)
-        x = activate(x, fusion)
-        return finish(plain(x, weight, bias), x, fusion)
+        if fusion is not None:
+            x = activate(x, fusion)
+        out = plain(x.view(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
+        return out if fusion is None else finish(out, x, fusion)
 
     return kernel

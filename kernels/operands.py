@@ -70,7 +70,7 @@ class Fit(NamedTuple):
         return cls(rotated.new_empty(trials, n, 3), codes, scales)
 
 
-# x is contiguous [M, K]; the bias and the result have its dtype.
+# x is contiguous [..., K]; the bias and the result have its dtype.
 LinearKernel = Callable[[Tensor, Packed, Tensor | None, Fusion | None], Tensor]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from types import ModuleType
@@ -71,6 +72,7 @@ def time_linear(kernels: dict[str, LinearKernel], kind: Kind, m: int, wide: bool
     # In a model, other layers push this weight out of the cache between two calls.
     evictor = weight.codes.new_empty(torch.cuda.get_device_properties(kind.device).L2_cache_size)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    host = dict.fromkeys(kernels, math.inf)
     costs: dict[str, list[float]] = {name: [] for name in kernels}
     for _ in range(5):
         for name, kernel in kernels.items():
@@ -79,9 +81,9 @@ def time_linear(kernels: dict[str, LinearKernel], kind: Kind, m: int, wide: bool
             start.record()
             began = time.perf_counter()
             kernel(x, weight, None, None)
-            host = time.perf_counter() - began
+            host[name] = min(host[name], time.perf_counter() - began)
             end.record()
             end.synchronize()
-            # Host time mostly hides behind earlier GPU work, so it counts for a quarter.
-            costs[name].append(start.elapsed_time(end) * 1e3 + host * 1e6 / 4)
-    return {name: statistics.median(samples) for name, samples in costs.items()}
+            costs[name].append(start.elapsed_time(end) * 1e3)
+    # Host time mostly hides behind earlier GPU work, so it counts for a quarter.
+    return {name: statistics.median(samples) + host[name] * 1e6 / 4 for name, samples in costs.items()}

@@ -1,4 +1,4 @@
-"""The entry points: they check and flatten their arguments, and are custom ops to torch.compile."""
+"""The entry points: they check their arguments, and are custom ops to torch.compile."""
 
 from __future__ import annotations
 
@@ -20,32 +20,35 @@ def _dense(t: Tensor) -> Tensor:
 
 
 def _operand(t: Tensor, x: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
-    if t.shape != shape or t.device != x.device:
+    if t.shape != shape or t.get_device() != x.get_device():
         raise ValueError(f"W6A8 needs {name} of shape {shape} on {x.device}, got {tuple(t.shape)} on {t.device}.")
-    return _dense(t if t.dtype == x.dtype else t.to(x.dtype))
+    return _dense(t if t.dtype is x.dtype else t.to(x.dtype))
 
 
 def _dense_weight(weight: Packed) -> Packed:
-    return Packed(_dense(weight.codes), _dense(weight.group_scales), _dense(weight.row_scales), *weight[3:])
+    codes, group_scales, row_scales, group_size, rotation = weight
+    aligned = not (codes.data_ptr() | group_scales.data_ptr()) % 16
+    if aligned and codes.is_contiguous() and group_scales.is_contiguous() and row_scales.is_contiguous():
+        return weight
+    return Packed(_dense(codes), _dense(group_scales), _dense(row_scales), group_size, rotation)
 
 
 def _run(x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None, tally: Counter[str] | None) -> Tensor:
-    n, k = weight.shape
-    *batch, width = x.shape
-    if width != (2 * k if fusion is not None and fusion.act == "swiglu" else k):
-        raise ValueError(f"An input of shape {tuple(x.shape)} does not fit a W6A8 weight of shape {(n, k)}.")
-    if x.dtype not in _DTYPES or x.device != weight.codes.device:
+    (n, k), shape = weight.shape, x.shape
+    if shape[-1] != (2 * k if fusion is not None and fusion.act == "swiglu" else k):
+        raise ValueError(f"An input of shape {tuple(shape)} does not fit a W6A8 weight of shape {(n, k)}.")
+    if x.dtype not in _DTYPES or x.get_device() != weight.codes.get_device():
         raise ValueError(f"W6A8 needs BF16, FP16 or FP32 input on {weight.codes.device}, got {x.dtype} on {x.device}.")
-    if not (x.numel() and n):
-        return x.new_empty(*batch, n)
-    flat = len(batch) == 1
-    rows = _dense(x if flat else x.reshape(-1, width))
+    if not (m := x.numel() // shape[-1]) or not n:
+        return x.new_empty(*shape[:-1], n)
     if bias is not None:
         bias = _operand(bias, x, (n,), "a bias")
-    if fusion is None:
-        out = dispatch.linear(rows, _dense_weight(weight), bias, None, tally)
-        return out if flat else out.view(*batch, n)
+    if fusion is not None:
+        fusion = _checked(fusion, x, n, k)
+    return dispatch.linear(_dense(x), m, _dense_weight(weight), bias, fusion, tally)
 
+
+def _checked(fusion: Fusion, x: Tensor, n: int, k: int) -> Fusion:
     act, act_weight, eps, residual, residual_scale, down, up = fusion
     if act is not None and act not in ACTIVATIONS:
         raise ValueError(f"W6A8 fuses only the activations {ACTIVATIONS}, not {act!r}.")
@@ -54,13 +57,12 @@ def _run(x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None, 
     if act_weight is not None:
         act_weight = _operand(act_weight, x, (k,), "a norm weight")
     if residual is not None and residual_scale is not None:
-        residual = _operand(residual, x, (*batch, n), "a residual").view(-1, n)
+        residual = _operand(residual, x, (*x.shape[:-1], n), "a residual")
         residual_scale = _operand(residual_scale, x, (n,), "a residual scale")
     if down is not None and up is not None:
         rank = down.shape[0]
         down, up = _operand(down, x, (rank, k), "a down projection"), _operand(up, x, (n, rank), "an up projection")
-    fusion = Fusion(act, act_weight, eps, residual, residual_scale, down, up)
-    return dispatch.linear(rows, _dense_weight(weight), bias, fusion, tally).view(*batch, n)
+    return Fusion(act, act_weight, eps, residual, residual_scale, down, up)
 
 
 @torch.library.custom_op("comfy_w6a8::linear", mutates_args=())

@@ -28,15 +28,15 @@ def classes_for(n: int) -> slice:
 
 
 def _measure(kernels: dict[str, LinearKernel], kind: Kind) -> Ranking:
-    sound, rejected = {}, {}
-    for name, kernel in kernels.items():
+    rejected = {}
+    for name, kernel in reversed(kernels.items()):  # the first backend compiles in the background meanwhile
         try:
             probes.check_linear(kernel, kind)
-            sound[name] = kernel
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # compilers and drivers raise every type there is
             rejected[name] = cause(error)
+    sound = {name: kernel for name, kernel in kernels.items() if name not in rejected}
     if len(sound) < 2 or kind.device.type != "cuda":
         return Ranking([list(sound)] * len(_TIMED), rejected)
     try:

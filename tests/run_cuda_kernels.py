@@ -1,4 +1,6 @@
-"""Launches every CUDA kernel on ragged shapes, for compute-sanitizer to watch."""
+"""Launches the named CUDA kernels, or all, on ragged shapes, for compute-sanitizer to watch."""
+
+import sys
 
 import torch
 
@@ -15,9 +17,13 @@ for m, n, k in ((1, 77, 320), (20, 264, 256), (77, 136, 1536), (300, 520, 704), 
     kind = Kind(torch.device("cuda", 0), torch.bfloat16, 64 if k % 256 else 256)
     weight = probes.random_weight(kind, n, k)
     branch = Fusion(None, None, 0.0, normal(m, n), normal(n), normal(8, k), normal(n, 8))
-    for kernel in cuda.linear_kernels(kind).values():
+    for name, kernel in cuda.linear_kernels(kind).items():
+        if sys.argv[1:] and name not in sys.argv[1:]:
+            continue
+        print(name, m, n, k, flush=True)
         kernel(normal(m, 2 * k), weight, normal(n), Fusion("swiglu"))
         kernel(normal(m, k), weight, None, branch)
+        torch.cuda.synchronize()
 rotated = normal(5, 1344).float()
 cuda.fit_groups(rotated, rotated.abs().amax(dim=1)[None] / 127, 48, True, torch.rand_like(rotated))
 torch.cuda.synchronize()

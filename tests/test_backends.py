@@ -8,6 +8,7 @@ from support import DEVICE, needs_gpu, relative_error
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import Fusion, Packed, codec, dispatch, eager
+from comfy_w6a8.kernels.cuda.linear import _plan
 from comfy_w6a8.kernels.operands import Kind
 from comfy_w6a8.kernels.probes import random_weight
 
@@ -28,8 +29,8 @@ def kernel(request):
 
 
 def check(kernel, x, weight, bias=None, fusion=None, slack=1):
-    if kernel == "kitchen" and weight.rotation != 256:
-        pytest.skip("comfy-kitchen has kernels for rotation 256 only")
+    if kernel in ("kitchen", "cuda/fused-wgmma") and weight.rotation != 256:
+        pytest.skip("it is offered for rotation 256 only")
     if kernel == "kitchen" and x.dtype == torch.float16:
         pytest.skip("comfy-kitchen's rotation overflows in FP16, so the first-use check rejects it")
     before = kernels.calls[kernel]
@@ -135,6 +136,7 @@ def test_fusions(kernel, act, m, n, rank):
 
 def test_a_weight_larger_than_the_scratch_goes_in_slabs(kernel, monkeypatch):
     monkeypatch.setattr("comfy_w6a8.kernels.operands.SCRATCH_BYTES", 256 * 320)
+    _plan.cache_clear()
     extras = Fusion(None, None, 0.0, normal(40, 600) * 0.02, normal(600), normal(8, 320) * 0.02, normal(600, 8) * 0.01)
     for fusion in (None, extras):
         check(kernel, normal(40, 320), layer(600, 320), normal(600) * 0.01, fusion, slack=2)

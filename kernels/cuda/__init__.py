@@ -25,14 +25,31 @@ def version(kind: Kind) -> str:
 
 
 def linear_kernels(kind: Kind) -> dict[str, LinearKernel]:
-    built = programs.sets_for(programs.architecture(kind.device.index))
-    gemms = ["wgmma", "mma", "mma-wide"] + ([] if kind.float_scales else ["fused", "fused-wgmma"])
-    return {f"cuda/{gemm}": partial(linear, gemm) for gemm in gemms if gemm in built}
+    arch = programs.architecture(kind.device.index)
+    offered = {
+        "wgmma": True,
+        "mma": True,
+        "mma-wide": True,
+        "fused": not kind.float_scales,
+        "fused-wgmma": not kind.float_scales and kind.rotation == 256,
+    }
+    gemms = [gemm for gemm in offered if offered[gemm] and gemm in programs.sets_for(arch)]
+    for name in ("prepare", *gemms):
+        programs.compile_ahead(name, arch, kind.dtype)
+    return {f"cuda/{gemm}": partial(linear, gemm) for gemm in gemms}
 
 
 def fit_groups(rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool, dither: Tensor | None) -> Fit:
     fit = Fit.empty(rotated, len(row_scales), group_size, emit)
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (rotated, row_scales, dither, *fit))
-    search = programs.load("search", rotated.get_device(), torch.float32)[""]
-    search(len(rotated), len(row_scales), *addresses, *rotated.shape, group_size)
+    device = rotated.get_device()
+    search = programs.load("search", device, torch.float32)[""]
+    search(
+        torch._C._cuda_getCurrentRawStream(device),
+        len(rotated),
+        len(row_scales),
+        *addresses,
+        *rotated.shape,
+        group_size,
+    )
     return fit

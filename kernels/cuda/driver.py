@@ -41,12 +41,11 @@ def _aligned(size: int) -> ctypes.Array[ctypes.c_char]:
 
 
 class _Thread(threading.local):
-    """A thread's launch configuration, followed by its kernel's argument."""
+    """A buffer for the launch configuration and then the argument, a pointer to the latter, and the bound device."""
 
     def __init__(self) -> None:
-        self.buffer = _aligned(1024)
-        self.parameters = (ctypes.c_void_p * 1)(ctypes.addressof(self.buffer) + 64)
-        self.device = -1
+        buffer = _aligned(1024)
+        self.state = buffer, (ctypes.c_void_p * 1)(ctypes.addressof(buffer) + 64), -1
 
 
 _thread = _Thread()
@@ -58,7 +57,7 @@ def _bind(device: int) -> None:
     _check(library().cuDeviceGet(ctypes.byref(handle), device))
     _check(library().cuDevicePrimaryCtxRetain(ctypes.byref(context), handle))
     _check(library().cuCtxSetCurrent(context))
-    _thread.device = device
+    _thread.state = *_thread.state[:2], device
 
 
 class Function:
@@ -75,16 +74,15 @@ class Function:
         self._device, self._threads, self._shared, self._early = device, threads, shared, early
         self._pack, self._launch = struct.Struct(_CONFIG + fields).pack_into, library().cuLaunchKernelEx
 
-    def __call__(self, grid_x: int, grid_y: int, *fields: float | bytes) -> None:
-        """Launch on torch's current stream."""
-        if _thread.device != self._device:
+    def __call__(self, stream: int, grid_x: int, grid_y: int, *fields: float | bytes) -> None:
+        buffer, parameters, device = _thread.state
+        if device != self._device:
             _bind(self._device)
-        buffer, stream = _thread.buffer, torch._C._cuda_getCurrentRawStream(self._device)
         self._pack(
             buffer, 0, grid_x, grid_y, 1, self._threads, 1, 1, self._shared, stream, _EARLY_START_ADDRESS, self._early,
             *fields,
         )  # fmt: skip
-        if status := self._launch(buffer, self._handle, _thread.parameters, None):
+        if status := self._launch(buffer, self._handle, parameters, None):
             _check(status)
 
 

@@ -75,6 +75,7 @@ INLINE void multiply(const Arguments& a, TokenRing tokens, WeightRing weights, c
 
     // The product is the transpose of the result, so it is turned in the stages, which are now idle.
     accumulator.wait<0>();
+    tokens.release(previous);
     asm volatile("bar.sync 1, 320;" ::: "memory");  // the token scales are there too, so the previous kernel has ended
     constexpr int STRIDE = ROWS + 8;                // spreads the tokens of a quad over the banks
     Scalar* tile = static_cast<Scalar*>(__cvta_shared_to_generic(tokens.base));
@@ -107,11 +108,13 @@ fused_wgmma(const __grid_constant__ Arguments a) {
     if (warp < 4) {
         give_up_registers();
         if (warp != 1) wait_for_previous_kernel();  // the weight does not come from it
-        if (threadIdx.x == 0)
+        if (threadIdx.x == 0) {
             for (int column = 0; column < k; column += 128, tokens.advance()) {
                 const int share = blockIdx.x % CLUSTER * (TILE_N / CLUSTER);
                 copy_box<CLUSTER>(tokens.claim() + share * 128, a.values, column, first_token + share, tokens.landed());
             }
+            tokens.drain();
+        }
         if (threadIdx.x == 32)
             for (int column = 0; column < k; column += SPAN, weights.advance()) {
                 const u32 stage = weights.claim(), top = blockIdx.x * ROWS;
@@ -128,5 +131,4 @@ fused_wgmma(const __grid_constant__ Arguments a) {
         take_registers();
         multiply(a, tokens, weights, token_scales);
     }
-    meet_cluster();
 }

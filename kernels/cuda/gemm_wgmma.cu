@@ -52,6 +52,7 @@ struct Block {
                 copy_box<CLUSTER>(stage + A_BYTES + share * DEPTH, low ? arguments.low_b : arguments.b, column, left + share, landed);
             }
         });
+        ring.drain();
     }
 
     INLINE void fetch_terms() const {
@@ -168,5 +169,4 @@ gemm_wgmma(const __grid_constant__ Arguments arguments) {
         take_registers();
         block.multiply(ring, warp / 4 - 1);
     }
-    meet_cluster();
 }

@@ -39,15 +39,10 @@ INLINE u32 dynamic_shared() {
     return (shared_address(dynamic) + 1023) & ~1023u;
 }
 
-// Also ends a kernel: no block may leave while its neighbour can still signal its barriers.
-INLINE void meet_cluster() {
-    if (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
 INLINE void publish_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     __syncthreads();
-    meet_cluster();
+    if (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // COUNT stages in shared memory, and one thread's place among them. One thread fills them, and the
@@ -80,6 +75,11 @@ struct Ring {
         emptied[stage].wait(parity ^ 1);
         filled[stage].expect(BYTES);
         return base + stage * BYTES;
+    }
+
+    // The filling thread ends with this: a block must not leave while its neighbour can still signal it.
+    INLINE void drain() {
+        for (int i = 0; i < COUNT; ++i, advance()) emptied[stage].wait(parity ^ 1);
     }
 
     // Wait until this stage is full, and return its address.

@@ -17,8 +17,9 @@ struct Arguments {
     float* scales;
     int m, row_blocks;
     int team_log2;  // of the warps that share a row
-    int rotation, activation, float_scales;
+    int rotation, float_scales;
     int interleave;  // for fused_wgmma: each 256 columns in the order of its fragments
+    int activation;
     float eps;
 };
 

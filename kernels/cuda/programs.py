@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -82,13 +82,23 @@ def sets_for(arch: int) -> list[str]:
 
 
 @cache
+def _compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), "w6a8-nvrtc")
+
+
+@cache
+def compile_ahead(name: str, arch: int, dtype: torch.dtype) -> dict[object, Future[bytes]]:
+    """Start on the builds of a set. NVRTC runs outside the GIL, so other work goes on meanwhile."""
+    return {key: _compilers().submit(nvrtc.cubin, p.source, p.options(arch, dtype)) for key, p in SETS[name].items()}
+
+
+@cache
 def load(name: str, device: int, dtype: torch.dtype) -> dict[object, driver.Function]:
-    arch, programs = architecture(device), SETS[name]
-    with ThreadPoolExecutor(os.cpu_count()) as compilers:
-        codes = compilers.map(
-            lambda program: nvrtc.cubin(program.source, program.options(arch, dtype)), programs.values()
-        )
+    arch = architecture(device)
+    codes = compile_ahead(name, arch, dtype)
     return {
-        key: driver.Function(code, p.source, device, p.fields, p.threads, p.shared, p.follows_prepare and arch >= 90)
-        for (key, p), code in zip(programs.items(), codes, strict=True)
+        key: driver.Function(
+            codes[key].result(), p.source, device, p.fields, p.threads, p.shared, p.follows_prepare and arch >= 90
+        )
+        for key, p in SETS[name].items()
     }

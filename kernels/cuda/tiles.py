@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from .programs import SETS
 
 
+class Grid(NamedTuple):
+    build: object  # its key in the set
+    blocks: tuple[int, int]
+    box_rows: int = 0  # of the operand that a cluster shares, in one block's copy
+
+
 def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
-@cache
 def _processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-@lru_cache(maxsize=4096)
 def prepare(m: int, n: int, k: int) -> tuple[int, int, int]:
     """All blocks, those that take activations, and log2 of the warps that share a row."""
     # A warp holds 2048 columns. With few rows, more warps each take fewer.
@@ -27,32 +33,39 @@ def prepare(m: int, n: int, k: int) -> tuple[int, int, int]:
     return row_blocks + _ceil(n * _ceil(k, 4096), 8), row_blocks, team
 
 
-@lru_cache(maxsize=4096)
-def wgmma(m: int, n: int, device: int) -> tuple[int, int, int]:
-    """The tile width, the cluster size and the number of blocks."""
+def _wgmma(m: int, n: int, device: int) -> Grid:
     cluster = 2 if m > 128 else 1
     clusters = _processors(device) // cluster
     tiles = {width: _ceil(m, 128 * cluster) * _ceil(n, width) for width, size in SETS["wgmma"] if size == cluster}
     # Measured on an H100: a tile takes as long as if it were 24 columns wider.
     width = min(tiles, key=lambda width: _ceil(tiles[width], clusters) * (width + 24))
-    return width, cluster, min(tiles[width], clusters) * cluster
+    return Grid((width, cluster), (min(tiles[width], clusters) * cluster, 1), width // cluster)
 
 
-@lru_cache(maxsize=4096)
-def fused_wgmma(m: int, n: int, device: int) -> tuple[int, int, int]:
-    """The tokens in a block, and the grid."""
+def _fused_wgmma(m: int, n: int, device: int) -> Grid:
     across = 2 * _ceil(n, 256)
 
-    def cost(tokens: int) -> int:
+    def cost(tokens: int) -> int:  # decoding a block's rows is worth about 160 tokens
         return _ceil(across * _ceil(m, tokens), _processors(device)) * (tokens + 160)
 
     tokens = min(SETS["fused-wgmma"], key=cost)
-    return tokens, across, _ceil(m, tokens)
+    return Grid(tokens, (across, _ceil(m, tokens)), tokens // 2)
 
 
-@lru_cache(maxsize=4096)
-def fused(m: int, n: int) -> tuple[int, int, int]:
-    """The tokens in a block, and the grid."""
+def _fused(m: int, n: int, device: int) -> Grid:
     builds = SETS["fused"]
     tokens = next((tokens for tokens in builds if m <= tokens), max(builds))
-    return tokens, _ceil(n, 16 * builds[tokens].constants["ROW_TILES"]), _ceil(m, tokens)
+    return Grid(tokens, (_ceil(n, 16 * builds[tokens].constants["ROW_TILES"]), _ceil(m, tokens)))
+
+
+def _mma(width: int, m: int, n: int, device: int) -> Grid:
+    return Grid(width, (_ceil(m, 128) * _ceil(n, width), 1))
+
+
+GRIDS: dict[str, Callable[[int, int, int], Grid]] = {
+    "wgmma": _wgmma,
+    "fused-wgmma": _fused_wgmma,
+    "fused": _fused,
+    "mma": partial(_mma, 128),
+    "mma-wide": partial(_mma, 256),
+}
