@@ -23,8 +23,9 @@ from comfy_api.latest import io
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
+from .. import kernels
 from ..kernels.notices import log, warn_once
-from ..ops import calibration, hessian
+from ..ops import calibration, hessian, layout
 from ..ops.errors import W6A8Error
 from ..ops.recorder import Recorder, sum_bytes
 from . import common, host
@@ -98,6 +99,8 @@ def _probes(layers: dict[str, Any]) -> dict[str, Tensor]:
     probes = {}
     for name in readable[len(readable) // (2 * _PROBES) :: len(readable) // _PROBES + 1]:
         weight = layers[name].weight.detach()
+        if layout.is_six_bit(weight):  # an older comfy-kitchen cannot decode it
+            weight = kernels.dequantize(layout.unwrap(weight).rows(slice(calibration.PROBE_ROWS)))
         probes[name] = calibration.probe(weight.dequantize() if isinstance(weight, QuantizedTensor) else weight)
     return probes
 

@@ -39,8 +39,7 @@ class _Trial:
         self._held_before = torch.cuda.memory_allocated(self._device) if self._on_gpu else 0
 
     def _now(self) -> float:
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)
+        comfy.model_management.synchronize()
         return time.perf_counter()
 
     def timed(self, work: Callable[[], Tensor]) -> Tensor:

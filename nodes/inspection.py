@@ -14,14 +14,15 @@ from comfy_api.latest import io
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
-from ..ops import advice, ranking, report, report_file
+from ..ops import advice, layout, ranking, report, report_file
 from ..ops.errors import W6A8Error, printable
 from ..ops.formats import MARKER, W6A8, Format, parse_marker
 from ..ops.names import match_layers
 from ..ops.plan import Options, make_plan, size_range
 from ..ops.sources.base import Source
 from . import card, common, host
-from .layer import W6A8Linear, is_six_bit_layer
+from .experts import W6A8Experts, is_six_bit_bank
+from .layer import W6A8Linear
 from .model_source import model_source
 from .quantizers import compute_dtype
 
@@ -30,8 +31,9 @@ _NO_REPORT = "none"
 
 
 def _format(module: Any) -> Format:
-    if is_six_bit_layer(module):
-        return W6A8Linear(module.weight, None).format
+    if layout.is_six_bit(module.weight):  # an older host's marker would say 4 bits
+        packed = layout.unwrap(module.weight)
+        return Format(W6A8, packed.group_size, packed.rotation)
     if isinstance(module.weight, QuantizedTensor):
         return Format.from_marker(parse_marker(module.state_dict()[MARKER].numpy().tobytes()))
     return Format(str(module.weight.dtype).removeprefix("torch."))
@@ -52,7 +54,11 @@ def _history(patcher: Any, shapes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _rows(patcher: Any, prefix: str, network: nn.Module, reasons: dict[str, str]) -> list[dict[str, Any]]:
-    modules: dict[str, Any] = {n: m for n, m in network.named_modules() if host.is_linear(m) and m.weight is not None}
+    modules: dict[str, Any] = {
+        name: module
+        for name, module in network.named_modules()
+        if (host.is_linear(module) and module.weight is not None) or is_six_bit_bank(module)
+    }
     history, rows = _history(patcher, {name: module.weight.shape for name, module in modules.items()}), []
     for name, module in modules.items():
         held, then = _format(module), history.get(name, {})
@@ -60,7 +66,7 @@ def _rows(patcher: Any, prefix: str, network: nn.Module, reasons: dict[str, str]
         size = _nbytes(module) - (0 if module.bias is None else module.bias.nbytes)
         # What a file was made from is not known. Models are published in 16 bits.
         before = then["bytes_before"] if then.get("quantized") else 2 * module.weight.numel() if packed else size
-        calls = dict(module.calls.most_common()) if isinstance(module, W6A8Linear) else None
+        calls = dict(module.calls.most_common()) if isinstance(module, W6A8Linear | W6A8Experts) else None
         rows.append(
             {
                 "layer": prefix.removeprefix("diffusion_model.") + name,

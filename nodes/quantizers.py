@@ -10,15 +10,15 @@ from comfy_api.latest import io
 from torch import nn
 
 from ..ops import report
-from ..ops.budget import too_small
 from ..ops.calibration import CalibrationFile
 from ..ops.errors import W6A8Error
-from ..ops.plan import Options, make_plan, size_range
+from ..ops.plan import Options, make_plan
 from ..ops.sizes import parse_size
 from ..ops.sources.base import Source
 from . import calibrate, common, host, order
 from .layer import adopted, from_tensors
 from .model_source import HEADER, header_of, model_source
+from .purse import Purse
 from .rebuild import group_by_layer, rebuild
 
 
@@ -49,49 +49,13 @@ def _sources(patcher: Any, options: Options) -> dict[str, Source]:
     return dict(sorted(sources.items(), key=lambda item: sum(e.spec.nbytes for e in item[1].tensors.values())))
 
 
-def _outside_plans(subject: Any, sources: dict[str, Source]) -> int:
-    """The most bytes that saving adds to the planned files: tokenizers, longer names, wider biases, whole networks."""
-    tokenizer = subject.tokenizer.state_dict() if hasattr(subject, "tokenizer") else {}
-    total = 0
-    for prefix, network in host.networks(host.patcher_of(subject)):
-        total += sum(tensor.nbytes + 128 for tensor in tokenizer.values())
-        if prefix not in sources:
-            total += sum(tensor.nbytes + 128 + len(name) for name, tensor in network.state_dict().items())
-            continue
-        tensors = sources[prefix].tensors
-        total += sum(
-            5 * max(len(new) - len(old), 0) for old, new in host.text_encoder_file_names(list(tensors)).items()
-        )
-        for name, module in network.named_modules():
-            if host.is_linear(module) and (bias := tensors.get(f"{name}.bias")):
-                width = compute_dtype(host.patcher_of(subject), module).itemsize
-                total += max(module.bias.numel() * width - bias.spec.nbytes, 0)
-    return total
-
-
-class _Purse:
-    """One budget for all the networks of a CLIP. Each gets the same share of the way from its least to its most."""
-
-    def __init__(self, subject: Any, sources: dict[str, Source], options: Options, budget: int) -> None:
-        self._ranges = {prefix: size_range(source, options) for prefix, source in sources.items()}
-        self.left = budget - _outside_plans(subject, sources)
-        if (short := sum(least for least, _ in self._ranges.values()) - self.left) > 0:
-            raise too_small(budget, budget + short).at(next(iter(sources.values())).name)
-
-    def share(self, prefix: str) -> int:
-        spare = self.left - sum(least for least, _ in self._ranges.values())
-        spans = sum(most - least for least, most in self._ranges.values())
-        least, most = self._ranges.pop(prefix)
-        return least + (spare * (most - least) // spans if spans else spare)
-
-
 def quantize_loaded(subject: Any, options: Options, weight_only: bool = False, calibration: str = "") -> Any:
     """`calibration` is a name that was given to the Calibrate node."""
     patcher = host.patcher_of(subject)
     files = calibrate.recorded_files(calibration, patcher) if calibration else {}
     host.unload(patcher)
     networks, sources = dict(host.networks(patcher)), _sources(patcher, options)
-    purse = None if options.budget is None else _Purse(subject, sources, options, options.budget)
+    purse = None if options.budget is None else Purse(subject, sources, options, options.budget)
     replacements, merged, reports = adopted_layers(patcher, weight_only), [], {}
     for prefix, source in sources.items():
         network, recorded = networks[prefix], (CalibrationFile.at(files[prefix]),) if prefix in files else ()

@@ -19,6 +19,7 @@ from .names import Shapes, match_layers
 
 KEY = "comfy_w6a8_calibration"
 VERSION = 1
+PROBE_ROWS = 4
 _RECORD = "Record it again with the Calibrate node"
 # Quantizing, a LoRA or a finetune leave a weight's direction nearly as it was. Other training leaves none of it.
 _SAME_WEIGHTS = 0.8
@@ -42,7 +43,7 @@ class CalibrationFile:
 
 def probe(weight: Tensor) -> Tensor:
     """A corner of a dense weight, by which the model is recognised."""
-    return weight[:4, :256].to("cpu", torch.float32, copy=True)
+    return weight[:PROBE_ROWS, :256].to("cpu", torch.float32, copy=True)
 
 
 @cache
@@ -135,10 +136,11 @@ def add_run(
 ) -> None:
     """Add one run's sums of x xᵀ, over so many rows each, to the file at `path`. It is whole at every moment."""
     earlier = Statistics(path) if path.exists() else None
+    before: dict[str, int] = {}
     if earlier:
-        earlier.match(shapes, probes.get)
-    before = {} if earlier is None else earlier.rows
-    before = {k: v for k, v in before.items() if earlier and tuple(shapes.get(k, ())) == earlier.shapes[k]}
+        before = {
+            name: earlier.rows[name] for layer, name in earlier.match(shapes, probes.get).items() if layer == name
+        }
     totals = {layer: before.get(layer, 0) + rows.get(layer, 0) for layer in (*before, *rows)}
     specs = {name: spec for layer in totals for name, spec in _specs(layer, shapes[layer][1]).items()}
     specs |= {f"{layer}.probe": Spec(tuple(corner.shape), corner.dtype) for layer, corner in probes.items()}

@@ -14,7 +14,7 @@ Rows = Sequence[Mapping[str, Any]]
 _WIDTH, _LEFT, _RIGHT, _TOP = 860, 56, 20, 14
 _COLOURS = {
     "W6A8 group 16": "#2f7ed8", "W6A8 group 32": "#1aa39a", "W6A8 group 64": "#7a9a1b", "W4A8": "#e0662b",
-    "INT8 convrot": "#9a62d0",
+    "INT8 convrot": "#9a62d0", "other tensors": "#c3c7ce",
 }  # fmt: skip
 _OTHER = "#8a8f98"
 
@@ -73,26 +73,25 @@ def error_against_size(ranking: Rows) -> str:
     points = [row for row in ranking if row["error"] > 0]
     if not points:
         return ""
-    height, errors, widths = 340, [row["error"] for row in points], [row["bytes"] for row in points]
+    height, errors, widths = 460, [row["error"] for row in points], [row["bytes"] for row in points]
     low, high = min(errors) / 1.3, max(errors) * 1.3
 
     def place(error: float) -> float:
         return _TOP + height * math.log(high / error) / math.log(high / low)
 
     def across(size: int) -> float:
-        return _LEFT + 30 + (_WIDTH - _LEFT - 200) * (size - min(widths)) / max(max(widths) - min(widths), 1)
+        return _LEFT + 70 + (_WIDTH - _LEFT - 200) * (size - min(widths)) / max(max(widths) - min(widths), 1)
 
     shapes = [_gridline(place(e), e) for e in (0.005, 0.01, 0.02, 0.05, 0.1, 0.2) if low < e < high]
     shapes += [
         _text(across(size), _TOP + height + 16, human_size(size), "middle") for size in (min(widths), max(widths))
     ]
-    labelled: list[tuple[float, float]] = []
-    for row in points:
-        x, y = across(row["bytes"]), place(row["error"])
+    places = [(across(row["bytes"]), place(row["error"])) for row in points]
+    for index, (row, (x, y)) in enumerate(zip(points, places, strict=True)):
         title = escape(f"{row['format']}: {human_size(row['bytes'])}, {row['error']:.2%}")
         colour = _COLOURS.get(row["format"], _OTHER)
         shapes.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="5" fill="{colour}"><title>{title}</title></circle>')
-        side = -1 if any(abs(x - u) < 110 and abs(y - v) < 13 for u, v in labelled) else 1
+        in_the_way = (0 < (u - x or other - index) < 110 and abs(y - v) < 14 for other, (u, v) in enumerate(places))
+        side = -1 if any(in_the_way) else 1
         shapes.append(_text(x + 9 * side, y + 4, row["format"], "start" if side > 0 else "end"))
-        labelled += [(x, y)] if side > 0 else []
     return _figure("Weight error against size; lower and further left is better", _TOP + height + 24, shapes)

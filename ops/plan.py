@@ -225,6 +225,7 @@ def _fit_budget(plan: Plan, source: Source, options: Options, limit: int, tick: 
     plan = planned(budget.fit(list(menus.values()), limit, lambda choices: planned(choices).file_size(source)))
     if (size := plan.file_size(source)) < budget.WELL_USED * limit:
         why = "no better format fits in the rest" if plan.conversions() else "every layer is at its best"
+        why = why if menus else "it is quantized already, and only the original model can gain from more"
         plan.notes.append(f"It takes {human_size(size)} of the {human_size(limit)} budget: {why}.")
     return plan
 

@@ -100,7 +100,8 @@ def test_calibrated_layers_and_those_with_too_little_data(folders):
     assert torch.equal(*(load_file(path)[f"{LAYER}.weight"] for path in (from_graph, folders / "a.safetensors")))
 
 
-def test_a_quantized_and_offloaded_model_records_for_the_original(folders, monkeypatch):
+def test_a_quantized_model_records_for_the_original(folders, monkeypatch):
+    """On a GPU, it is also fully offloaded."""
     dense = stock_model()
     record(dense, "dense")
     quantized = run(W6A8QuantizeModel, model=dense)
