@@ -9,7 +9,6 @@ import torch
 
 from benchmarks import random_models
 from comfy_w6a8.nodes.layer import W6A8Linear
-from comfy_w6a8.nodes.lora import load_lora
 
 
 @cache
@@ -82,14 +81,6 @@ def flux_lora(share=0.05, rank=4, seed=0):
         if "_blocks." in name and weight.dim() == 2
     }
     return random_models.random_lora(layers, rank, share, seed)
-
-
-def with_branches(model, lora, strength=1.0):
-    return load_lora(model, None, lora, strength, 0)[0]
-
-
-def with_stock_lora(model, lora, strength=1.0):
-    return comfy.sd.load_lora_for_models(model, None, lora, strength, 0)[0]
 
 
 def encode(clip, text="a red fox in deep snow"):

@@ -18,18 +18,9 @@ from comfy.ldm.modules.attention import attention_pytorch
 from comfy.patcher_extension import CallbacksMP
 from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSave
 from comfy_extras.nodes_torch_compile import TorchCompileModel
-from host_support import (
-    denoise,
-    flux_lora,
-    ran_int8,
-    run,
-    sample,
-    six_bit_layers,
-    stock_model,
-    with_branches,
-    with_stock_lora,
-)
+from host_support import denoise, flux_lora, ran_int8, run, sample, six_bit_layers, stock_model
 
+from benchmarks.flux import with_branches, with_stock_lora
 from benchmarks.random_models import flux_module, randomise
 from comfy_w6a8.nodes import host
 from comfy_w6a8.nodes.branch import Branch, Patch

@@ -6,21 +6,9 @@ needs_host()
 
 import comfy.lora
 import comfy.sd
-from host_support import (
-    denoise,
-    encode,
-    flux_lora,
-    load,
-    ran_int8,
-    run,
-    sample,
-    six_bit_layers,
-    small,
-    stock_model,
-    with_branches,
-    with_stock_lora,
-)
+from host_support import denoise, encode, flux_lora, load, ran_int8, run, sample, six_bit_layers, small, stock_model
 
+from benchmarks.flux import with_branches, with_stock_lora
 from benchmarks.random_models import random_lora
 from comfy_w6a8.nodes import host
 from comfy_w6a8.nodes.apply import W6A8Apply
