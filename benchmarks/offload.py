@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from comfy_w6a8 import kernels
+from comfy_w6a8.kernels.notices import cause
 
 from . import comfyui, flux
 from .timing import machine, print_table
@@ -32,8 +33,8 @@ def _row(model: Any) -> list[str]:
             str(kernels.calls.total() // STEPS),
             hashlib.sha256(latent.numpy().tobytes()).hexdigest()[:8],
         ]
-    except torch.OutOfMemoryError:
-        return ["", "out of memory", "", "", ""]
+    except (RuntimeError, TypeError, MemoryError) as error:  # not every contestant can run in every cap
+        return ["", cause(error), "", "", ""]
     finally:
         comfy.model_management.unload_all_models()
         comfy.model_management.reset_cast_buffers()
