@@ -20,10 +20,6 @@ def _memory(model: Any) -> list[str]:
     return [f"{size / 1e6:.1f}" for size in (vram, psutil.Process().memory_info().rss)]
 
 
-def _offload_half(model: Any) -> None:
-    model.partially_unload(model.offload_device, model.model_size() / 2)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("placement", choices=["resident", "half", "dynamic"])
@@ -31,7 +27,6 @@ def main() -> None:
     arguments = parser.parse_args()
     comfyui.start(dynamic_vram=arguments.placement == "dynamic")
     import comfy.model_management as management
-    from comfy.patcher_extension import CallbacksMP
 
     print(f"{machine()}\n\n{flux.TITLE}, {arguments.placement}\n")
     with torch.inference_mode():
@@ -43,15 +38,17 @@ def main() -> None:
         for cycle in range(arguments.cycles + 1):  # cycle 0 compiles and tunes
             patched = flux.with_branches(flux.with_stock_lora(model, merged), lora)
             if arguments.placement == "half":
-                patched.add_callback(CallbacksMP.ON_PRE_RUN, _offload_half)
+                # As --reserve-vram does: all but half the model, its offload buffers and its activations.
+                room = patched.model_size() * 0.7 + patched.memory_required((1, 16, flux.SIDE, flux.SIDE))
+                management.EXTRA_RESERVED_VRAM = management.get_free_memory() - room
             outputs.append(flux.sample(patched, 2)[0].sum().item())
             share = patched.loaded_size() / patched.model_size()
             management.unload_all_models()
             management.reset_cast_buffers()
             del patched
             if cycle % 5 == 0 or cycle == 1:
-                rows.append([cycle, f"{share:.0%}", *_memory(model), len(set(outputs))])
-        print_table(["After cycle", "Was in VRAM", "VRAM MB", "RAM MB", "Different outputs so far"], rows)
+                rows.append([cycle, f"{share:.0%}", *_memory(model), len(set(outputs[1:]))])
+        print_table(["After cycle", "Was in VRAM", "VRAM MB", "RAM MB", "Different outputs since cycle 1"], rows)
 
 
 if __name__ == "__main__":

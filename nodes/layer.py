@@ -170,9 +170,11 @@ class W6A8Linear(host.MixedLinear):
                     weight = self._requantized(weight, key)  # as it would be if it were resident
                 elif not torch.compiler.is_compiling():
                     warn_once("another node wraps 6-bit weights, so they are dequantized at every step, which is slow.")
-            factors = self._factors and moved(self._factors, x.device)
+            factors = self._factors
+            if factors is not None and factors.down.device != x.device:
+                factors = moved(factors, x.device)
             if self._branch and host.is_paged(self):  # it stays in VRAM for as long as its weight does
-                self._factors = factors if host.is_paged_in(self) else self._branch.in_ram
+                self.__dict__["_factors"] = factors if host.is_paged_in(self) else self._branch.in_ram
             return self._run(x, weight, bias, factors, around)
         finally:
             comfy.ops.uncast_bias_weight(self, *cast)

@@ -108,7 +108,7 @@ class _Additions(_Base):
         wanted = [t for t, key in keys.items() if key.endswith((".weight", ".bias")) or not _owner(self, key)]
         if requantized := [key for key in keys.values() if layer_of(self, key)]:
             warn_once(
-                "a LoRA or a model is merged into 6-bit weights, which adds noise. "
+                "a LoRA or a model is merged into 6-bit weights, which adds noise, and is slow for offloaded layers. "
                 "Load LoRA (W6A8) runs plain LoRAs without merging."
             )
             fold(self, requantized)  # a merge ratio or a DoRA acts on the earlier LoRAs too
