@@ -22,6 +22,7 @@ from ..ops import layout
 from ..ops.formats import MARKER, W6A8, Format, marker_tensor
 from . import host
 from .branch import Branch, Patch, moved, obstacle
+from .casts import skip_needless_casts
 from .experts import W6A8Experts, is_six_bit_bank
 
 
@@ -220,6 +221,7 @@ def adopt(model: nn.Module, weight_only: bool = False) -> int:
     layers = adopted(model, weight_only)
     for name, layer in layers.items():
         model.set_submodule(name, layer)
+    skip_needless_casts(model)
     return len(layers)
 
 
