@@ -12,6 +12,9 @@ struct Arguments {
     Output output;
     Weight weight;
     const u8* values;
+    const Scalar* low;  // x @ down.T of a low-rank branch
+    const Scalar* up;
+    int rank;  // a multiple of 8, or 0
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) fused(const Arguments a) {
@@ -79,6 +82,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) fused(const A
     __syncthreads();
     for (int token = threadIdx.x / ROWS; token < min(TOKENS, o.m - first_token); token += 32 * WARPS / ROWS) {
         const float scaled = float(totals[token][row]) * o.row_scale(first_token + token);
-        o.store(first_token + token, first_row + row, fmaf(scaled, terms.x, terms.y));
+        float value = fmaf(scaled, terms.x, terms.y);
+#pragma unroll 2
+        for (int r = 0; r < a.rank; r += 8) {
+            const Run<8> low = load_run<8>(a.low + u64(first_token + token) * a.rank + r);
+            const Run<8> up = load_run<8>(a.up + u64(min(first_row + row, w.n - 1)) * a.rank + r);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) value = fmaf(low[i], up[i], value);
+        }
+        o.store(first_token + token, first_row + row, value);
     }
 }

@@ -55,7 +55,10 @@ class _Plan:
     def launch(self, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion) -> Tensor:
         act, norm, eps, residual, gate, down, up = fusion
         (m, n, k), gemm = self.sizes, self.gemm
-        low = None if down is None else torch.nn.functional.linear(x, down)
+        low, branch = None, (0, 0, 0)
+        if down is not None and up is not None:
+            low = torch.nn.functional.linear(x, down)
+            branch = (low.data_ptr(), up.data_ptr(), up.shape[1])
         out = x.new_empty(self.out_shape)
         stream = torch._C._cuda_getCurrentRawStream(self.device)
         values = torch._C._cuda_cudaCachingAllocator_raw_alloc(self.scratch_bytes, stream)
@@ -78,11 +81,9 @@ class _Plan:
                 if gemm == "wgmma":
                     low_a = a = tensor_map(values, m, k, 128)
                     low_b = b = tensor_map(decoded, rows, k, box)
-                    depth = 0
-                    if low is not None and up is not None:
-                        depth = 2 * up.shape[1]
-                        low_a = tensor_map(low.data_ptr(), m, depth, 128)
-                        low_b = tensor_map(up.data_ptr() + first * depth, rows, depth, box)
+                    if depth := 2 * branch[2]:
+                        low_a = tensor_map(branch[0], m, depth, 128)
+                        low_b = tensor_map(branch[1] + first * depth, rows, depth, box)
                     function(stream, *grid, a, b, low_a, low_b, *output, -(-depth // 128))
                 elif gemm == "fused-wgmma":
                     function(
@@ -91,7 +92,7 @@ class _Plan:
                         *output, self.group_shift,
                     )  # fmt: skip
                 elif gemm == "fused":
-                    function(stream, *grid, *output, codes, groups, *sizes, values)
+                    function(stream, *grid, *output, codes, groups, *sizes, values, *branch)
                 else:
                     function(stream, *grid, *output, values, decoded)
         finally:
@@ -105,16 +106,18 @@ _plan = lru_cache(maxsize=4096)(_Plan)
 def linear(gemm: str, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None) -> Tensor:
     """`gemm` names a set of `programs.SETS`."""
     codes, group_scales, _, group_size, rotation = weight
-    plan = _plan(gemm, x.shape, x.dtype, x.get_device(), codes.shape, group_scales.dtype, group_size, rotation)
-    if fusion is None:
-        return plan.launch(x, weight, bias, _PLAIN)
+    fusion, whole = fusion or _PLAIN, True
     # A branch reads the activated input too.
     if fusion.act and (fusion.up is not None or (fusion.act == "rms_norm" and fusion.act_weight is None)):
         x, fusion = unfused.activate(x, fusion), fusion._replace(act=None)
-    # Only the Hopper GEMM absorbs a branch: 16-bit, in rows of whole 16 bytes for TMA.
-    if fusion.up is not None and (plan.gemm != "wgmma" or x.dtype == torch.float32 or fusion.up.shape[1] % 8):
-        return unfused.finish(plan.launch(x, weight, bias, _PLAIN), x, fusion)
-    return plan.launch(x, weight, bias, fusion)
+    if fusion.up is not None:
+        if gemm == "fused-wgmma":
+            gemm = "wgmma"  # decoding to scratch costs less than a branch of its own
+        whole = not fusion.up.shape[1] % 8 and (gemm == "fused" or (gemm == "wgmma" and x.dtype != torch.float32))
+    plan = _plan(gemm, x.shape, x.dtype, x.get_device(), codes.shape, group_scales.dtype, group_size, rotation)
+    if whole:
+        return plan.launch(x, weight, bias, fusion)
+    return unfused.finish(plan.launch(x, weight, bias, _PLAIN), x, fusion)
 
 
 def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,7 @@ class Program(NamedTuple):
 
 def _fused(token_tiles: int, row_tiles: int, resident: int, warps: int = 8) -> Program:
     constants = {"TOKEN_TILES": token_tiles, "ROW_TILES": row_tiles, "WARPS": warps, "RESIDENT": resident}
-    return Program("fused", constants, _OUTPUT + _WEIGHT + "Q", 32 * warps)
+    return Program("fused", constants, _OUTPUT + _WEIGHT + "3Qi", 32 * warps)
 
 
 def _mma(tile_n: int, stages: int) -> Program:
