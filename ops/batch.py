@@ -13,10 +13,10 @@ from .errors import W6A8Error
 from .pipeline import Conversion, Progress
 from .plan import Options, Plan, make_plan
 from .sources import Source, open_source
+from .sources.base import STAMP
 from .sources.find import Found
 from .sources.shards import SAFETENSORS, whole_name
 
-STAMP = "comfy_w6a8"  # the header key that says what made a file
 _ENDING = "_w6a8.safetensors"
 
 

@@ -106,8 +106,9 @@ def test_padded_mxfp8_stays_as_it_is(tmp_path, shape):
     assert result.keys() == two_layers(parts).keys()
 
 
-def test_a_portable_file_keeps_its_int8_layers(tmp_path):
-    state = toy_model() | {"blocks.0.odd.weight": weight(64, 320)}
+@pytest.mark.parametrize("width", [256, 320])
+def test_a_portable_file_keeps_its_int8_layers(tmp_path, width):
+    state = toy_model(width=width) | {"blocks.0.odd.weight": weight(64, 320)}
     first = converted(save(state, tmp_path / "a.safetensors"), tmp_path, "--portable")
     again = converted(tmp_path / "result.safetensors", tmp_path / "again")
     assert first["blocks.0.odd.weight"].shape == (64, 320)

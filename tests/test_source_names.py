@@ -3,7 +3,7 @@
 import pytest
 import torch
 from source_support import assert_matches, comfy_layer, converted, under
-from support import convert, needs_host, relative_error, save
+from support import convert, needs_host, relative_error, save, toy_model
 
 needs_host()
 diffusers = pytest.importorskip("diffusers")
@@ -94,6 +94,20 @@ def test_diffusers_renames_the_result_back(name, config, back):
         norms = [key for key, tensor in result.items() if tensor.dim() == 1 and key.endswith(".weight")]
         result = {key.replace(".weight", ".scale") if key in norms else key: t for key, t in result.items()}
     torch.testing.assert_close(getattr(single_file_utils, f"convert_{back}_to_diffusers")(result), state)
+
+
+def test_hunyuan_video_gets_the_names_and_shapes_of_comfys_class():
+    model = shapes_of("HunyuanVideoTransformer3DModel", num_layers=2, num_single_layers=2)
+    source = Source("model", {name: Entry.of(tensor) for name, tensor in model.state_dict().items()})
+    names.to_comfy(source)
+    result = {name: torch.empty(entry.spec.shape, device="meta") for name, entry in source.tensors.items()}
+    wanted = comfy.model_detection.model_config_from_unet(result, "").get_model(result, device="meta").diffusion_model
+    assert {name: t.shape for name, t in result.items()} == {name: t.shape for name, t in wanted.state_dict().items()}
+
+
+def test_a_diffusers_model_of_no_known_kind_gets_a_note(tmp_path):
+    (note,) = open_source(save(toy_model(), tmp_path / "diffusion_pytorch_model.safetensors")).notes
+    assert "keeps its names" in note
 
 
 def test_open_clip_is_split_as_comfy_splits_it(tmp_path):

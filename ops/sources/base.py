@@ -13,6 +13,8 @@ from ..errors import W6A8Error
 from ..formats import Format, Spec
 from ..tensorfile import check_tensor_count
 
+STAMP = "comfy_w6a8"  # the header key that says what made a file
+
 
 @dataclass(frozen=True)
 class Entry:

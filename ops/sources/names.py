@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import W6A8Error
+from ..families import identify
 from ..formats import REDOWNLOAD, Spec
 from . import markers
 from .base import Entry, Source
@@ -135,3 +136,5 @@ def foreign_naming(source: Source) -> tuple[Naming, str] | None:
 def to_comfy(source: Source) -> None:
     if found := foreign_naming(source):
         _Renamer(source, *found).run()
+    elif any(file.name.startswith("diffusion_pytorch_model") for file in source.files) and not identify(source.tensors):
+        source.notes.append("This diffusers model keeps its names. Check first that ComfyUI loads it as it is.")

@@ -84,6 +84,24 @@ def _flux(names: set[str]) -> list[Rule]:
     return _rules(top) + _FINAL + blocks + _rules(single, "single_transformer_blocks.#.", "single_blocks.#.")
 
 
+def _hunyuan(names: set[str]) -> list[Rule]:
+    text = {"proj_in": "input_embedder"}
+    for old, new in (("timestep", "t"), ("text", "c")):
+        text |= _mlp(f"time_text_embed.{old}_embedder", f"{new}_embedder", "in_layer", "out_layer")
+    refiner = {_QKV: "self_attn.qkv", "attn.to_out.0": "self_attn.proj", "norm_out.linear": "adaLN_modulation.1"}
+    refiner |= {"norm1": "norm1", "norm2": "norm2"} | _ff("ff", "mlp")
+    blocks = "context_embedder.token_refiner.refiner_blocks.#.", "txt_in.individual_token_refiner.blocks.#."
+    return _flux(names) + _rules(text, "context_embedder.", "txt_in.") + _rules(refiner, *blocks)
+
+
+def _ltx(names: set[str]) -> list[Rule]:
+    top = {name: name for name in ("caption_projection", "proj_out", "scale_shift_table")}
+    block = {name: name for name in ("attn1", "attn2", "ff", "scale_shift_table")}
+    block |= {f"{attention}.norm_{x}": f"{attention}.{x}_norm" for attention in ("attn1", "attn2") for x in "qk"}
+    top |= {"proj_in": "patchify_proj", "time_embed": "adaln_single"}
+    return _rules(top) + _rules(block, "transformer_blocks.#.", "transformer_blocks.#.")
+
+
 def _sd3(names: set[str]) -> list[Rule]:
     top = {
         "pos_embed.proj": "x_embedder.proj", "pos_embed.pos_embed": "pos_embed",
@@ -242,11 +260,6 @@ def _moved(table: Mapping[str, str]) -> Callable[[set[str]], list[Rule]]:
     return lambda names: _rules(table)
 
 
-_LTX = {"proj_in": "patchify_proj", "time_embed": "adaln_single"} | {
-    f"transformer_blocks.#.{attention}.norm_{x}": f"transformer_blocks.#.{attention}.{x}_norm"
-    for attention in ("attn1", "attn2")
-    for x in "qk"
-}
 _BARE = {name: f"model.{name}" for name in ("embed_tokens", "layers", "norm")}
 _WRAPPED = {"language_model.model": "model", "language_model.lm_head": "lm_head", "vision_tower": ""}
 _text_encoder = partial(Naming, complete=False, prefixed=False)
@@ -259,12 +272,8 @@ NAMINGS = (
     Naming("diffusers Flux", ("x_embedder.weight", "transformer_blocks.0.attn.add_q_proj.weight"), _flux),
     Naming("diffusers SD3", ("pos_embed.proj.weight", "transformer_blocks.0.attn.add_q_proj.weight"), _sd3),
     Naming("diffusers Wan", ("condition_embedder.time_proj.weight", "blocks.0.attn1.to_q.weight"), _wan),
-    Naming(
-        "diffusers LTX",
-        ("proj_in.weight", "time_embed.linear.weight", "transformer_blocks.0.scale_shift_table"),
-        _moved(_LTX),
-        complete=False,
-    ),
+    Naming("diffusers LTX", ("proj_in.weight", "time_embed.linear.weight", "scale_shift_table"), _ltx),
+    Naming("diffusers HunyuanVideo", ("context_embedder.token_refiner.refiner_blocks.0.norm1.weight",), _hunyuan),
     Naming("diffusers UNet", ("time_embedding.linear_1.weight", "up_blocks.0.resnets.0.conv1.weight"), _unet),
     _text_encoder("OpenCLIP", ("transformer.resblocks.0.attn.in_proj_weight",), _open_clip),
     _text_encoder("transformers GPT-OSS", ("model.layers.0.self_attn.sinks",), _gpt_oss),

@@ -13,7 +13,7 @@ import torch
 from ..errors import USE_ORIGINAL, W6A8Error
 from ..formats import MARKER, REDOWNLOAD, W6A8, Format, Spec, marker_tensor
 from . import floats, integers, markers
-from .base import Entry, Source, StoredLayer
+from .base import STAMP, Entry, Source, StoredLayer
 from .decoding import DECODED, DENSE, FP8, Decoded, Layer, growth_note
 from .side_files import Scheme
 
@@ -74,7 +74,8 @@ class _Unpacker:
         self.formats: dict[str, Format] = {}
         self.decoded: Counter[tuple[str, float]] = Counter()
         self.scaled_roles = {role(x.name) for x in self.layers if any(map(_WEIGHT_SCALE.fullmatch, x.parts))}
-        self.finished = False  # whoever made a 6-bit file chose the formats of its other layers too
+        # Whoever made a 6-bit file, or any file with this pack, chose the formats of its other layers too.
+        self.finished = STAMP in source.metadata
 
     def find_format(self, layer: Layer) -> None:
         if layer.has(MARKER):
@@ -117,9 +118,9 @@ class _Unpacker:
             layer, _, part = name.rpartition(".")
             if entry.spec.dtype in FP8 and layer not in self.source.stored:
                 wide = entry.then(lambda tensor: tensor.to(DECODED), Spec(entry.spec.shape, DECODED))
-                self.source.tensors[name] = replace(wide, origin="" if self.finished else "FP8")
+                self.source.tensors[name] = replace(wide, origin="FP8")
                 self.source.native = False
-                if part == "weight" and len(entry.spec.shape) == 2 and not self.finished:
+                if part == "weight" and len(entry.spec.shape) == 2:
                     self.decoded["FP8", 8] += 1
 
 
@@ -145,8 +146,9 @@ def unpack(source: Source, scheme: Scheme) -> None:
                 if layer.name:
                     step(layer)
             except W6A8Error as error:
-                raise error.at(source.name, layer.name) from None
-    unpacker.widen_fp8()
+                raise (error if error.file else error.at(source.name, layer.name)) from None
+    if not unpacker.finished:
+        unpacker.widen_fp8()
     source.native &= not unpacker.decoded
     source.notes += [growth_note(count, *kind) for kind, count in unpacker.decoded.items()]
     passing = Counter(stored.format.name for stored in source.stored.values())
