@@ -14,9 +14,10 @@ from .formats import MARKER, REDOWNLOAD, W4A8, W6A8
 from .pipeline import Progress
 from .policy import unloadable
 from .sources import Entry, Source, markers, names, open_source
+from .sources.base import STAMP
 from .sources.packings import role
 
-# Relative L2. Honest layers stay under 0.04 at 6 bits and 0.17 at 4; a misread packing gives 1 or more.
+# Relative L2. Sound layers have about 0.02 to 0.03 at 6 bits and 0.1 at 4; a misread packing gives 1 or more.
 MAX_ERROR = 0.08
 MAX_ERROR_4_BITS = 0.25
 _FOUR_BITS = (W4A8, markers.W4A4, "nvfp4")
@@ -71,7 +72,7 @@ def _distance(tensor: Tensor, original: Tensor) -> float:
 
 def _check_structure(file: Source) -> list[str]:
     layers = [layer for layer, stored in file.stored.items() if stored.format.name == W6A8]
-    if not layers:
+    if not layers and STAMP not in file.metadata:  # a budget may have chosen other formats throughout
         raise W6A8Error("it has no W6A8 layer", "Give --verify the converted file, and its source before that")
     if found := names.foreign_naming(file):
         problem = f"it has {found[0].name} names, so stock ComfyUI drops its scales or does not recognise it"
