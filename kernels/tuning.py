@@ -27,6 +27,11 @@ def classes_for(n: int) -> slice:
     return slice(half, None) if n >= WIDE else slice(half)
 
 
+def _contenders(kernels: dict[str, LinearKernel], m: int) -> dict[str, LinearKernel]:
+    # On many rows, decoding in registers can win on the square test layer and lose by 40% on a deep one.
+    return {name: kernel for name, kernel in kernels.items() if m <= 128 or "/fused" not in name}
+
+
 def _measure(kernels: dict[str, LinearKernel], kind: Kind) -> Ranking:
     rejected = {}
     for name, kernel in reversed(kernels.items()):  # the first backend compiles in the background meanwhile
@@ -40,7 +45,7 @@ def _measure(kernels: dict[str, LinearKernel], kind: Kind) -> Ranking:
     if len(sound) < 2 or kind.device.type != "cuda":
         return Ranking([list(sound)] * len(_TIMED), rejected)
     try:
-        costs = [probes.time_linear(sound, kind, m, wide) for m, wide in _TIMED]
+        costs = [probes.time_linear(_contenders(sound, m), kind, m, wide) for m, wide in _TIMED]
     except torch.OutOfMemoryError:
         warn_once("too little free VRAM to time the kernels, so they run in their default order until the next start.")
         return Ranking([list(sound)], rejected)

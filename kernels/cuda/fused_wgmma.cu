@@ -1,5 +1,5 @@
-// The linear layer for up to some hundreds of tokens on Hopper, where writing the INT8 weight out would take
-// as long as the GEMM. Two warpgroups each decode 64 weight rows in registers and multiply them by TILE_N
+// The linear layer for a prompt's worth of tokens on Hopper, where writing the INT8 weight out would take
+// longer than the GEMM. Two warpgroups each decode 64 weight rows in registers and multiply them by TILE_N
 // tokens. The two blocks of a cluster take neighbouring rows and share the tokens by multicast.
 // `prepare` has interleaved the activations to match the 64 neighbouring columns that a thread decodes.
 // The packed weight comes through shared memory: loaded straight to registers, each step waited for DRAM.

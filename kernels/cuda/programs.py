@@ -61,7 +61,7 @@ SETS: dict[str, dict[Any, Program]] = {
     "search": {"": Program("search", {"TRIALS": TRIALS}, "6Q3i", 64, follows_prepare=False)},
     # These two go by the tokens in a block.
     "fused": {8: _fused(1, 1, 4), 32: _fused(4, 1, 2), 80: _fused(10, 2, 1)},
-    "fused-wgmma": {tokens: _fused_wgmma(tokens) for tokens in (32, 96, 128, 192, 256)},
+    "fused-wgmma": {tokens: _fused_wgmma(tokens) for tokens in (32, 96, 128)},
     "mma": {128: _mma(128, 3)},  # two blocks fit the 100 KiB of an RTX 30, and one the 64 KiB of an RTX 20
     "mma-wide": {256: _mma(256, 4)},
     "wgmma": {
