@@ -35,6 +35,7 @@ class Recorder:
         }
         self.rows: Counter[str] = Counter()  # how many went into each sum
         self._calls: Counter[str] = Counter()
+        self._marks: dict[str, list[Tensor]] = {}  # a number for each row of the short inputs
         self._samples: dict[tuple[int, int, torch.device], Tensor] = {}
         self._generator = torch.Generator().manual_seed(6)  # its own, so that the user's seed is left alone
 
@@ -53,6 +54,8 @@ class Recorder:
         if not len(rows):  # an expert that no token chose
             return
         rows = rows.float()
+        if x.numel() == rows.numel():
+            self._marks.setdefault(layer, []).append(rows[:, : rows.shape[1] // 2].sum(dim=1))  # a normed row sums to 0
         if len(rows) > 2:
             lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
             middle = lengths.median()
@@ -66,6 +69,15 @@ class Recorder:
         self.rows[layer] += len(rows)
         self._calls[layer] += 1
 
+    def _discount_repeats(self) -> None:
+        """Cross-attention sees the same text at every step, which would pass for many times the data."""
+        for layer, marks in self._marks.items():
+            every = torch.cat([mark.to(marks[0].device) for mark in marks])
+            different = self.rows[layer] - len(every) + len(every.unique())
+            self.sums[layer] *= different / self.rows[layer]
+            self.rows[layer] = different
+        self._marks.clear()
+
     def _hear(self, layer: str, module: nn.Module, arguments: tuple[Any, ...]) -> None:
         if arguments:
             self.add(layer, arguments[0])
@@ -77,3 +89,4 @@ class Recorder:
                 hook = torch.compiler.disable(partial(self._hear, layer))
                 hooks.enter_context(modules[layer].register_forward_pre_hook(hook))
             yield
+        self._discount_repeats()

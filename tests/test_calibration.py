@@ -118,6 +118,16 @@ def test_the_recorder_samples_long_inputs_and_tames_huge_tokens():
     assert relative_error(mean[0].diagonal(), expected[0].diagonal()) < 0.15
 
 
+def test_rows_that_come_again_count_once():
+    layer, text = torch.nn.Linear(256, 4), torch.nn.functional.layer_norm(torch.randn(77, 256), [256])
+    recorder = Recorder({"layer": 256}, CPU)
+    with recorder.listening({"layer": layer}):
+        for _ in range(20):
+            layer(text)
+    assert recorder.rows["layer"] == 77
+    assert relative_error(recorder.sums["layer"] / 77, hessian_of(text)) < 1e-5
+
+
 def test_runs_are_weighed_by_their_rows_and_the_file_is_small(tmp_path):
     state = toy_model()
     path = add_run(add_run(tmp_path / "a.safetensors", state, 300), state, 900, seed=1)
