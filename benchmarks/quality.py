@@ -18,7 +18,7 @@ from comfy_w6a8.kernels import codec, eager
 from comfy_w6a8.ops import calibration, ranking
 from comfy_w6a8.ops.formats import INT8, Format
 from comfy_w6a8.ops.pipeline import Conversion
-from comfy_w6a8.ops.plan import Options, make_plan
+from comfy_w6a8.ops.plan import Options, make_plan, size_range
 from comfy_w6a8.ops.quantizer import rotation_for
 from comfy_w6a8.ops.recorder import Recorder
 from comfy_w6a8.ops.sources import Entry, Source
@@ -80,14 +80,17 @@ def _pack(options: Options, source: Source) -> dict[str, Rounded]:
 def _methods(source: Source, statistics: Path) -> dict[str, Method]:
     calibrated = Options(calibration=(calibration.CalibrationFile.at(statistics),))
     size = make_plan(source, Options()).file_size(source)
+    budgets = {"of group 16": size, "10% larger": size * 11 // 10, "15% smaller": size * 85 // 100}
     return {
         "kitchen W6A8, group 16": partial(_kitchen, "AsymW4A8Int8Layout", bits=6),
         "without data, group 16": partial(_pack, Options(effort="best")),
         "calibrated, group 16": partial(_pack, calibrated),
         "calibrated, group 32": partial(_pack, replace(calibrated, group_size=32)),
-        "calibrated, budget of group 16": partial(_pack, replace(calibrated, budget=size)),
-        "calibrated, budget 10% larger": partial(_pack, replace(calibrated, budget=size * 11 // 10)),
-        "calibrated, budget 15% smaller": partial(_pack, replace(calibrated, budget=size * 85 // 100)),
+        **{
+            f"calibrated, budget {name}": partial(_pack, replace(calibrated, budget=budget))
+            for name, budget in budgets.items()
+            if budget >= size_range(source, Options())[0]
+        },
         "kitchen INT8 convrot": partial(_kitchen, "TensorWiseINT8Layout", per_channel=True, convrot=True),
         "FP8, weights only": partial(_rival, "FP8"),
         "INT6 group 32, weights only": partial(_rival, "INT6 group 32"),
