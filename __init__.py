@@ -1,6 +1,13 @@
 """6-bit weights on the INT8 GEMM (W6A8) for ComfyUI."""
 
+import importlib.metadata
+import logging
+import sys
 from typing import Any
+
+from .nodes import minimum
+
+WEB_DIRECTORY = "web"
 
 
 async def comfy_entrypoint() -> Any:
@@ -8,3 +15,10 @@ async def comfy_entrypoint() -> Any:
     from .nodes.extension import W6A8Extension
 
     return W6A8Extension()
+
+
+if _host := sys.modules.get("comfyui_version"):
+    _kitchen = next((found.version for found in importlib.metadata.distributions(name="comfy-kitchen")), "none")
+    if _complaint := minimum.complaint({"ComfyUI": _host.__version__, "comfy-kitchen": _kitchen}):
+        logging.getLogger("comfy_w6a8").error(_complaint)
+        NODE_CLASS_MAPPINGS: dict[str, Any] = {}  # ComfyUI then never calls the entry point

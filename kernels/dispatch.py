@@ -72,20 +72,28 @@ def _listed(reasons: dict[str, str]) -> str:
     return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())
 
 
-@cache
-def route(kind: Kind, forced: str = "") -> Route:
-    backends, declined = survey(kind, forced.partition("/")[0])
-    kernels = {
+def _kernels(kind: Kind, backends: dict[str, ModuleType], forced: str) -> dict[str, LinearKernel]:
+    return {
         name: kernel
         for module in backends.values()
         for name, kernel in module.linear_kernels(kind).items()
         if "/" not in forced or name == forced
     }
-    last = [("eager", kernels.pop("eager"))] if "eager" in kernels else []
+
+
+def ranking(kind: Kind, backends: dict[str, ModuleType], forced: str = "") -> tuning.Ranking:
+    """Of every kernel but eager, which is the reference and always comes last."""
+    kernels = {name: kernel for name, kernel in _kernels(kind, backends, forced).items() if name != "eager"}
     with _tuning_lock, _on(kind.device):
-        ranking = tuning.rank(kernels, kind, {name: module.version(kind) for name, module in backends.items()})
-    table = [[(name, kernels[name]) for name in names] + last for names in ranking.by_class]
-    reasons = _listed(declined | ranking.rejected)
+        return tuning.rank(kernels, kind, {name: module.version(kind) for name, module in backends.items()})
+
+
+@cache
+def route(kind: Kind, forced: str = "") -> Route:
+    backends, declined = survey(kind, forced.partition("/")[0])
+    kernels, (by_class, rejected) = _kernels(kind, backends, forced), ranking(kind, backends, forced)
+    table = [[(name, kernels[name]) for name in (*names, "eager") if name in kernels] for names in by_class]
+    reasons = _listed(declined | rejected)
     if not table[0]:
         raise UnavailableError(
             f"The forced W6A8 backend {forced!r} cannot run on {kind.device} ({reasons or 'no such kernel here'}). "
@@ -94,7 +102,7 @@ def route(kind: Kind, forced: str = "") -> Route:
     active = f"{kind.device} runs {', '.join(dict.fromkeys(ranked[0][0] for ranked in table))}"
     if not forced and table[0][0][0] == "eager":
         warn_once(f"{active}, the slow reference path ({reasons}).")
-    elif ranking.rejected or BACKENDS[0] in declined:
+    elif rejected or BACKENDS[0] in declined:
         warn_once(f"{active} ({reasons}).")
     else:
         log.info("W6A8: %s%s.", active, f" ({reasons})" if reasons else "")

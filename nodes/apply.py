@@ -58,6 +58,8 @@ class W6A8Apply(io.ComfyNode):
         files = [f"{folder}/{name}" for folder in _FOLDERS for name in folder_paths.get_filename_list(folder)]
         return io.Schema(
             node_id="W6A8Apply",
+            search_aliases=["6-bit kernels", "speed up w6a8", "int6"],
+            has_intermediate_output=True,
             display_name="Apply W6A8",
             category=common.CATEGORY,
             description="Puts the 6-bit layers of a W6A8 file onto a loaded model or text encoder. "
@@ -80,7 +82,7 @@ class W6A8Apply(io.ComfyNode):
         source = (
             None if file == common.NONE else open_source(Path(folder_paths.get_full_path_or_raise(*file.split("/", 1))))
         )
-        results = []
+        results, count = [], 0
         for subject in (model, clip):
             layers: dict[str, nn.Module] = {}
             if subject is not None:
@@ -91,6 +93,7 @@ class W6A8Apply(io.ComfyNode):
                 if layers or not source:
                     layers = adopted(patcher.model, dense_activations) | layers
             results.append(rebuild(subject, layers) if layers else subject)
+            count += len(layers)
             if layers:
                 host.patcher_of(results[-1]).set_attachments(HEADER, header_of(patcher))
                 host.patcher_of(results[-1]).remove_attachments(common.REPORTS)
@@ -100,4 +103,4 @@ class W6A8Apply(io.ComfyNode):
                     "none of its layers fits the input", "Choose the file made from this model", file=source.name
                 )
             raise W6A8Error("the input has no 6-bit layers", "Choose a W6A8 file, or use a quantize node")
-        return io.NodeOutput(*results)
+        return io.NodeOutput(*results, ui={"text": [f"{count} 6-bit layers run on the pack's kernels"]})

@@ -20,21 +20,20 @@ from ..ops.pipeline import Progress
 from ..ops.plan import Options
 from ..ops.sources.find import Found, find
 from ..ops.verify import verify
-from . import flags
+from . import doctor, flags
 
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m nodes.quantize", description="Convert diffusion models and text encoders to W6A8 for ComfyUI."
-    )
+    parser = argparse.ArgumentParser(description="Convert diffusion models and text encoders to W6A8 for ComfyUI.")
     add = parser.add_argument
     add("sources", nargs="*", metavar="SOURCE", help="a file, a folder, or a Hugging Face id: owner/name[/file]")
     add("-o", "--output", type=Path, help="a .safetensors file for one source, otherwise a folder")
     flags.add_to(parser)
     add("--dry-run", action="store_true", help="print each layer's fate and the final size; convert nothing")
     add("--verify", type=Path, metavar="W6A8", help="check this file or folder, against any SOURCE; convert nothing")
+    add("--doctor", action="store_true", help="print versions, the card and each backend's state, for bug reports")
     add("--force", action="store_true", help="replace existing outputs")
     return parser
 
@@ -123,14 +122,18 @@ def main(argv: list[str] | None = None) -> int:
     if arguments.verify:
         if arguments.output or arguments.dry_run:
             parser.error("--verify takes the place of -o and --dry-run")
-    elif not arguments.sources:
+    elif not (arguments.sources or arguments.doctor):
         parser.error("a SOURCE is required")
-    elif arguments.output is None and not arguments.dry_run:
+    elif arguments.output is None and not (arguments.dry_run or arguments.doctor):
         parser.error("-o OUTPUT is required")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe cannot encode every file name
     logging.basicConfig(format="%(message)s")
     try:
+        if arguments.doctor:
+            for line in doctor.lines(Options(device=arguments.device).work_device()):
+                print(line, flush=True)  # so that a crash in a driver leaves the lines before it
+            return 0
         return _run(arguments)
     except (W6A8Error, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -11,6 +11,7 @@ import folder_paths
 from comfy_api.latest import io
 from torch import Tensor
 
+from ..ops import report
 from ..ops.errors import W6A8Error
 from ..ops.formats import MARKER
 from ..ops.plan import Options
@@ -60,6 +61,10 @@ def _finish(patcher: Any, files: list[_Read], weight_only: bool = False) -> None
     reload_from_memory(patcher)
 
 
+def _result(files: list[_Read]) -> dict[str, list[str]]:
+    return {"text": [report.summary(file.report) for file in files]}
+
+
 def _unknown_model(path: Path) -> W6A8Error:
     return W6A8Error(
         "ComfyUI does not recognise this model", "Update ComfyUI, or use the loader for its kind", file=path
@@ -72,6 +77,8 @@ class W6A8ModelLoader(io.ComfyNode):
         files = _model_files("diffusion_models")
         return io.Schema(
             node_id="W6A8ModelLoader",
+            search_aliases=["load unet", "6-bit model", "int6", "gguf loader"],
+            has_intermediate_output=True,
             display_name="Load Diffusion Model (W6A8)",
             category=common.CATEGORY,
             description="Loads a W6A8 diffusion model, or quantizes any other while it loads.",
@@ -86,7 +93,7 @@ class W6A8ModelLoader(io.ComfyNode):
         if model is None:
             raise _unknown_model(file.path)
         _finish(model, [file])
-        return io.NodeOutput(model)
+        return io.NodeOutput(model, ui=_result([file]))
 
 
 class W6A8TextEncoderLoader(io.ComfyNode):
@@ -96,6 +103,8 @@ class W6A8TextEncoderLoader(io.ComfyNode):
         further = "A further file, for models with several text encoders."
         return io.Schema(
             node_id="W6A8TextEncoderLoader",
+            search_aliases=["load clip", "dual clip", "6-bit t5", "int6"],
+            has_intermediate_output=True,
             display_name="Load Text Encoder (W6A8)",
             category=common.CATEGORY,
             description="Loads one to four text encoders as W6A8, quantizing those that are not yet.",
@@ -131,7 +140,7 @@ class W6A8TextEncoderLoader(io.ComfyNode):
             model_options=host.text_encoder_options(),
         )
         _finish(clip.patcher, files, weight_only)
-        return io.NodeOutput(clip)
+        return io.NodeOutput(clip, ui=_result(files))
 
 
 class W6A8CheckpointLoader(io.ComfyNode):
@@ -139,6 +148,8 @@ class W6A8CheckpointLoader(io.ComfyNode):
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="W6A8CheckpointLoader",
+            search_aliases=["load checkpoint", "6-bit checkpoint", "int6"],
+            has_intermediate_output=True,
             display_name="Load Checkpoint (W6A8)",
             category=common.CATEGORY,
             description="Loads an all-in-one checkpoint as W6A8, quantizing it while it loads if need be.",
@@ -166,4 +177,4 @@ class W6A8CheckpointLoader(io.ComfyNode):
         _finish(model, [file])
         if clip is not None:
             _finish(clip.patcher, [file], weight_only)
-        return io.NodeOutput(model, clip, vae)
+        return io.NodeOutput(model, clip, vae, ui=_result([file]))

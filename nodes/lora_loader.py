@@ -26,6 +26,8 @@ class W6A8LoraLoader(io.ComfyNode):
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="W6A8LoraLoader",
+            search_aliases=["load lora", "lora stack", "6-bit lora"],
+            has_intermediate_output=True,
             display_name="Load LoRA (W6A8)",
             category=common.CATEGORY,
             description="Runs a LoRA beside the 6-bit weights instead of merging it, so that it adds no noise. "

@@ -21,7 +21,7 @@ from .layer import is_six_bit_layer
 from .patcher import patches_of
 
 HEADER = "w6a8_header"  # the attachment that holds the header of the file that a model came from
-_STAYS_PACKED = (W6A8, W4A8, "convrot_w4a4")  # 6 bits would only make these larger or worse
+_STAYS_PACKED = (W6A8, W4A8, "convrot_w4a4", "nvfp4")  # 6 bits would only make these larger or worse
 
 
 def header_of(patcher: Any) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,12 @@ from .patcher import BAKING
 def _target(folder: str, filename_prefix: str) -> Path:
     root = Path(folder_paths.get_output_directory(), folder)
     root.mkdir(parents=True, exist_ok=True)
-    directory, stem, counter, _, _ = folder_paths.get_save_image_path(filename_prefix, str(root))
+    parts = re.split(r"[/\\]", filename_prefix)
+    plain = all(part.strip(". ") and len(part) <= 100 and not re.search(r'[:*?"<>|\x00-\x1f]', part) for part in parts)
+    if not plain or not root.joinpath(*parts).resolve().is_relative_to(root.resolve()):
+        problem = f"{filename_prefix[:60]!r} cannot be a file name in output/{folder}"
+        raise W6A8Error(problem, 'Use a name such as flux or mine/flux, with none of : * ? " < > |')
+    directory, stem, counter, _, _ = folder_paths.get_save_image_path("/".join(parts), str(root))
     return Path(directory, f"{stem}_{counter:05}_.safetensors")
 
 
@@ -93,6 +99,7 @@ class W6A8Save(io.ComfyNode):
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="W6A8Save",
+            search_aliases=["save model", "save clip", "export 6-bit"],
             display_name="Save W6A8",
             category=common.CATEGORY,
             description="Saves a model to output/diffusion_models and a text encoder to output/clip, where the "
