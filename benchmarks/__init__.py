@@ -11,3 +11,6 @@ if "comfy_w6a8" not in sys.modules:
     assert _spec and _spec.loader
     sys.modules["comfy_w6a8"] = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(sys.modules["comfy_w6a8"])
+
+# With the checkout on the path, transformers would take its `kernels` folder for Hugging Face's package of that name.
+sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]

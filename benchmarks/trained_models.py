@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.metadata
 import random
-import sys
 from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
@@ -13,9 +12,6 @@ import torch
 import transformers
 from PIL import Image
 from torch import Tensor, nn
-
-# Run from the checkout, transformers would take the pack's `kernels` folder for Hugging Face's package of that name.
-sys.modules["kernels"] = None  # type: ignore[assignment]
 
 # Model-written, and unlike the prose that the text models are calibrated on.
 PROMPTS = (

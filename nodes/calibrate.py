@@ -204,6 +204,7 @@ class W6A8Calibrate(io.ComfyNode):
         either = "Connect a model, a text encoder or both. They may be quantized already."
         return io.Schema(
             node_id="W6A8Calibrate",
+            search_aliases=["gptq", "imatrix", "record activations"],
             display_name="Calibrate (W6A8)",
             category=common.CATEGORY,
             description="Records what the layers see while your own prompts run, and adds every run to a file in "

@@ -144,6 +144,7 @@ class W6A8Compare(io.ComfyNode):
         first, second = "The reference, usually the original.", "The one to judge, usually the quantized one."
         return io.Schema(
             node_id="W6A8Compare",
+            search_aliases=['benchmark models', 'quantization error', 'a/b test'],
             display_name="Compare (W6A8)",
             category=common.CATEGORY,
             description="Runs two models, or two text encoders, on the same inputs: error, cosine, time and memory.",

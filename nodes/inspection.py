@@ -112,7 +112,7 @@ def _backend(rows: list[dict[str, Any]], gpu: dict[str, Any]) -> dict[str, Any]:
     if ran:
         text = ", ".join(f"{name} ({count:,} calls)" for name, count in ran.most_common())
     elif any(row["calls"] is not None for row in rows):
-        text = "no 6-bit layer has run yet; connect `after` to a node that uses this model"
+        text = "no 6-bit layer has run yet; to see the kernels, connect a sampler to the input 'after'"
     else:
         text = "ComfyUI's own; no layer is on the pack's kernels"
     slow = any(name in ran for name in _SLOW)
@@ -208,6 +208,7 @@ class W6A8Inspect(io.ComfyNode):
         either = "Connect a model, a text encoder or both."
         return io.Schema(
             node_id="W6A8Inspect",
+            search_aliases=['model info', 'layer error', 'which backend'],
             display_name="Inspect (W6A8)",
             category=common.CATEGORY,
             description="Shows each layer's format, size, error and kernel, and what suits this model on this card.",

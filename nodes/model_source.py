@@ -71,13 +71,14 @@ def model_source(patcher: Any, prefix: str, network: nn.Module) -> Source:
     state = network.state_dict()
     source = Source(f"the connected {'CLIP' if patcher.is_clip else 'MODEL'}", {}, header_of(patcher))
     modules = dict(network.named_modules())
+    finished = any(map(is_six_bit_layer, modules.values()))  # a budget may have mixed other formats in
     for layer, parts in Source("", {name: Entry.of(tensor) for name, tensor in state.items()}).by_layer().items():
         module, dot = modules.get(layer), "." if layer else ""
         key = f"{prefix}{layer}{dot}weight"
         stored = None if module is None else _stored_format(module, state, layer)
         if module is not None and "weight" in parts and host.is_linear(module):
             patches = patches_of(patcher, key)
-            if stored and stored.name in _STAYS_PACKED and not patches:
+            if stored and (finished or stored.name in _STAYS_PACKED) and not patches:
                 source.stored[layer] = StoredLayer(stored, tuple(module.weight.shape))
                 if stored.name == W6A8:
                     parts[MARKER] = Entry.of(marker_tensor(stored.marker()))

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from comfy_api.latest import io
-from torch import nn
 
 from ..ops import report
 from ..ops.calibration import CalibrationFile
@@ -26,11 +25,6 @@ def compute_dtype(patcher: Any, layer: Any) -> torch.dtype:
     if hasattr(patcher.model, "get_dtype_inference"):
         return patcher.model.get_dtype_inference()
     return layer.weight.dtype if layer.weight.dtype.itemsize > 1 else torch.float16
-
-
-def adopted_layers(patcher: Any, weight_only: bool) -> dict[str, nn.Module]:
-    """The pack's module for each layer that is 6-bit already. The patcher must be unloaded."""
-    return adopted(patcher.model, weight_only)
 
 
 def _sources(patcher: Any, options: Options) -> dict[str, Source]:
@@ -56,7 +50,7 @@ def quantize_loaded(subject: Any, options: Options, weight_only: bool = False, c
     host.unload(patcher)
     networks, sources = dict(host.networks(patcher)), _sources(patcher, options)
     purse = None if options.budget is None else Purse(subject, sources, options, options.budget)
-    replacements, merged, reports = adopted_layers(patcher, weight_only), [], {}
+    replacements, merged, reports = adopted(patcher.model, weight_only), [], {}
     for prefix, source in sources.items():
         network, recorded = networks[prefix], (CalibrationFile.at(files[prefix]),) if prefix in files else ()
         if files and not recorded:
@@ -114,6 +108,8 @@ class W6A8QuantizeModel(io.ComfyNode):
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="W6A8QuantizeModel",
+            search_aliases=["convert model", "6-bit", "int6", "fit vram"],
+            has_intermediate_output=True,
             display_name="Quantize Model (W6A8)",
             category=common.CATEGORY,
             description="Makes a 6-bit copy of a model. LoRAs already on it are merged first, in full precision.",
@@ -140,6 +136,8 @@ class W6A8QuantizeTextEncoder(io.ComfyNode):
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="W6A8QuantizeTextEncoder",
+            search_aliases=["quantize clip", "convert t5", "6-bit", "int6"],
+            has_intermediate_output=True,
             display_name="Quantize Text Encoder (W6A8)",
             category=common.CATEGORY,
             description="Makes a 6-bit copy of a text encoder. LoRAs on it are merged first, in full precision.",

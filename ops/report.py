@@ -119,16 +119,19 @@ def describe(source: Source, plan: Plan, errors: Mapping[str, float]) -> dict[st
 def summary(report: Mapping[str, Any]) -> str:
     layers = report["layers"]
     quantized = [row for row in layers if row["quantized"]]
+    name = " + ".join(report["families"]) or "Model"
+    if not quantized and (found := sum(row["format"] in (W6A8, W4A8, INT8) for row in layers)):
+        return f"{name}: {found} of {len(layers)} layers quantized already, {human_size(report['bytes'])}"
     counts = f"{len(quantized)} of {len(layers)} layers quantized"
     if report.get("budget") and quantized:
-        counts += f" ({', '.join(f'{n} {name}' for name, n in Counter(map(format_of, quantized)).most_common())})"
+        counts += f" ({', '.join(f'{n} {label}' for label, n in Counter(map(format_of, quantized)).most_common())})"
     parts = [counts, f"{human_size(report['bytes_before'])} to {human_size(report['bytes'])}"]
     if report.get("calibration"):
         parts.append(f"{sum(row['calibrated'] for row in quantized)} of {len(quantized)} calibrated")
     for key, kind in (("mean_output_error", "output"), ("mean_error", "weight")):
         if report.get(key) is not None:
             parts.append(f"mean {kind} error {report[key]:.2%}")
-    return f"{' + '.join(report['families']) or 'Model'}: {', '.join(parts)}"
+    return f"{name}: {', '.join(parts)}"
 
 
 def columns(cells: Sequence[Sequence[str]]) -> str:

@@ -1,7 +1,6 @@
 """Sources as each format's own writer makes them."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,12 +9,8 @@ from comfy_kitchen import tensor as kitchen
 from safetensors.torch import load_file
 from support import convert, relative_error, save
 
-from benchmarks import ROOT
 from comfy_w6a8 import kernels
 from comfy_w6a8.ops.formats import marker_tensor
-
-# transformers imports a package called `kernels`, which the checkout's folder of that name would hide.
-sys.path.sort(key=lambda entry: Path(entry).resolve() == ROOT)
 
 BOUND = 0.023  # relative L2 between a result and what the source's own decoder gives
 UP, DOWN = "blocks.0.up", "blocks.0.down"

@@ -6,6 +6,7 @@ import { compareView, inspectView } from "./views.js";
 const VIEWS = { inspect: inspectView, compare: compareView };
 const WIDGET = "w6a8_result";
 const REPORT_WIDTH = 440;
+const TEXT_ROOM = 40; // at its least height, a text box shows two lines
 const MARGIN = 10; // what the frontend leaves around a DOM widget
 
 function panelOf(node) {
@@ -26,7 +27,8 @@ function panelOf(node) {
     if (!measured) return;
     height = measured + 2 * MARGIN;
     requestAnimationFrame(() => {
-      node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1])]);
+      const boxes = node.widgets.filter((other) => other.type === "customtext").length;
+      node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1] + boxes * TEXT_ROOM)]);
       node.setDirtyCanvas(true, true);
     });
   }).observe(panel.firstChild);
