@@ -15,7 +15,7 @@ function layerErrors(report) {
   const worst = [...measured].sort((a, b) => b.error - a.error).slice(0, WORST);
   const items = measured.map((layer) => ({ label: layer.layer, value: layer.error, marked: worst.includes(layer) }));
   const named = worst.flatMap((layer) => [
-    element("span", "w6a8-worst", layer.layer),
+    element("span", "w6a8-worst", layer.layer.replace(/^(\w+)\.transformer\./, "$1: ")),
     element("span", "w6a8-number", percent(layer.error)),
   ]);
   const chart = columns(items, "first layer", "last layer");
@@ -40,7 +40,7 @@ export function inspectView(report) {
   return element(
     "article",
     "",
-    heading(`${report.families.join(" + ") || report.source}: ${quantized} of ${report.layers.length} layers quantized`),
+    heading(`${report.families.join(" + ") || report.source}: ${quantized} of ${report.layers.length} Linear layers quantized`),
     backend.slow && warning(`Running on a slow fallback (${backend.cause}).`),
     ...failed.map((check) => warning(`${check.name}: ${check.detail}`)),
     section("Size", sizes),
