@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import nn
 
 from ..ops.errors import W6A8Error
 from ..ops.formats import W6A8
+from ..ops.names import match_layers
 from ..ops.sources import Source, open_source
 from . import common, host
 from .layer import adopted, from_tensors
@@ -27,12 +27,10 @@ def _match(stored: dict[str, tuple[int, ...]], network: nn.Module) -> dict[str, 
     shapes = {name: tuple(module.weight.shape) for name, module in network.named_modules() if host.is_linear(module)}
     in_file = host.text_encoder_file_names(list(network.state_dict()))
     names = {in_file[f"{name}.weight"].removesuffix(".weight"): name for name in shapes}
-    votes: Counter[str] = Counter()
-    for layer, shape in stored.items():
-        for start in (0, *(i + 1 for i, character in enumerate(layer) if character == ".")):
-            if shapes.get(names.get(layer[start:], "")) == shape:
-                votes[layer[:start]] += 1
-    return {p + key: name for p, _ in votes.most_common(1) for key, name in names.items() if p + key in stored}
+    fitting = match_layers({key: shapes[name] for key, name in names.items()}, stored)
+    prefixes = [layer.removesuffix(key) for key, layer in fitting.items() if layer.endswith(key)][:1]
+    # Those of another shape too, so that a file of another model is refused and not half applied.
+    return {prefix + key: name for prefix in prefixes for key, name in names.items() if prefix + key in stored}
 
 
 def _file_layers(source: Source, patcher: Any, weight_only: bool) -> dict[str, nn.Module]:

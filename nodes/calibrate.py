@@ -106,32 +106,10 @@ def _probes(layers: dict[str, Any]) -> dict[str, Tensor]:
 
 
 @contextlib.contextmanager
-def _unfused(layers: list[Any]) -> Iterator[None]:
-    """ComfyUI folds some activations into a quantized layer, and then never calls that layer."""
-    fused = comfy.ops.linear_input_act
-
-    def apart(linear: Any, x: Tensor, input_act: str, *more: Any, **named: Any) -> Tensor:
-        if more or named or input_act not in ("gelu_tanh", "swiglu"):
-            return fused(linear, x, input_act, *more, **named)
-        return linear(comfy.ops.INPUT_ACT_EAGER[input_act](x))
-
-    forced = [layer for layer in layers if not getattr(layer, "comfy_force_forward", False)]
-    comfy.ops.linear_input_act = apart
-    for layer in forced:
-        layer.comfy_force_forward = True  # newer hosts ask this
-    try:
-        yield
-    finally:
-        comfy.ops.linear_input_act = fused
-        for layer in forced:
-            del layer.comfy_force_forward
-
-
-@contextlib.contextmanager
 def _recording(path: Path, network: nn.Module, probes: dict[str, Tensor], device: torch.device) -> Iterator[None]:
     layers = _layers(network)
     recorder = Recorder({name: module.in_features for name, module in layers.items()}, device)
-    with recorder.listening(layers), _unfused(list(layers.values())):
+    with recorder.listening(layers), host.unfused(list(layers.values())):
         yield
     if not (rows := recorder.rows):
         warn_once(f"nothing was recorded for {path.name}: none of its layers ran, or the model is compiled.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import uuid
@@ -119,6 +120,28 @@ def fuse_input_act(kind: type, fused: Callable[..., Tensor | None]) -> None:
         return stock(linear, *args, **kwargs) if out is None else out
 
     comfy.ops.linear_input_act = linear_input_act
+
+
+@contextlib.contextmanager
+def unfused(layers: list[Any]) -> Iterator[None]:
+    """Have these layers called as modules. ComfyUI folds some activations in, and then never calls them."""
+    fused = comfy.ops.linear_input_act
+
+    def apart(linear: Any, x: Tensor, input_act: str, *more: Any, **named: Any) -> Tensor:
+        if more or named or input_act not in ("gelu_tanh", "swiglu"):
+            return fused(linear, x, input_act, *more, **named)
+        return linear(comfy.ops.INPUT_ACT_EAGER[input_act](x))
+
+    forced = [layer for layer in layers if not getattr(layer, "comfy_force_forward", False)]
+    comfy.ops.linear_input_act = apart
+    for layer in forced:
+        layer.comfy_force_forward = True  # newer hosts ask this
+    try:
+        yield
+    finally:
+        comfy.ops.linear_input_act = fused
+        for layer in forced:
+            del layer.comfy_force_forward
 
 
 def patcher_of(subject: Any) -> Any:

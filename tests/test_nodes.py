@@ -162,6 +162,10 @@ def test_apply_a_file(flux_file):
     assert ran_int8(model)
     with pytest.raises(W6A8Error, match="none of its layers fits"):
         run(W6A8Apply, model=stock_model("wan"), file=f"diffusion_models/{flux_file.name}")
+    wider = comfy.sd.load_diffusion_model_state_dict(randomise(wan_module(ffn_dim=768), torch.bfloat16))
+    name = saved_name(run(W6A8Save, model=stock_model("wan")))
+    with pytest.raises(W6A8Error, match=r"layer blocks.0.ffn.0: it is \(512, 256\) in the file"):
+        run(W6A8Apply, model=wider, file=f"diffusion_models/{name}")
     with pytest.raises(W6A8Error, match="no 6-bit layers"):
         run(W6A8Apply, model=stock_model())
 
