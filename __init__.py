@@ -1,6 +1,5 @@
 """6-bit weights on the INT8 GEMM (W6A8) for ComfyUI."""
 
-import importlib.metadata
 import logging
 import sys
 from typing import Any
@@ -18,7 +17,7 @@ async def comfy_entrypoint() -> Any:
 
 
 if _host := sys.modules.get("comfyui_version"):
-    _kitchen = next((found.version for found in importlib.metadata.distributions(name="comfy-kitchen")), "none")
+    _kitchen = minimum.installed("comfy-kitchen") or "none"
     if _complaint := minimum.complaint({"ComfyUI": _host.__version__, "comfy-kitchen": _kitchen}):
         logging.getLogger("comfy_w6a8").error(_complaint)
         NODE_CLASS_MAPPINGS: dict[str, Any] = {}  # ComfyUI then never calls the entry point

@@ -75,8 +75,7 @@ class W6A8Apply(io.ComfyNode):
     def execute(
         cls, model: Any = None, clip: Any = None, file: str = common.NONE, weight_only: bool = False
     ) -> io.NodeOutput:
-        if model is None and clip is None:
-            raise W6A8Error("Apply W6A8 has no input", "Connect a model or a text encoder")
+        common.require_input("Apply W6A8", model, clip)
         source = (
             None if file == common.NONE else open_source(Path(folder_paths.get_full_path_or_raise(*file.split("/", 1))))
         )

@@ -166,7 +166,7 @@ def record(subject: Any, name: str) -> Any:
         if path.exists():
             calibration.Statistics(path).match(_shapes(layers), probes[prefix].get)
     if not probes:
-        raise W6A8Error("the input has no network that the pack knows", "Connect a diffusion model or a text encoder")
+        raise common.no_network()
     stop_recording(patcher)
     if patcher.is_clip:
         # As a method, it moves with the model when a later node rebuilds that.
@@ -199,6 +199,5 @@ class W6A8Calibrate(io.ComfyNode):
 
     @classmethod
     def execute(cls, name: str = "my_model", model: Any = None, clip: Any = None) -> io.NodeOutput:
-        if model is None and clip is None:
-            raise W6A8Error("Calibrate (W6A8) has no input", "Connect a model or a text encoder")
+        common.require_input("Calibrate (W6A8)", model, clip)
         return io.NodeOutput(*(None if subject is None else record(subject, name.strip()) for subject in (model, clip)))

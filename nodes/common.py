@@ -1,4 +1,4 @@
-"""Inputs and progress that several nodes share."""
+"""Inputs, refusals and progress that several nodes share."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from comfy_api.latest import io
 
 from ..kernels.notices import log
 from ..ops import report
+from ..ops.errors import W6A8Error
 from ..ops.pipeline import Conversion
 from ..ops.plan import Options, make_plan
 from ..ops.quantizer import EFFORTS, GROUP_SIZES
@@ -52,6 +53,15 @@ def weight_only_input() -> Any:
 
 def after_input(tooltip: str) -> Any:
     return io.AnyType.Input("after", optional=True, tooltip=tooltip)
+
+
+def require_input(title: str, model: Any, clip: Any) -> None:
+    if model is None and clip is None:
+        raise W6A8Error(f"{title} has no input", "Connect a model or a text encoder")
+
+
+def no_network() -> W6A8Error:
+    return W6A8Error("the input has no network that the pack knows", "Connect a diffusion model or a text encoder")
 
 
 def options_from(group_size: str | int = 16, effort: str = "auto", **rest: Any) -> Options:

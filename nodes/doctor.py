@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import platform
 import re
@@ -13,6 +12,7 @@ import torch
 
 from ..kernels import cache, dispatch, tuning
 from ..kernels.operands import Kind
+from .minimum import installed
 
 _ROOT = Path(__file__).resolve().parent.parent
 
@@ -20,10 +20,6 @@ _ROOT = Path(__file__).resolve().parent.parent
 def _version_in(path: Path) -> str | None:
     match = path.exists() and re.search(r'^_*version_* = "(.+)"', path.read_text(encoding="utf-8"), re.MULTILINE)
     return match[1] if match else None
-
-
-def _installed(name: str) -> str | None:
-    return next((found.version for found in importlib.metadata.distributions(name=name)), None)
 
 
 def _backends(kind: Kind) -> Iterator[str]:
@@ -42,12 +38,12 @@ def _backends(kind: Kind) -> Iterator[str]:
 
 
 def lines(device: torch.device) -> Iterator[str]:
-    yield f"comfy-w6a8: {_version_in(_ROOT / 'pyproject.toml') or _installed('comfy-w6a8')}"
+    yield f"comfy-w6a8: {_version_in(_ROOT / 'pyproject.toml') or installed('comfy-w6a8')}"
     yield f"ComfyUI: {_version_in(_ROOT.parent.parent / 'comfyui_version.py') or 'not around this copy of the pack'}"
     yield f"Python: {platform.python_version()} on {platform.platform()}"
     yield f"torch: {torch.__version__}, CUDA {torch.version.cuda}, ROCm {torch.version.hip}"
-    yield f"comfy-kitchen: {_installed('comfy-kitchen')}"
-    yield f"Triton: {_installed('triton') or _installed('triton-windows') or 'not installed'}"
+    yield f"comfy-kitchen: {installed('comfy-kitchen')}"
+    yield f"Triton: {installed('triton') or installed('triton-windows') or 'not installed'}"
     yield f"Kernel cache: {cache.folder()}"
     yield f"COMFY_W6A8_BACKEND: {os.environ.get('COMFY_W6A8_BACKEND') or 'not set'}"
     dtype = torch.bfloat16

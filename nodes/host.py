@@ -1,4 +1,4 @@
-"""What the pack relies on inside ComfyUI, and how its versions differ. Nothing else knows either."""
+"""What the pack relies on inside ComfyUI, and how its versions differ."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ from ..ops.plan import Options, make_plan, size_range
 from ..ops.sources.base import Source
 from . import card, common, host
 from .experts import W6A8Experts, is_six_bit_bank
-from .layer import W6A8Linear
+from .layer import W6A8Linear, six_bit_format
 from .model_source import model_source
 from .quantizers import compute_dtype
 
@@ -31,9 +31,8 @@ _NO_REPORT = "none"
 
 
 def _format(module: Any) -> Format:
-    if layout.is_six_bit(module.weight):  # an older host's marker would say 4 bits
-        packed = layout.unwrap(module.weight)
-        return Format(W6A8, packed.group_size, packed.rotation)
+    if layout.is_six_bit(module.weight):
+        return six_bit_format(module)
     if isinstance(module.weight, QuantizedTensor):
         return Format.from_marker(parse_marker(module.state_dict()[MARKER].numpy().tobytes()))
     return Format(str(module.weight.dtype).removeprefix("torch."))
@@ -139,7 +138,7 @@ def inspect_loaded(subject: Any, rank_formats: bool = False) -> dict[str, Any]:
         families += found
         parts.append((size, *sizes))
     if not rows:
-        raise W6A8Error("the input has no network that the pack knows", "Connect a diffusion model or a text encoder")
+        raise common.no_network()
     size, six_bit_size, smallest = map(sum, zip(*parts, strict=True))
     any_layer = next(module for module in patcher.model.modules() if host.is_linear(module))
     gpu = card.describe(patcher.load_device, torch.float32 if patcher.is_clip else compute_dtype(patcher, any_layer))
@@ -238,8 +237,7 @@ class W6A8Inspect(io.ComfyNode):
         cls, model: Any = None, clip: Any = None, after: Any = None, rank_formats: bool = False,
         save_report: str = _NO_REPORT,
     ) -> io.NodeOutput:  # fmt: skip
-        if model is None and clip is None:
-            raise W6A8Error("Inspect (W6A8) has no input", "Connect a model or a text encoder")
+        common.require_input("Inspect (W6A8)", model, clip)
         results = [inspect_loaded(subject, rank_formats) for subject in (model, clip) if subject is not None]
         saved = None if save_report == _NO_REPORT else _save(results, save_report)
         text = "\n\n".join(map(as_text, results)) + (f"\n\nSaved as {saved}" if saved else "")

@@ -54,8 +54,7 @@ class W6A8Linear(host.MixedLinear):
 
     @property
     def format(self) -> Format:
-        packed = layout.unwrap(self.weight)
-        return Format(W6A8, packed.group_size, packed.rotation)
+        return six_bit_format(self)
 
     # Model merging and hooks look up every key of the state dict as an attribute.
     weight_s_rel = property(lambda self: layout.unwrap(self.weight).group_scales)
@@ -227,3 +226,9 @@ def adopt(model: nn.Module, weight_only: bool = False) -> int:
 
 def is_six_bit_layer(module: nn.Module) -> bool:
     return host.is_linear(module) and layout.is_six_bit(module.weight)
+
+
+def six_bit_format(module: Any) -> Format:
+    """From the weight itself: a stock loader's marker may lack the sizes, or say 4 bits."""
+    packed = layout.unwrap(module.weight)
+    return Format(W6A8, packed.group_size, packed.rotation)

@@ -47,8 +47,7 @@ class W6A8LoraLoader(io.ComfyNode):
         cls, lora_name: str, strength_model: float = 1.0, strength_clip: float = 1.0, model: Any = None,
         clip: Any = None,
     ) -> io.NodeOutput:  # fmt: skip
-        if model is None and clip is None:
-            raise W6A8Error("Load LoRA (W6A8) has no input", "Connect a model or a text encoder")
+        common.require_input("Load LoRA (W6A8)", model, clip)
         if (model is None or not strength_model) and (clip is None or not strength_clip):
             return io.NodeOutput(model, clip, ui={"text": ["The strength is 0, so nothing changes."]})
         path = folder_paths.get_full_path_or_raise("loras", lora_name)

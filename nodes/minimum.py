@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import re
 
 OLDEST = {"ComfyUI": (0, 33), "comfy-kitchen": (0, 2, 31)}
+
+
+def installed(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
 def complaint(versions: dict[str, str]) -> str | None:

@@ -12,12 +12,12 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from ..ops import layout, tensorfile
+from ..ops import tensorfile
 from ..ops.errors import W6A8Error
 from ..ops.formats import MARKER, W4A8, W6A8, Format, Spec, marker_tensor, parse_marker
-from ..ops.sources.base import Entry, Source, StoredLayer
+from ..ops.sources.base import Entry, Source, StoredLayer, group_by_layer
 from . import host
-from .layer import is_six_bit_layer
+from .layer import is_six_bit_layer, six_bit_format
 from .patcher import patches_of
 
 HEADER = "w6a8_header"  # the attachment that holds the header of the file that a model came from
@@ -59,9 +59,8 @@ def _cast(read: Any, dtype: torch.dtype) -> Tensor:
 
 
 def _stored_format(module: nn.Module, state: dict[str, Tensor], layer: str) -> Format | None:
-    if is_six_bit_layer(module):  # a stock loader's marker may lack the sizes, or say 4 bits
-        packed = layout.unwrap(module.weight)
-        return Format(W6A8, packed.group_size, packed.rotation)
+    if is_six_bit_layer(module):
+        return six_bit_format(module)
     marker = state.get(f"{layer}.{MARKER}")
     return None if marker is None else Format.from_marker(parse_marker(marker.numpy().tobytes()))
 
@@ -72,7 +71,7 @@ def model_source(patcher: Any, prefix: str, network: nn.Module) -> Source:
     source = Source(f"the connected {'CLIP' if patcher.is_clip else 'MODEL'}", {}, header_of(patcher))
     modules = dict(network.named_modules())
     finished = any(map(is_six_bit_layer, modules.values()))  # a budget may have mixed other formats in
-    for layer, parts in Source("", {name: Entry.of(tensor) for name, tensor in state.items()}).by_layer().items():
+    for layer, parts in group_by_layer((name, Entry.of(tensor)) for name, tensor in state.items()).items():
         module, dot = modules.get(layer), "." if layer else ""
         key = f"{prefix}{layer}{dot}weight"
         stored = None if module is None else _stored_format(module, state, layer)

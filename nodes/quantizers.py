@@ -13,12 +13,12 @@ from ..ops.calibration import CalibrationFile
 from ..ops.errors import W6A8Error
 from ..ops.plan import Options, make_plan
 from ..ops.sizes import parse_size
-from ..ops.sources.base import Source
+from ..ops.sources.base import Source, group_by_layer
 from . import calibrate, common, host, order
 from .layer import adopted, from_tensors
 from .model_source import HEADER, header_of, model_source
 from .purse import Purse
-from .rebuild import group_by_layer, rebuild
+from .rebuild import rebuild
 
 
 def compute_dtype(patcher: Any, layer: Any) -> torch.dtype:
@@ -30,7 +30,7 @@ def compute_dtype(patcher: Any, layer: Any) -> torch.dtype:
 def _sources(patcher: Any, options: Options) -> dict[str, Source]:
     """The networks that have something to quantize, by prefix, from the smallest."""
     sources = {}
-    refusal = W6A8Error("the input has no network that the pack knows", "Connect a diffusion model or a text encoder")
+    refusal = common.no_network()
     for prefix, network in host.networks(patcher):
         try:
             source = model_source(patcher, prefix, network)

@@ -13,7 +13,7 @@ from typing import Any
 import comfy.model_patcher
 import comfy.utils
 from comfy_kitchen.tensor import QuantizedTensor
-from torch import Tensor, nn
+from torch import nn
 
 from . import host
 from .patcher import branches, equip, fold, layer_of, recount
@@ -94,11 +94,3 @@ def rebuild(subject: Any, replacements: Mapping[str, nn.Module], merged: Iterabl
     clip = subject.clone()
     clip.patcher, clip.cond_stage_model = twin, twin.model
     return clip
-
-
-def group_by_layer(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
-    layers: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in tensors:
-        layer, _, name = key.rpartition(".")
-        layers.setdefault(layer, {})[name] = tensor
-    return layers

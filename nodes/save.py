@@ -20,7 +20,7 @@ from ..ops.formats import W6A8
 from ..ops.pipeline import Conversion
 from ..ops.sources.base import Entry
 from . import common, host
-from .layer import W6A8Linear
+from .layer import six_bit_format
 from .model_source import model_source, settle_copies
 from .patcher import BAKING
 
@@ -45,7 +45,7 @@ def _conversion(patcher: Any, prefix: str, network: nn.Module) -> Conversion:
         if conversion.source.tensors[f"{fate.layer}.weight"].origin == W6A8:
             warn_once(BAKING)
             layer = network.get_submodule(fate.layer)
-            fates[index] = dataclasses.replace(fate, format=W6A8Linear(layer.weight, None).format)
+            fates[index] = dataclasses.replace(fate, format=six_bit_format(layer))
     settle_copies(conversion.source, patcher, prefix, set(conversion.plan.conversions()))
     return conversion
 
@@ -114,8 +114,7 @@ class W6A8Save(io.ComfyNode):
 
     @classmethod
     def execute(cls, filename_prefix: str = "w6a8", model: Any = None, clip: Any = None) -> io.NodeOutput:
-        if model is None and clip is None:
-            raise W6A8Error("Save W6A8 has no input", "Connect a model or a text encoder")
+        common.require_input("Save W6A8", model, clip)
         paths = save_model(model, filename_prefix) if model is not None else []
         paths += save_clip(clip, filename_prefix) if clip is not None else []
         root = folder_paths.get_output_directory()

@@ -13,7 +13,6 @@ from torch import Tensor
 from ..kernels import codec, eager, gptq
 from ..kernels.operands import spans
 from . import hessian, quantizer
-from .errors import W6A8Error
 from .formats import INT8, MARKER, W4A8, W6A8, Format, marker_tensor
 from .layout import stored_tensors
 
@@ -37,11 +36,6 @@ class Encoded(NamedTuple):
     error: float  # relative L2: of the output where the task has a Hessian, else of the weight
 
 
-def _check_finite(row_scales: Tensor) -> None:
-    if not row_scales.isfinite().all():
-        raise W6A8Error("the weight holds NaN or infinite values", "Download or export the model again")
-
-
 def _w6a8(weight: Tensor, task: Task) -> Encoded:
     seed = zlib.crc32(task.layer.encode()) if task.stochastic else None
     packed, error = quantizer.quantize(
@@ -59,7 +53,7 @@ def _int8(weight: Tensor, task: Task) -> Encoded:
         rows = weight[span].to(task.device, torch.float32)
         # Per-row INT8 after the rotation is just what activations get.
         rounded, steps = eager.quantize_activations(rows, task.format.rotation)
-        _check_finite(steps)
+        quantizer.check_finite(steps)
         values[span], scales[span, 0] = rounded, steps
         missed += float((codec.rotate(rounded * steps[:, None], task.format.rotation) - rows).square().sum())
         whole += float(rows.square().sum())
@@ -93,7 +87,7 @@ def _with_feedback(weight: Tensor, task: Task) -> Encoded:
     def fit(span: slice) -> None:
         rows = codec.rotate(weight[span].detach().to(task.device), chosen.rotation)
         scales = (rows.abs().amax(dim=1, keepdim=True) / 127).clamp_(min=1e-30)
-        _check_finite(scales)
+        quantizer.check_finite(scales)
         codes, group_scales, levels = gptq.round_rows(rows / scales, steer, grid, chosen.group_size or 16)
         energies = torch.stack([hessian.energy(rows - levels * scales, inputs), hessian.energy(rows, inputs)])
         pieces.append([part.to(weight.device) for part in (packing.pack(codes), group_scales, scales, energies[None])])

@@ -18,6 +18,11 @@ EFFORTS = ("auto", "fast", "best")
 GROUP_SIZES = (16, 32, 64)
 
 
+def check_finite(row_scales: Tensor) -> None:
+    if not row_scales.isfinite().all():
+        raise W6A8Error("the weight holds NaN or infinite values", "Download or export the model again")
+
+
 def rotation_for(columns: int) -> int | None:
     return next((size for size in (256, 64) if columns % size == 0), None)
 
@@ -113,8 +118,7 @@ def quantize(
     def fit(span: slice) -> None:
         rotated = codec.rotate(weight[span].detach().to(device), rotation)
         scales = (rotated.abs().amax(dim=1) / 127).clamp_(min=1e-30)
-        if not scales.isfinite().all():
-            raise W6A8Error("the weight holds NaN or infinite values", "Download or export the model again")
+        check_finite(scales)
         if best:
             scales = _search_rows(rotated, scales, group_size)
         dither = None if generator is None else torch.empty_like(rotated).uniform_(generator=generator)

@@ -47,7 +47,7 @@ export function inspectView(report) {
     layerErrors(report),
     ranking && section("Weight error by format", bars(ranking)),
     section(`Backend on ${card.name}`, element("p", "", backend.text)),
-    section("Advice", element("p", "", [report.recommendation].flat().join(" "))),
+    section("Advice", element("p", "", report.recommendation)),
     report.report_file && note(`Saved as ${report.report_file}`),
   );
 }

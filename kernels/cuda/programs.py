@@ -30,7 +30,8 @@ class Program(NamedTuple):
         return [f"--gpu-architecture={target}", *(f"-D{name}={value}" for name, value in constants.items())]
 
 
-def _fused(token_tiles: int, row_tiles: int, resident: int, warps: int = 8) -> Program:
+def _fused(token_tiles: int, row_tiles: int, resident: int) -> Program:
+    warps = 8
     constants = {"TOKEN_TILES": token_tiles, "ROW_TILES": row_tiles, "WARPS": warps, "RESIDENT": resident}
     return Program("fused", constants, _OUTPUT + _WEIGHT + "3Qi", 32 * warps)
 
@@ -47,8 +48,8 @@ def _wgmma(tile_n: int, cluster: int) -> Program:
     return Program("gemm_wgmma", constants, "128s" * 4 + _OUTPUT + "i", 384, stages * stage + 1024)
 
 
-def _fused_wgmma(tokens: int, stages: int = 4) -> Program:
-    weight_stage = 128 * (128 + 64 + 16)
+def _fused_wgmma(tokens: int) -> Program:
+    stages, weight_stage = 4, 128 * (128 + 64 + 16)
     weight_stages = min(((224 << 10) - stages * tokens * 128) // weight_stage, 6)
     constants = {"TILE_N": tokens, "CLUSTER": 2, "STAGES": stages, "WEIGHT_STAGES": weight_stages}
     shared = stages * tokens * 128 + weight_stages * weight_stage + 1024

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from ..formats import Format, Spec
 from ..tensorfile import check_tensor_count
 
 STAMP = "comfy_w6a8"  # the header key that says what made a file
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,13 @@ class Source:
         check_tensor_count(len(self.tensors))
 
     def by_layer(self) -> dict[str, dict[str, Entry]]:
-        """The tensors, grouped by their name up to its last dot."""
-        layers: dict[str, dict[str, Entry]] = {}
-        for key, entry in self.tensors.items():
-            layer, _, name = key.rpartition(".")
-            layers.setdefault(layer, {})[name] = entry
-        return layers
+        return group_by_layer(self.tensors.items())
+
+
+def group_by_layer(named: Iterable[tuple[str, Item]]) -> dict[str, dict[str, Item]]:
+    """Tensors or entries, grouped by their name up to its last dot."""
+    layers: dict[str, dict[str, Item]] = {}
+    for key, item in named:
+        layer, _, name = key.rpartition(".")
+        layers.setdefault(layer, {})[name] = item
+    return layers
