@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import math
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +11,7 @@ from torch import Tensor
 from . import hessian
 from .errors import W6A8Error
 from .formats import INT8, W4A8, W6A8, Format
+from .importance import importance
 from .sizes import human_size
 
 # Relative weight error by format and group size. Rotated rows are close to Gaussian, so it hardly
@@ -20,11 +19,6 @@ from .sizes import human_size
 TYPICAL_ERROR = {(W4A8, 16): 0.071, (W6A8, 64): 0.0249, (W6A8, 32): 0.0226, (W6A8, 16): 0.0197, (INT8, 0): 0.0085}
 _ACTIVATION_ERROR = TYPICAL_ERROR[INT8, 0]  # only a layer in its original precision is spared this
 WELL_USED = 0.95
-
-
-# Rounding one layer at a time in two trained transformers, the end result suffered about as the root of
-# the layer's size, and a quarter as much from queries and keys, whose errors pass through a softmax.
-_QUERY_OR_KEY = re.compile(r"(^|[._])w?(q|k|query|key)(_proj)?$")
 
 
 class Exposure(NamedTuple):
@@ -49,21 +43,22 @@ def exposure(rows: Tensor, inputs: Tensor, rotation: int) -> Exposure:
     if not output > 0:
         return Exposure()
     plain = float(rows.square().sum()) / output
-    # The roots trust these figures halfway: a few huge output channels can make a layer look safer than it is.
-    return Exposure(math.sqrt(plain * float(hessian.steering(inputs, rotation).costs.mean())), math.sqrt(plain))
+    # Trusted in full, these give worse plans: a few huge output channels make a layer look safer than it is.
+    return Exposure((plain * float(hessian.steering(inputs, rotation).costs.mean())) ** 0.25, plain**0.25)
 
 
 def menu(
-    layer: str, shape: Sequence[int], original_bytes: int, rotation: int, portable: bool, exposed: Exposure
-) -> Menu:
-    importance = math.sqrt(math.prod(shape)) / (4 if _QUERY_OR_KEY.search(layer) else 1)
+    layer: str, shape: Sequence[int], original_bytes: int, rotation: int, portable: bool, exposed: Exposure,
+    depth: float | None = None,
+) -> Menu:  # fmt: skip
+    share = importance(layer, shape, depth)
     # Off rotation 256, stock ComfyUI is slow on both grouped formats, and the pack speeds up only 6 bits.
     slow = () if rotation == 256 else (W4A8, W6A8) if portable else (W4A8,)
     choices = [Choice(None, original_bytes, 0.0)]
     for (name, group_size), error in TYPICAL_ERROR.items():
         if name not in slow:
             chosen = Format(name, group_size, rotation)
-            cost = importance * (exposed.weight * error**2 + exposed.activations * _ACTIVATION_ERROR**2)
+            cost = share * (exposed.weight * error**2 + exposed.activations * _ACTIVATION_ERROR**2)
             choices.append(Choice(chosen, chosen.nbytes(*shape), cost))
     useful: list[Choice] = []
     for choice in sorted(choices, key=lambda choice: choice[1:]):

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from . import budget, hessian, tensorfile
+from . import budget, hessian, importance, tensorfile
 from .calibration import CalibrationFile, Statistics, probe
 from .errors import W6A8Error
 from .formats import INT8, W6A8, Format, Spec
@@ -184,7 +184,7 @@ def _calibrate(plan: Plan, source: Source, options: Options) -> None:
 def _menus(
     plan: Plan, source: Source, options: Options, tick: Callable[[], None] | None = None
 ) -> dict[str, budget.Menu]:
-    menus = {}
+    menus, depths = {}, importance.depths(fate.layer for fate in plan.fates)
     for name, (fate, chosen) in plan.conversions().items():
         entry, exposed = source.tensors[name], budget.Exposure()
         if fate.calibrated:
@@ -192,7 +192,9 @@ def _menus(
             rows = entry.read()[:: -(-fate.shape[0] // _SAMPLE_ROWS)].to(device, torch.float32)
             exposed = budget.exposure(rows, plan.hessians[fate.layer](device), chosen.rotation)
         original = entry.spec.nbytes
-        menus[fate.layer] = budget.menu(fate.layer, fate.shape, original, chosen.rotation, options.portable, exposed)
+        menus[fate.layer] = budget.menu(
+            fate.layer, fate.shape, original, chosen.rotation, options.portable, exposed, depths.get(fate.layer)
+        )
         if tick:
             tick()
     return menus

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import convert, save, toy_model
 
-from comfy_w6a8.ops import W6A8Error, budget
+from comfy_w6a8.ops import W6A8Error, budget, importance
 from comfy_w6a8.ops.formats import INT8, W4A8, W6A8
 from comfy_w6a8.ops.plan import Options, make_plan, size_range
 from comfy_w6a8.ops.sizes import human_size, parse_size
@@ -89,10 +89,27 @@ def test_the_choice_is_within_one_step_of_the_best_possible(shares, way):
 def test_bits_go_to_the_layers_whose_output_suffers_most():
     weight, uneven = torch.randn(64, 256), torch.diag(torch.logspace(0, -6, 256))[None]
     exposures = [budget.exposure(weight, inputs, 256) for inputs in (torch.eye(256)[None], uneven)]
-    assert exposures[0].weight > 1 > 0.6 > exposures[1].weight
+    assert exposures[0].weight > 1 > 0.8 > exposures[1].weight
     menus = [budget.menu("a", (256, 256), 131072, 256, False, exposed) for exposed in exposures]
     chosen = budget.allocate(menus, 256 * 256 * 15 // 8, spare=10**6)
     assert [choice.format.name for choice in chosen] == [INT8, W6A8]
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=3), st.sampled_from(["", "model.", "t5xxl."]), st.randoms())
+def test_each_stack_of_blocks_has_its_own_depths(counts, prefix, chance):
+    expected = {f"{prefix}stack{s}.{i}.mlp.2": i / count for s, count in enumerate(counts) for i in range(count)}
+    layers = [*expected, f"{prefix}time_in.proj", f"{prefix}head.0"]
+    chance.shuffle(layers)
+    assert importance.depths(layers) == expected
+
+
+def test_spare_bytes_go_to_values_in_the_first_and_the_late_blocks():
+    weight = Entry.of(torch.empty(256, 256, dtype=torch.bfloat16, device="meta"))
+    source = Source("test", {f"blocks.{i}.attn.to_{part}.weight": weight for i in range(12) for part in "qkv"})
+    plan = make_plan(source, Options(budget=make_plan(source, Options()).file_size(source)))
+    wide = {fate.layer for fate in plan.fates if fate.format.name == INT8}
+    assert {"blocks.0.attn.to_v", "blocks.11.attn.to_v"} <= wide
+    assert "blocks.1.attn.to_v" not in wide and all(layer.endswith("v") for layer in wide)
 
 
 @pytest.mark.parametrize(("size", "held"), [("1.4MB", W4A8), ("1.85 MiB", W6A8), ("2.3m", INT8), ("3.9MB", INT8)])
