@@ -32,13 +32,17 @@ def _sample(model: Any, side: int, steps: int) -> None:
 def _recording(title: str, model: Any, side: int, steps: int) -> None:
     from comfy_w6a8.nodes import calibrate
 
-    plain, recorded = (
-        wall_time(partial(_sample, subject, side, steps), 3, 1).p50
-        for subject in (model, calibrate.record(model, "benchmark"))
-    )
+    def cost(count: int) -> list[float]:
+        subjects = (model, calibrate.record(model, "benchmark"))
+        return [wall_time(partial(_sample, subject, side, count), 3, 1).p50 for subject in subjects]
+
+    (plain, recorded), (plain_once, recorded_once) = cost(steps), cost(1)
+    each_step = (recorded - plain - recorded_once + plain_once) / max(steps - 1, 1)
+    times = (plain, recorded, each_step, recorded_once - plain_once - each_step)
     print(f"{title}, {steps} steps, {side} x {side} latent; recording includes adding the run to the file\n")
     print_table(
-        ["Sampling, ms", "Recording, ms", "Ratio"], [[f"{plain:.0f}", f"{recorded:.0f}", f"{recorded / plain:.2f}x"]]
+        ["Sampling, ms", "Recording, ms", "Added to each step", "Added once", "Ratio"],
+        [[*(f"{time:.1f}" for time in times), f"{recorded / plain:.2f}x"]],
     )
 
 

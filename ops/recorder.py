@@ -40,33 +40,37 @@ class Recorder:
         self._generator = torch.Generator().manual_seed(6)  # its own, so that the user's seed is left alone
 
     def _sample(self, layer: str, rows: Tensor) -> Tensor:
-        if len(rows) <= ROWS_A_CALL:
+        if (count := rows.shape[0]) <= ROWS_A_CALL:
             return rows
-        # Layers share the sample of a step, because copying it to the GPU makes the host wait.
-        key = (len(rows), self._calls[layer], rows.device)
+        key = (count, self._calls[layer], rows.device)  # layers share the sample of a step
         if key not in self._samples:
-            self._samples[key] = torch.randperm(len(rows), generator=self._generator)[:ROWS_A_CALL].to(rows.device)
+            drawn = torch.randperm(count, generator=self._generator)[:ROWS_A_CALL].clone()
+            self._samples[key] = drawn.to(rows.device, non_blocking=rows.is_cuda)
         return rows.index_select(0, self._samples[key])
 
     def add(self, layer: str, x: Tensor) -> None:
+        """This runs before every layer at every step, so it launches as few kernels as it can."""
         total = self.sums[layer]
         rows = self._sample(layer, x.detach().reshape(-1, x.shape[-1]))
-        if not len(rows):  # an expert that no token chose
+        count, columns = rows.shape
+        if not count:  # an expert that no token chose
             return
-        rows = rows.float()
-        if x.numel() == rows.numel():
-            self._marks.setdefault(layer, []).append(rows[:, : rows.shape[1] // 2].sum(dim=1))  # a normed row sums to 0
-        if len(rows) > 2:
-            lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-            middle = lengths.median()
-            rows = rows * torch.where(middle > 0, (_LONGEST * middle / lengths).clamp_(max=1), 1)
-        blocks = hessian.as_blocks(rows, total.shape[1])
+        if x.numel() == count * columns:
+            half = rows[:, : columns // 2]  # a whole normed row sums to 0
+            self._marks.setdefault(layer, []).append(half.sum(dim=1, dtype=torch.float32))
+        gain = 1.0
+        if count > 2:
+            wide = torch.promote_types(rows.dtype, torch.float32)
+            lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=wide)
+            rows = rows / (lengths / lengths.median()).nan_to_num_(_LONGEST, _LONGEST).clamp_(min=_LONGEST)
+            gain = _LONGEST**2
+        blocks = hessian.as_blocks(rows.float(), total.shape[1])
         with torch.autocast(x.device.type, enabled=False):
             if total.device == x.device:
-                total.baddbmm_(blocks.mT, blocks)
+                total.baddbmm_(blocks.mT, blocks, alpha=gain)
             else:
-                total += torch.bmm(blocks.mT, blocks).to(total.device)
-        self.rows[layer] += len(rows)
+                total.add_(torch.bmm(blocks.mT, blocks).to(total.device), alpha=gain)
+        self.rows[layer] += count
         self._calls[layer] += 1
 
     def _discount_repeats(self) -> None:

@@ -118,6 +118,16 @@ def test_the_recorder_samples_long_inputs_and_tames_huge_tokens():
     assert relative_error(mean[0].diagonal(), expected[0].diagonal()) < 0.15
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("blank", [0, 40])
+def test_ordinary_rows_are_summed_as_they_are_even_among_blank_ones(dtype, blank):
+    x = (torch.randn(64, 256) * 8000).to(dtype)  # their lengths overflow float16
+    x[:blank] = 0
+    recorder = Recorder({"layer": 256}, CPU)
+    recorder.add("layer", x.to(DEVICE))
+    assert relative_error(recorder.sums["layer"][0], x.float().T @ x.float()) < 1e-5
+
+
 def test_rows_that_come_again_count_once():
     layer, text = torch.nn.Linear(256, 4), torch.nn.functional.layer_norm(torch.randn(77, 256), [256])
     recorder = Recorder({"layer": 256}, CPU)
