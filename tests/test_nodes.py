@@ -177,6 +177,16 @@ def test_apply_with_no_file_adopts_what_a_stock_loader_made(flux_file):
     assert not layout.is_w6a8(stock.model.diffusion_model.get_submodule(LAYER).weight)
 
 
+def test_apply_spares_norms_the_same_casts_as_the_loader(flux_file):
+    def casting(model):
+        norms = (torch.nn.LayerNorm, torch.nn.RMSNorm)
+        return {name for name, m in model.model.named_modules() if isinstance(m, norms) and m.comfy_cast_weights}
+
+    stock = comfy.sd.load_diffusion_model_state_dict(host.relabel(load_file(flux_file)))
+    applied, _ = run(W6A8Apply, model=stock)
+    assert casting(applied) == casting(run(W6A8ModelLoader, unet_name=flux_file.name)) < casting(stock)
+
+
 @needs_kitchen_oracle
 def test_our_files_sample_on_kitchens_layout(flux_file):
     stock = comfy.sd.load_diffusion_model_state_dict(host.relabel(load_file(flux_file)))
