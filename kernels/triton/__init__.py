@@ -37,10 +37,10 @@ def version(kind: Kind) -> str:
 
 
 def _linear(gemm: Gemm, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    n, k = weight.shape
-    out = x.new_empty(len(x), n)
+    m, (n, k) = x.shape[0], weight.shape
+    out = x.new_empty(m, n)
     values = torch.empty_like(x, dtype=torch.int8)
-    scales = x.new_empty(len(x), dtype=torch.float32)
+    scales = x.new_empty(m, dtype=torch.float32)
     step = slab_rows(n, k)
     decoded = values.new_empty(step, k)
     if step == n:

@@ -83,11 +83,15 @@ def tma_kernel(
         out.store([top, left], _scaled(total, rows, columns, a_scales, b_scales, bias, has_bias, m, n))
 
 
+def _tile_count(m: int, n: int, tile: dict[str, int]) -> int:
+    return -(-m // tile["BM"]) * -(-n // tile["BN"])  # on the host, triton.cdiv costs microseconds
+
+
 def _portable(
     tile: dict[str, int], a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, bias: Tensor | None, out: Tensor
 ) -> None:
-    (m, k), n = a.shape, len(b)
-    grid = (triton.cdiv(m, tile["BM"]) * triton.cdiv(n, tile["BN"]),)
+    (m, k), n = a.shape, b.shape[0]
+    grid = (_tile_count(m, n, tile),)
     shift = out if bias is None else bias
     portable_kernel[grid](a, b, out, a_scales, b_scales, shift, int(bias is not None), m, n, k, out.stride(0), **tile)
 
@@ -108,10 +112,10 @@ def _tma(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, bias: Tensor 
     if out.stride(0) % 8:  # TMA addresses rows in steps of 16 bytes
         _portable(TILES["tiled"], a, a_scales, b, b_scales, bias, out)
         return
-    (m, k), n = a.shape, len(b)
+    (m, k), n = a.shape, b.shape[0]
     tile = tma_tile(out.dtype)
     bm, bn, bk = tile["BM"], tile["BN"], tile["BK"]
-    grid = (min(triton.cdiv(m, bm) * triton.cdiv(n, bn), _processors(a.device)),)
+    grid = (min(_tile_count(m, n, tile), _processors(a.device)),)
     maps = [TensorDescriptor.from_tensor(t, box) for t, box in ((a, [bm, bk]), (b, [bn, bk]), (out, [bm, bn]))]
     tma_kernel[grid](*maps, a_scales, b_scales, out if bias is None else bias, int(bias is not None), m, n, k, **tile)
 

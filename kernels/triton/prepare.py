@@ -128,9 +128,9 @@ def settings(k: int, rotation: int, group_size: int) -> dict[str, int]:
 
 def prepare(x: Tensor, values: Tensor, scales: Tensor, weight: Packed, decoded: Tensor) -> None:
     """Fill `values` and `scales` from x, and `decoded` from the weight. Either may have no rows."""
-    (m, k), n = x.shape, len(decoded)
+    (m, k), n = x.shape, decoded.shape[0]
     options = settings(k, weight.rotation, weight.group_size)
-    grid = (m + triton.cdiv(n * k // 16, options["UNITS"]),)
+    grid = (m + (n * k // 16 + options["UNITS"] - 1) // options["UNITS"],)
     prepare_kernel[grid](x, values, scales, weight.codes, weight.group_scales, decoded, m, n, k, **options)
 
 
