@@ -13,17 +13,23 @@ def normal(*shape):
     return torch.randn(shape).bfloat16().cuda()
 
 
+def step(title, work, *arguments):
+    # If the sanitizer ends the process, the last line says in which step.
+    print(title, flush=True)
+    work(*arguments)
+    torch.cuda.synchronize()
+
+
 for m, n, k in ((1, 77, 320), (20, 264, 256), (77, 136, 1536), (300, 520, 704), (260, 17000, 256), (3, 40, 16640)):
     kind = Kind(torch.device("cuda", 0), torch.bfloat16, 64 if k % 256 else 256)
     weight = probes.random_weight(kind, n, k)
     branch = Fusion(None, None, 0.0, normal(m, n), normal(n), normal(8, k), normal(n, 8))
+    step(f"torch's own GEMM {m} {k}", torch.nn.functional.linear, normal(m, k), normal(8, k))
     for name, kernel in cuda.linear_kernels(kind).items():
         if sys.argv[1:] and name not in sys.argv[1:]:
             continue
-        print(name, m, n, k, flush=True)
-        kernel(normal(m, 2 * k), weight, normal(n), Fusion("swiglu"))
-        kernel(normal(m, k), weight, None, branch)
-        torch.cuda.synchronize()
+        step(f"{name} {m} {n} {k} with SwiGLU", kernel, normal(m, 2 * k), weight, normal(n), Fusion("swiglu"))
+        step(f"{name} {m} {n} {k} with a branch", kernel, normal(m, k), weight, None, branch)
 rotated = normal(5, 1344).float()
 cuda.fit_groups(rotated, rotated.abs().amax(dim=1)[None] / 127, 48, True, torch.rand_like(rotated))
 torch.cuda.synchronize()
