@@ -139,6 +139,8 @@ def measure(subject: Subject, folder: Path, only: str) -> None:
             figures += [_divergence(subject.head, got[0], expected[0])] if subject.head else []
             bits = 8 * sum(r.nbytes for r in rounded.values()) / sum(r.weight.numel() for r in rounded.values())
             results[name] = bits, figures
+    if not results:
+        raise SystemExit(f"No method's name contains {only!r}. Case matters.")
     _, first = next(iter(results.values()))
     print_table(
         ["Method", "Bits", *sets, *(["KL"] if subject.head else [])],
