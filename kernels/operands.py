@@ -78,6 +78,10 @@ class UnavailableError(RuntimeError):
     """A backend cannot run here. The message is the reason."""
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)  # on the host, triton.cdiv costs microseconds
+
+
 def spans(count: int, step: int) -> Iterator[slice]:
     step = max(step, 1)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
@@ -87,6 +91,6 @@ def slab_rows(n: int, k: int) -> int:
     """How many weight rows to decode at a time: even slabs of whole tiles that fit the scratch."""
     if n * k <= SCRATCH_BYTES:
         return n
-    tiles = -(-n // 256)
-    slabs = -(-tiles // max(SCRATCH_BYTES // (256 * k), 1))
-    return -(-tiles // slabs) * 256
+    tiles = ceil_div(n, 256)
+    slabs = ceil_div(tiles, max(SCRATCH_BYTES // (256 * k), 1))
+    return ceil_div(tiles, slabs) * 256

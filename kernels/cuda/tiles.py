@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..operands import ceil_div
 from .programs import SETS
 
 
@@ -17,10 +18,6 @@ class Grid(NamedTuple):
     box_rows: int = 0  # of the operand that a cluster shares, in one block's copy
 
 
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
@@ -28,38 +25,38 @@ def _processors(device: int) -> int:
 def prepare(m: int, n: int, k: int) -> tuple[int, int, int]:
     """All blocks, those that take activations, and log2 of the warps that share a row."""
     # A warp holds 2048 columns. With few rows, more warps each take fewer.
-    team = min((_ceil(k, 2048 if m > 256 else 512) - 1).bit_length(), 3)
-    row_blocks = _ceil(m << team, 8)
-    return row_blocks + _ceil(n * _ceil(k, 4096), 8), row_blocks, team
+    team = min((ceil_div(k, 2048 if m > 256 else 512) - 1).bit_length(), 3)
+    row_blocks = ceil_div(m << team, 8)
+    return row_blocks + ceil_div(n * ceil_div(k, 4096), 8), row_blocks, team
 
 
 def _wgmma(m: int, n: int, device: int) -> Grid:
     cluster = 2 if m > 128 else 1
     clusters = _processors(device) // cluster
-    tiles = {width: _ceil(m, 128 * cluster) * _ceil(n, width) for width, size in SETS["wgmma"] if size == cluster}
+    tiles = {width: ceil_div(m, 128 * cluster) * ceil_div(n, width) for width, size in SETS["wgmma"] if size == cluster}
     # Measured on an H100: a tile takes as long as if it were 24 columns wider.
-    width = min(tiles, key=lambda width: _ceil(tiles[width], clusters) * (width + 24))
+    width = min(tiles, key=lambda width: ceil_div(tiles[width], clusters) * (width + 24))
     return Grid((width, cluster), (min(tiles[width], clusters) * cluster, 1), width // cluster)
 
 
 def _fused_wgmma(m: int, n: int, device: int) -> Grid:
-    across = 2 * _ceil(n, 256)
+    across = 2 * ceil_div(n, 256)
 
     def cost(tokens: int) -> int:  # decoding a block's rows is worth about 160 tokens
-        return _ceil(across * _ceil(m, tokens), _processors(device)) * (tokens + 160)
+        return ceil_div(across * ceil_div(m, tokens), _processors(device)) * (tokens + 160)
 
     tokens = min(SETS["fused-wgmma"], key=cost)
-    return Grid(tokens, (across, _ceil(m, tokens)), tokens // 2)
+    return Grid(tokens, (across, ceil_div(m, tokens)), tokens // 2)
 
 
 def _fused(m: int, n: int, device: int) -> Grid:
     builds = SETS["fused"]
     tokens = next((tokens for tokens in builds if m <= tokens), max(builds))
-    return Grid(tokens, (_ceil(n, 16 * builds[tokens].constants["ROW_TILES"]), _ceil(m, tokens)))
+    return Grid(tokens, (ceil_div(n, 16 * builds[tokens].constants["ROW_TILES"]), ceil_div(m, tokens)))
 
 
 def _mma(width: int, m: int, n: int, device: int) -> Grid:
-    return Grid(width, (_ceil(m, 128) * _ceil(n, width), 1))
+    return Grid(width, (ceil_div(m, 128) * ceil_div(n, width), 1))
 
 
 GRIDS: dict[str, Callable[[int, int, int], Grid]] = {

@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..operands import ceil_div
+
 Gemm = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor], None]
 
 # The portable tiles fit the 99 KiB of shared memory that sm_86, sm_89 and sm_120 allow a block.
@@ -84,7 +86,7 @@ def tma_kernel(
 
 
 def _tile_count(m: int, n: int, tile: dict[str, int]) -> int:
-    return -(-m // tile["BM"]) * -(-n // tile["BN"])  # on the host, triton.cdiv costs microseconds
+    return ceil_div(m, tile["BM"]) * ceil_div(n, tile["BN"])
 
 
 def _portable(

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import Packed
+from ..operands import Packed, ceil_div
 
 _MAX_BLOCKS = 64  # blocks of 256 columns held in registers; a longer row is read twice
 
@@ -130,7 +130,7 @@ def prepare(x: Tensor, values: Tensor, scales: Tensor, weight: Packed, decoded: 
     """Fill `values` and `scales` from x, and `decoded` from the weight. Either may have no rows."""
     (m, k), n = x.shape, decoded.shape[0]
     options = settings(k, weight.rotation, weight.group_size)
-    grid = (m + (n * k // 16 + options["UNITS"] - 1) // options["UNITS"],)
+    grid = (m + ceil_div(n * k // 16, options["UNITS"]),)
     prepare_kernel[grid](x, values, scales, weight.codes, weight.group_scales, decoded, m, n, k, **options)
 
 
