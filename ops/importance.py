@@ -22,7 +22,12 @@ def depths(layers: Iterable[str]) -> dict[str, float]:
     return {layer: index / (last[stack] + 1) for layer, (stack, index) in places.items()}
 
 
+def _place(depth: float | None) -> float:
+    if depth is None:
+        return 1
+    return _FIRST_BLOCK if depth == 0 else 1 + depth**2
+
+
 def importance(layer: str, shape: Sequence[int], depth: float | None) -> float:
     role = next((factor for pattern, factor in _ROLES.items() if pattern.search(layer)), 1)
-    place = 1 if depth is None else 1 + depth**2 if depth else _FIRST_BLOCK
-    return math.sqrt(math.prod(shape)) * role * place
+    return math.sqrt(math.prod(shape)) * role * _place(depth)
