@@ -89,7 +89,7 @@ def test_the_choice_is_within_one_step_of_the_best_possible(shares, way):
 def test_bits_go_to_the_layers_whose_output_suffers_most():
     weight, uneven = torch.randn(64, 256), torch.diag(torch.logspace(0, -6, 256))[None]
     exposures = [budget.exposure(weight, inputs, 256) for inputs in (torch.eye(256)[None], uneven)]
-    assert exposures[0].weight > 1 > 0.8 > exposures[1].weight
+    assert exposures[0].weight > 1 > 0.6**0.5 > exposures[1].weight
     menus = [budget.menu("a", (256, 256), 131072, 256, False, exposed) for exposed in exposures]
     chosen = budget.allocate(menus, 256 * 256 * 15 // 8, spare=10**6)
     assert [choice.format.name for choice in chosen] == [INT8, W6A8]
