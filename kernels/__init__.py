@@ -2,6 +2,6 @@
 
 from .dispatch import calls, fit_groups, use_backend
 from .operands import Fusion, Packed
-from .torch_ops import dequantize, linear
+from .torch_ops import dequantize, head_norm, linear
 
-__all__ = ["Fusion", "Packed", "calls", "dequantize", "fit_groups", "linear", "use_backend"]
+__all__ = ["Fusion", "Packed", "calls", "dequantize", "fit_groups", "head_norm", "linear", "use_backend"]

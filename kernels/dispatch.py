@@ -1,7 +1,7 @@
 """The one table of backends, and the choice among them.
 
 A backend is a module with `version(kind)`, which raises `UnavailableError` with the reason when it
-cannot run, `linear_kernels(kind)` and, if it has them, `decode` and `fit_groups`.
+cannot run, `linear_kernels(kind)` and, if it has them, `decode`, `fit_groups` and `head_norm`.
 """
 
 from __future__ import annotations
@@ -145,7 +145,7 @@ def linear(
 
 @cache
 def _provider(operation: str, kind: Kind, forced: str) -> ModuleType:
-    """The first sound backend that has `operation`. These run too seldom to be worth timing."""
+    """The first sound backend that has `operation`. These are not worth timing."""
     backends, declined = survey(kind, forced.partition("/")[0])
     for name, module in backends.items():
         if module is not eager and hasattr(module, operation):
@@ -170,6 +170,11 @@ def _run(operation: str, kind: Kind, *arguments: object) -> Any:
 def decode(weight: Packed) -> Tensor:
     """The rotated weight as INT8 [N, K]."""
     return _run("decode", kind_of(weight.row_scales, weight), weight)
+
+
+def head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """x has four dimensions, and each of its rows is whole and aligned to 16 bytes."""
+    return _run("head_norm", Kind(x.device, x.dtype), x, weight, eps)
 
 
 def fit_groups(

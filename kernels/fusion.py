@@ -10,10 +10,14 @@ from torch.nn import functional
 
 from .operands import Fusion, LinearKernel, Packed
 
-ACTIVATIONS = ("gelu_tanh", "swiglu", "rms_norm")
+GATES = ("gelu_tanh", "swiglu")  # the activations that may follow a lead
+ACTIVATIONS = (*GATES, "rms_norm")
 
 
 def activate(x: Tensor, fusion: Fusion) -> Tensor:
+    """The input of the linear layer itself."""
+    if fusion.lead is not None:
+        return torch.cat((fusion.lead, activate(x, Fusion(fusion.act))), dim=-1)
     if fusion.act == "gelu_tanh":
         return functional.gelu(x, approximate="tanh")
     if fusion.act == "swiglu":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 # A decoded weight never takes more scratch than this; a larger one goes slab by slab.
 SCRATCH_BYTES = 120 << 20
+HEAD_WIDTHS = (32, 64, 128, 256)  # that `head_norm` has kernels for
 
 
 class Packed(NamedTuple):
@@ -35,7 +37,7 @@ class Packed(NamedTuple):
 class Fusion(NamedTuple):
     """Work around a linear layer that a kernel may absorb.
 
-    With `a = act(x)`, the result is `residual + residual_scale * (linear(a) + a @ down.T @ up.T)`.
+    With `a = cat(lead, act(x))`, the result is `residual + residual_scale * (linear(a) + a @ down.T @ up.T)`.
     """
 
     act: str | None = None  # "gelu_tanh", "swiglu" or "rms_norm"
@@ -45,6 +47,7 @@ class Fusion(NamedTuple):
     residual_scale: Tensor | None = None
     down: Tensor | None = None  # [rank, K], in the dtype of x
     up: Tensor | None = None  # [N, rank], in the dtype of x
+    lead: Tensor | None = None  # the first columns of the input, a multiple of 16; with gelu_tanh or swiglu only
 
 
 class Kind(NamedTuple):
@@ -70,7 +73,7 @@ class Fit(NamedTuple):
         return cls(rotated.new_empty(trials, n, 3), codes, scales)
 
 
-# x is contiguous [..., K]; the bias and the result have its dtype.
+# x is contiguous or, beside a lead, has a `row_stride`. The bias and the result have its dtype.
 LinearKernel = Callable[[Tensor, Packed, Tensor | None, Fusion | None], Tensor]
 
 
@@ -80,6 +83,14 @@ class UnavailableError(RuntimeError):
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)  # on the host, triton.cdiv costs microseconds
+
+
+def row_stride(x: Tensor) -> int:
+    """Elements from one row to the next, or 0 unless the rows are whole, evenly spaced and aligned to 16 bytes."""
+    outer = [(size, stride) for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
+    step = outer[-1][1] if outer else x.shape[-1]
+    even = all(above == size * stride for (_, above), (size, stride) in pairwise(outer))
+    return step if even and x.stride(-1) == 1 and not (x.data_ptr() | step * x.itemsize) % 16 else 0
 
 
 def spans(count: int, step: int) -> Iterator[slice]:

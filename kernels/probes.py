@@ -43,10 +43,10 @@ def check_linear(kernel: LinearKernel, kind: Kind) -> None:
     reference = eager.linear_kernels(kind)["eager"]
     weight = random_weight(kind, 400, 6 * 256 if kind.rotation == 256 else 320)
     bias = (_normal(kind.device, 400) * 0.01).to(kind.dtype)
-    for m in (3, 20, 60, 300):
+    for m in (1, 3, 20, 60, 300):
         x = _normal(kind.device, m, weight.shape[1])
-        x[1] = x[1].sign() * 60_000  # overflows a rotation in FP16
-        x[2] = 0
+        x[1:2] = x[1:2].sign() * 60_000  # overflows a rotation in FP16
+        x[2:3] = 0
         x = x.to(kind.dtype)
         _compare(kernel(x, weight, bias, None), reference(x, weight, bias, None), "result")
 
@@ -63,6 +63,12 @@ def check_fit_groups(backend: ModuleType, kind: Kind) -> None:
     got, expected = (module.fit_groups(rotated, scales, 16, True, None) for module in (backend, eager))
     _compare(got.sums[..., 0], expected.sums[..., 0], "search")
     _compare(got.codes, expected.codes, "search")
+
+
+def check_head_norm(backend: ModuleType, kind: Kind) -> None:
+    heads, weight = _normal(kind.device, 2, 9, 3, 128).to(kind.dtype).transpose(1, 2), _normal(kind.device, 128)
+    got, expected = (module.head_norm(heads, weight.to(kind.dtype), 1e-6) for module in (backend, eager))
+    _compare(got, expected, "norm")
 
 
 def time_linear(kernels: dict[str, LinearKernel], kind: Kind, m: int, wide: bool) -> dict[str, float]:

@@ -7,9 +7,9 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from . import codec, dispatch
-from .fusion import ACTIVATIONS
-from .operands import Fusion, Packed, spans
+from . import codec, dispatch, eager
+from .fusion import ACTIVATIONS, GATES
+from .operands import HEAD_WIDTHS, Fusion, Packed, row_stride, spans
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -35,7 +35,8 @@ def _dense_weight(weight: Packed) -> Packed:
 
 def _run(x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None, tally: Counter[str] | None) -> Tensor:
     (n, k), shape = weight.shape, x.shape
-    if shape[-1] != (2 * k if fusion is not None and fusion.act == "swiglu" else k):
+    led = 0 if fusion is None or fusion.lead is None else fusion.lead.shape[-1]
+    if shape[-1] != (2 if fusion is not None and fusion.act == "swiglu" else 1) * (k - led):
         raise ValueError(f"An input of shape {tuple(shape)} does not fit a W6A8 weight of shape {(n, k)}.")
     if x.dtype not in _DTYPES or x.get_device() != weight.codes.get_device():
         raise ValueError(f"W6A8 needs BF16, FP16 or FP32 input on {weight.codes.device}, got {x.dtype} on {x.device}.")
@@ -45,11 +46,11 @@ def _run(x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None, 
         bias = _operand(bias, x, (n,), "a bias")
     if fusion is not None:
         fusion = _checked(fusion, x, n, k)
-    return dispatch.linear(_dense(x), m, _dense_weight(weight), bias, fusion, tally)
+    return dispatch.linear(x if led and row_stride(x) else _dense(x), m, _dense_weight(weight), bias, fusion, tally)
 
 
 def _checked(fusion: Fusion, x: Tensor, n: int, k: int) -> Fusion:
-    act, act_weight, eps, residual, residual_scale, down, up = fusion
+    act, act_weight, eps, residual, residual_scale, down, up, lead = fusion
     if act is not None and act not in ACTIVATIONS:
         raise ValueError(f"W6A8 fuses only the activations {ACTIVATIONS}, not {act!r}.")
     if (residual is None) != (residual_scale is None) or (down is None) != (up is None):
@@ -62,7 +63,11 @@ def _checked(fusion: Fusion, x: Tensor, n: int, k: int) -> Fusion:
     if down is not None and up is not None:
         rank = down.shape[0]
         down, up = _operand(down, x, (rank, k), "a down projection"), _operand(up, x, (n, rank), "an up projection")
-    return Fusion(act, act_weight, eps, residual, residual_scale, down, up)
+    if lead is not None:
+        if act not in GATES or not lead.shape[-1] or lead.shape[-1] % 16:
+            raise ValueError(f"W6A8 takes leading columns only in multiples of 16, and before one of {GATES}.")
+        lead = _operand(lead, x, (*x.shape[:-1], lead.shape[-1]), "leading columns")
+    return Fusion(act, act_weight, eps, residual, residual_scale, down, up, lead)
 
 
 @torch.library.custom_op("comfy_w6a8::linear", mutates_args=())
@@ -70,9 +75,10 @@ def _linear_op(
     x: Tensor, codes: Tensor, group_scales: Tensor, row_scales: Tensor, group_size: int, rotation: int,
     bias: Tensor | None, act: str | None, act_weight: Tensor | None, eps: float,
     residual: Tensor | None, residual_scale: Tensor | None, down: Tensor | None, up: Tensor | None,
+    lead: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     weight = Packed(codes, group_scales, row_scales, group_size, rotation)
-    return _run(x, weight, bias, Fusion(act, act_weight, eps, residual, residual_scale, down, up), None)
+    return _run(x, weight, bias, Fusion(act, act_weight, eps, residual, residual_scale, down, up, lead), None)
 
 
 @_linear_op.register_fake
@@ -92,6 +98,16 @@ def linear(
     if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
         return _linear_op(x, *weight, bias, *(fusion or Fusion()))
     return _run(x, weight, bias, fusion, tally)
+
+
+def head_norm(x: Tensor, weight: Tensor, eps: float | None) -> Tensor:
+    """Torch's `rms_norm` over the last dimension. Heads that are a view of a wider tensor are not copied first."""
+    *outer, last = x.stride()
+    heads = x.dim() == 4 and weight.shape == x.shape[3:] and x.shape[3] in HEAD_WIDTHS and x.numel()
+    alike = x.dtype is weight.dtype and x.dtype in _DTYPES and x.get_device() == weight.get_device()
+    if not (heads and alike) or last != 1 or (outer[0] | outer[1] | outer[2]) % 8 or x.data_ptr() % 16:
+        return eager.head_norm(x, weight, eps)
+    return dispatch.head_norm(x, _dense(weight), torch.finfo(torch.float32).eps if eps is None else eps)
 
 
 @torch.library.custom_op("comfy_w6a8::dequantize", mutates_args=())

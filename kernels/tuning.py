@@ -29,7 +29,9 @@ def classes_for(n: int) -> slice:
 
 def _contenders(kernels: dict[str, LinearKernel], m: int) -> dict[str, LinearKernel]:
     # On many rows, decoding in registers can win on the square test layer and lose by 40% on a deep one.
-    return {name: kernel for name, kernel in kernels.items() if m <= 128 or "/fused" not in name}
+    # And gemv hands all but one row to fused.
+    most_rows = {"cuda/fused": 128, "cuda/fused-wgmma": 128, "cuda/gemv": 1}
+    return {name: kernel for name, kernel in kernels.items() if m <= most_rows.get(name, m)}
 
 
 def _measure(kernels: dict[str, LinearKernel], kind: Kind) -> Ranking:

@@ -20,16 +20,30 @@ def step(title, work, *arguments):
     torch.cuda.synchronize()
 
 
-for m, n, k in ((1, 77, 320), (20, 264, 256), (77, 136, 1536), (300, 520, 704), (260, 17000, 256), (3, 40, 16640)):
+# racecheck crashes in cuBLAS's kernels for Hopper, so torch's share of a branch runs on the CPU.
+torch.nn.functional.linear = lambda x, weight: (x.cpu() @ weight.cpu().t()).cuda()
+torch.Tensor.addmm_ = lambda out, a, b: out.add_((a.cpu() @ b.cpu()).cuda())
+
+for m, n, k in (
+    (1, 77, 320),
+    (1, 1500, 3328),
+    (20, 264, 256),
+    (77, 136, 1536),
+    (300, 520, 704),
+    (260, 17000, 256),
+    (3, 40, 16640),
+):
     kind = Kind(torch.device("cuda", 0), torch.bfloat16, 64 if k % 256 else 256)
     weight = probes.random_weight(kind, n, k)
     branch = Fusion(None, None, 0.0, normal(m, n), normal(n), normal(8, k), normal(n, 8))
-    step(f"torch's own GEMM {m} {k}", torch.nn.functional.linear, normal(m, k), normal(8, k))
+    swiglu = branch._replace(act="swiglu", lead=normal(m, 48))
     for name, kernel in cuda.linear_kernels(kind).items():
         if sys.argv[1:] and name not in sys.argv[1:]:
             continue
-        step(f"{name} {m} {n} {k} with SwiGLU", kernel, normal(m, 2 * k), weight, normal(n), Fusion("swiglu"))
+        step(f"{name} {m} {n} {k}", kernel, normal(m, k), weight, normal(n), None)
+        step(f"{name} {m} {n} {k} with SwiGLU", kernel, normal(m, 2 * k)[:, 96:], weight, None, swiglu)
         step(f"{name} {m} {n} {k} with a branch", kernel, normal(m, k), weight, None, branch)
+step("head_norm", cuda.head_norm, normal(2, 7, 3, 3, 64).permute(2, 0, 3, 1, 4)[2], normal(64), 1e-6)
 rotated = normal(5, 1344).float()
 cuda.fit_groups(rotated, rotated.abs().amax(dim=1)[None] / 127, 48, True, torch.rand_like(rotated))
 torch.cuda.synchronize()

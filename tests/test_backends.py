@@ -81,9 +81,10 @@ def test_activation_types(kernel, dtype):
 
 @pytest.mark.parametrize(("group_size", "float_scales"), [(32, False), (48, False), (64, False), (32, True)])
 def test_group_sizes_and_float_scales(kernel, group_size, float_scales):
-    if float_scales and "fused" in kernel:
-        pytest.skip("the fused kernels are not offered for float32 scales")
-    check(kernel, normal(9, 3072), layer(72, 3072, group_size, float_scales))
+    if float_scales and kernel.startswith(("cuda/fused", "cuda/gemv")):
+        pytest.skip("kernels that decode in registers are not offered for float32 scales")
+    for m in (9,) if INTERPRETED else (1, 9):
+        check(kernel, normal(m, 3072), layer(72, 3072, group_size, float_scales))
 
 
 def test_input_ranks_and_strides(kernel):
@@ -118,6 +119,7 @@ def test_a_nan_shows_in_its_row_only(kernel):
     x[1, 300] = float("nan")
     with kernels.use_backend(kernel):
         assert kernels.linear(x, layer(72, 512)).isnan().all(dim=1).tolist() == [False, True, False, False]
+        assert kernels.linear(x[1], layer(72, 512)).isnan().all()
 
 
 @pytest.mark.parametrize("act", [None, "gelu_tanh", "swiglu", "rms_norm"])
@@ -132,6 +134,31 @@ def test_fusions(kernel, act, m, n, rank):
     for extras in ({}, branch, residual, branch | residual):
         # An activation rounded to 16 bits moves many values by one INT8 step.
         check(kernel, x, weight, normal(n) * 0.01, Fusion(act, norm, 1e-6, **extras), slack=3)
+
+
+@pytest.mark.parametrize("act", ["gelu_tanh", "swiglu"])
+def test_leading_columns_skip_the_activation(kernel, act):
+    for m, led in ((3, 48),) if INTERPRETED else ((1, 16), (3, 48), (150, 512)):
+        weight, width = layer(72, 768), (768 - led) * (2 if act == "swiglu" else 1)
+        branch = {"down": normal(8, 768) * 0.02, "up": normal(72, 8) * 0.01}
+        wide = normal(2, m, 2048)
+        for x, extras in ((wide[..., -width:], {}), (wide[..., 1 : width + 1], {}), (wide[..., :width], branch)):
+            check(kernel, x, weight, None, Fusion(act, lead=normal(2, m, led), **extras), slack=3)
+
+
+@needs_gpu
+def test_a_branch_reads_a_long_activated_row(kernel):
+    fusion = Fusion("gelu_tanh", down=normal(32, 15360) * 0.02, up=normal(264, 32) * 0.1, lead=normal(300, 3072))
+    check(kernel, normal(300, 21504)[:, 9216:], layer(264, 15360), None, fusion, slack=3)
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(18432, 3072), (70001, 1088), (300, 11264), (300, 16384), (300, 16640)])
+def test_one_row_on_a_large_weight(kernel, shape):
+    n, k = shape
+    for dtype, group_size in zip(DTYPES, (16, 32, 64), strict=True):
+        if kernel != "kitchen" or dtype != torch.float16:
+            check(kernel, normal(1, 1, k, dtype=dtype), layer(n, k, group_size), normal(n, dtype=dtype) * 0.01)
 
 
 def test_a_weight_larger_than_the_scratch_goes_in_slabs(kernel, monkeypatch):
@@ -192,3 +219,15 @@ def test_search(backend, group_size, dithered):
         eager.decode(Packed(codec.pack(f.codes), f.group_scales, scales[0], group_size, 64)) for f in (got, expected)
     ]
     assert (levels[0] == levels[1]).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [32, 64, 120, 128, 256])
+@pytest.mark.parametrize("eps", [None, 1e-6])
+def test_head_norm_is_torchs(dtype, width, eps):
+    qkv, weight = normal(2, 37, 3, 5, width, dtype=dtype), normal(width, dtype=dtype)
+    qkv[0] *= 1e-3  # where eps matters
+    key = qkv.permute(2, 0, 3, 1, 4)[1]
+    for x in (key, key.contiguous(), key[0], key[:, :, :0], normal(1, 2, 3, width + 1, dtype=dtype)[..., 1:]):
+        expected = torch.nn.functional.rms_norm(x, (width,), weight, eps)
+        torch.testing.assert_close(kernels.head_norm(x, weight, eps), expected)

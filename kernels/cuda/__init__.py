@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..operands import Fit, Kind, LinearKernel, UnavailableError
+from ..operands import Fit, Kind, LinearKernel, UnavailableError, ceil_div
 from . import nvrtc, programs
 from .linear import decode, linear, quantize_activations
 
-__all__ = ["decode", "fit_groups", "linear_kernels", "quantize_activations", "version"]
+__all__ = ["decode", "fit_groups", "head_norm", "linear_kernels", "quantize_activations", "version"]
 
 
 def version(kind: Kind) -> str:
@@ -31,6 +31,7 @@ def linear_kernels(kind: Kind) -> dict[str, LinearKernel]:
         "mma": True,
         "mma-wide": True,
         "fused": not kind.float_scales,
+        "gemv": not kind.float_scales,
         "fused-wgmma": not kind.float_scales and kind.rotation == 256,
     }
     gemms = [gemm for gemm in offered if offered[gemm] and gemm in programs.sets_for(arch)]
@@ -53,3 +54,12 @@ def fit_groups(rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool,
         group_size,
     )
     return fit
+
+
+def head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out, device, lanes = x.new_empty(x.shape), x.get_device(), x.shape[3] // 8
+    programs.load("head_norm", device, x.dtype)[""](
+        torch._C._cuda_getCurrentRawStream(device), ceil_div(x.numel(), 8 * 256), 1,
+        out.data_ptr(), x.data_ptr(), weight.data_ptr(), *x.stride()[:3], *x.shape[:3], lanes.bit_length() - 1, eps,
+    )  # fmt: skip
+    return out

@@ -38,9 +38,10 @@ INLINE u32 decode_pair(u32 biased, u32 scale, u32 offset) {
 INLINE uint2 decode_eight(u32 nibbles, u32 tops, u32 scale, u32 offset) {
     const u32 even = (nibbles & 0x0f0f0f0f) | (tops & 0x30303030);
     const u32 odd = (nibbles >> 4 & 0x0f0f0f0f) | (tops >> 2 & 0x30303030);
-    auto pair = [&](u32 codes, u32 which) { return decode_pair(__byte_perm(codes, 0x64, which), scale, offset); };
-    return make_uint2(__byte_perm(pair(even, 0x4140), pair(odd, 0x4140), 0x6240),
-                      __byte_perm(pair(even, 0x4342), pair(odd, 0x4342), 0x6240));
+    // The constant goes first. As the second operand it would push each selector into a register.
+    auto pair = [&](u32 codes, u32 which) { return decode_pair(__byte_perm(0x64, codes, which), scale, offset); };
+    return make_uint2(__byte_perm(pair(even, 0x0504), pair(odd, 0x0504), 0x6240),
+                      __byte_perm(pair(even, 0x0706), pair(odd, 0x0706), 0x6240));
 }
 
 INLINE uint4 decode_unit(uint2 nibbles, u32 pairs, u32 e4m3) {

@@ -19,6 +19,7 @@ struct Arguments {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) fused(const Arguments a) {
     __shared__ int totals[TOKENS][ROWS + 4];
+    __shared__ float2 terms[ROWS];
     const Weight& w = a.weight;
     const Output& o = a.output;
     const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4, warp = threadIdx.x / 32;
@@ -41,7 +42,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) fused(const A
         }
     };
     fetch(warp * STEP);
-    wait_for_previous_kernel();
+    const int row = threadIdx.x % ROWS;
+    if (threadIdx.x < ROWS) terms[row] = o.column_terms(first_row + row);
 
     int sums[ROW_TILES][TOKEN_TILES][4] = {};
 #pragma unroll 1
@@ -50,6 +52,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) fused(const A
 #pragma unroll
         for (int i = 0; i < 2 * ROW_TILES; ++i) packed[i].decode(decoded[i]);
         if (start + WARPS * STEP < w.k) fetch(start + WARPS * STEP);
+        wait_for_previous_kernel();  // this late, so that the first step is decoded meanwhile
 #pragma unroll
         for (int t = 0; t < TOKEN_TILES; ++t) {
             const int token = min(first_token + 8 * t + quad, o.m - 1), column = min(start + 32 * member, w.k - 32);
@@ -77,12 +80,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) fused(const A
                 const int token = 8 * t + 2 * member + i % 2;
                 if (first_token + token < o.m) atomicAdd(&totals[token][16 * r + i / 2 * 8 + quad], sums[r][t][i]);
             }
-    const int row = threadIdx.x % ROWS;
-    const float2 terms = o.column_terms(first_row + row);
+    wait_for_previous_kernel();  // for a warp that had no step
     __syncthreads();
     for (int token = threadIdx.x / ROWS; token < min(TOKENS, o.m - first_token); token += 32 * WARPS / ROWS) {
         const float scaled = float(totals[token][row]) * o.row_scale(first_token + token);
-        float value = fmaf(scaled, terms.x, terms.y);
+        float value = fmaf(scaled, terms[row].x, terms[row].y);
 #pragma unroll 2
         for (int r = 0; r < a.rank; r += 8) {
             const Run<8> low = load_run<8>(a.low + u64(first_token + token) * a.rank + r);

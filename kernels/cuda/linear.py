@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import fusion as unfused
-from ..operands import Fusion, Packed, slab_rows, spans
+from ..operands import Fusion, Packed, row_stride, slab_rows, spans
 from . import programs, tiles
 from .driver import tensor_map
 
@@ -45,20 +45,22 @@ class _Plan:
         for span in spans(n, step):
             first, rows = span.start, span.stop - span.start
             new_rows = 0 if first else m
-            blocks, row_blocks, team = tiles.prepare(new_rows, self.decodes * rows, k)
-            settings = (new_rows, row_blocks, team, rotation, scale_dtype == torch.float32, gemm == "fused-wgmma")
+            blocks, *roles = tiles.prepare(new_rows, self.decodes * rows, k)
+            settings = (new_rows, *roles, rotation, scale_dtype == torch.float32, gemm == "fused-wgmma")
             skips = (first * stored[1], first * k // group_size * scale_dtype.itemsize, first * dtype.itemsize)
             build, grid, box = tiles.GRIDS[gemm](m, rows, device)
             function = programs.load(gemm, device, dtype)[build]
             self.slabs.append((first, _weight_sizes(rows, k, group_size), skips, blocks, settings, function, grid, box))
 
-    def launch(self, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion) -> Tensor:
-        act, norm, eps, residual, gate, down, up = fusion
+    def launch(
+        self, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion, activated: Tensor | None = None
+    ) -> Tensor:
+        """`activated` is filled with the input after a gate. A branch needs one then."""
+        act, norm, eps, residual, gate, down, up, lead = fusion
         (m, n, k), gemm = self.sizes, self.gemm
-        low, branch = None, (0, 0, 0)
-        if down is not None and up is not None:
-            low = torch.nn.functional.linear(x, down)
-            branch = (low.data_ptr(), up.data_ptr(), up.shape[1])
+        layout = (x.shape[-1], 0) if lead is None else (row_stride(x), lead.shape[-1])
+        # Ahead of both launches where it can be, so that they overlap.
+        low = torch.nn.functional.linear(x, down) if down is not None and activated is None else None
         out = x.new_empty(self.out_shape)
         stream = torch._C._cuda_getCurrentRawStream(self.device)
         values = torch._C._cuda_cudaCachingAllocator_raw_alloc(self.scratch_bytes, stream)
@@ -68,8 +70,12 @@ class _Plan:
                 codes, groups = weight.codes.data_ptr() + codes_skip, weight.group_scales.data_ptr() + scales_skip
                 self.prepare(
                     stream, blocks, 1, codes, groups, *sizes, decoded, x.data_ptr(),
-                    0 if norm is None else norm.data_ptr(), values, scales, *settings, _ACTIVATIONS[act], eps,
+                    0 if norm is None else norm.data_ptr(), values, scales, 0 if lead is None else lead.data_ptr(),
+                    0 if activated is None else activated.data_ptr(), *settings, _ACTIVATIONS[act], eps, *layout,
                 )  # fmt: skip
+                if low is None and down is not None and activated is not None:
+                    low = torch.nn.functional.linear(activated, down)
+                branch = (0, 0, 0) if low is None or up is None else (low.data_ptr(), up.data_ptr(), up.shape[1])
                 rows = sizes[0]
                 output = (
                     out.data_ptr() + skip,
@@ -101,32 +107,52 @@ class _Plan:
 
 
 _plan = lru_cache(maxsize=4096)(_Plan)
+_gemv_grid = lru_cache(maxsize=4096)(tiles.gemv)
+
+
+def _gemv(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    codes, group_scales, row_scales, group_size, rotation = weight
+    (n, k), device = weight.shape, x.get_device()
+    out, (blocks, rows) = x.new_empty((*x.shape[:-1], n)), _gemv_grid(n, device)
+    programs.load("gemv", device, x.dtype)[""](
+        torch._C._cuda_getCurrentRawStream(device), blocks, 1,
+        out.data_ptr(), 0, 0, 0 if bias is None else bias.data_ptr(), 0, row_scales.data_ptr(), 1, n, n, k,
+        codes.data_ptr(), group_scales.data_ptr(), *_weight_sizes(n, k, group_size), x.data_ptr(), rotation, rows,
+    )  # fmt: skip
+    return out
 
 
 def linear(gemm: str, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None) -> Tensor:
     """`gemm` names a set of `programs.SETS`."""
+    if gemm == "gemv":
+        if fusion is None and x.numel() == x.shape[-1] <= programs.GEMV_COLUMNS:
+            return _gemv(x, weight, bias)
+        gemm = "fused"
     codes, group_scales, _, group_size, rotation = weight
     fusion, whole = fusion or _PLAIN, True
-    # A branch reads the activated input too.
-    if fusion.act and (fusion.up is not None or (fusion.act == "rms_norm" and fusion.act_weight is None)):
+    activated = None  # a branch reads the activated input too
+    if fusion.act == "rms_norm" and (fusion.up is not None or fusion.act_weight is None):
         x, fusion = unfused.activate(x, fusion), fusion._replace(act=None)
     if fusion.up is not None:
+        if fusion.act:
+            activated = x.new_empty((*x.shape[:-1], weight.shape[1]))
         if gemm == "fused-wgmma":
             gemm = "wgmma"  # decoding to scratch costs less than a branch of its own
         whole = not fusion.up.shape[1] % 8 and (gemm == "fused" or (gemm == "wgmma" and x.dtype != torch.float32))
     plan = _plan(gemm, x.shape, x.dtype, x.get_device(), codes.shape, group_scales.dtype, group_size, rotation)
     if whole:
-        return plan.launch(x, weight, bias, fusion)
-    return unfused.finish(plan.launch(x, weight, bias, _PLAIN), x, fusion)
+        return plan.launch(x, weight, bias, fusion, activated)
+    out = plan.launch(x, weight, bias, Fusion(fusion.act, lead=fusion.lead), activated)
+    return unfused.finish(out, x if activated is None else activated, fusion)
 
 
 def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
     (m, k), device = x.shape, x.get_device()
     values, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(m, dtype=torch.float32)
-    blocks, row_blocks, team = tiles.prepare(m, 0, k)
+    blocks, *roles = tiles.prepare(m, 0, k)
     programs.load("prepare", device, x.dtype)[""](
         torch._C._cuda_getCurrentRawStream(device), blocks, 1, 0, 0, *_weight_sizes(0, k, 16), 0, x.data_ptr(), 0,
-        values.data_ptr(), scales.data_ptr(), m, row_blocks, team, rotation, False, False, 0, 0.0,
+        values.data_ptr(), scales.data_ptr(), 0, 0, m, *roles, rotation, False, False, 0, 0.0, k, 0,
     )  # fmt: skip
     return values, scales
 
@@ -136,6 +162,6 @@ def decode(weight: Packed) -> Tensor:
     programs.load("prepare", device, torch.float32)[""](
         torch._C._cuda_getCurrentRawStream(device), tiles.prepare(0, *weight.shape)[0], 1, weight.codes.data_ptr(),
         weight.group_scales.data_ptr(), *_weight_sizes(*weight.shape, weight.group_size), decoded.data_ptr(),
-        0, 0, 0, 0, 0, 0, 0, weight.rotation, weight.group_scales.dtype == torch.float32, False, 0, 0.0,
+        *[0] * 10, weight.rotation, weight.group_scales.dtype == torch.float32, False, 0, 0.0, 0, 0,
     )  # fmt: skip
     return decoded

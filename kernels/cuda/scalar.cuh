@@ -80,6 +80,25 @@ struct alignas(COUNT * sizeof(Scalar) < 16 ? COUNT * sizeof(Scalar) : 16) Run {
 template <int COUNT>
 INLINE Run<COUNT> load_run(const Scalar* source) { return *reinterpret_cast<const Run<COUNT>*>(source); }
 
+template <int COUNT>
+INLINE void store_run(Scalar* target, const float (&values)[COUNT]) {
+    Run<COUNT> run;
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 2) run.set(i, values[i], values[i + 1]);
+    *reinterpret_cast<Run<COUNT>*>(target) = run;
+}
+
+template <typename Number>
+INLINE Number warp_sum(Number value) {
+#pragma unroll
+    for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(WARP, value, distance);
+    return value;
+}
+
+#if __CUDA_ARCH__ >= 800
+INLINE int warp_sum(int value) { return __reduce_add_sync(WARP, value); }
+#endif
+
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // From sm_90 a kernel may start while the one before it still runs, and wait only when it needs its results.
