@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -145,14 +145,14 @@ def add_run(
     specs = {name: spec for layer in totals for name, spec in _specs(layer, shapes[layer][1]).items()}
     specs |= {f"{layer}.probe": Spec(tuple(corner.shape), corner.dtype) for layer, corner in probes.items()}
 
-    def tensors() -> Iterator[tuple[str, Tensor]]:
+    def tensors() -> Generator[tuple[str, Tensor]]:
         yield from ((f"{layer}.probe", corner) for layer, corner in probes.items())
         for layer, count in totals.items():
             mean = sums[layer] / count if layer in rows else torch.zeros_like(sums[layer])
             if earlier and layer in before:
                 mean.add_(earlier.hessian(layer, mean.device), alpha=before[layer] / count)
-            yield from zip(_specs(layer, shapes[layer][1]), _pack(mean), strict=True)
+            yield from zip(_specs(layer, shapes[layer][1]), (part.cpu() for part in _pack(mean)), strict=True)
 
     layers = {layer: [*shapes[layer], count] for layer, count in totals.items()}
     about = {"version": VERSION, "runs": 1 + (earlier.runs if earlier else 0), "layers": layers}
-    tensorfile.write(path, specs, {KEY: json.dumps(about)}, tensors())
+    tensorfile.write_behind(path, specs, {KEY: json.dumps(about)}, tensors(), ahead=8)

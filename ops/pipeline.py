@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-import queue
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -87,28 +86,4 @@ class Conversion:
 
     def write(self, path: Path, metadata: dict[str, str]) -> None:
         """Write the result while the next tensors are read and quantized."""
-        handover: queue.Queue[tuple[str, Tensor] | Exception | None] = queue.Queue(maxsize=1)
-
-        def received() -> Iterator[tuple[str, Tensor]]:
-            while (item := handover.get()) is not None:
-                if isinstance(item, Exception):
-                    raise item
-                yield item
-
-        def hand(item: tuple[str, Tensor] | Exception | None) -> bool:
-            while not writing.done():
-                with contextlib.suppress(queue.Full):
-                    handover.put(item, timeout=0.05)
-                    return True
-            return False
-
-        # Quantizing stays on the caller's thread: Ctrl-C and ComfyUI's Cancel arrive there.
-        with ThreadPoolExecutor(1, "w6a8-write") as writer, contextlib.closing(self.tensors()) as made:
-            writing = writer.submit(tensorfile.write, path, self.plan.specs(self.source), metadata, received())
-            try:
-                if all(hand(item) for item in made):
-                    hand(None)
-            except BaseException:
-                hand(InterruptedError("the conversion stopped"))
-                raise
-            writing.result()
+        tensorfile.write_behind(path, self.plan.specs(self.source), metadata, self.tensors())

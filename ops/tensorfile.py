@@ -6,13 +6,16 @@ has no incremental writer.
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import json
 import math
 import os
+import queue
 import shutil
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -189,3 +192,35 @@ def write(
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(path, error) from None
+
+
+def write_behind(
+    path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str], tensors: Generator[tuple[str, Tensor]],
+    ahead: int = 1,
+) -> None:  # fmt: skip
+    """`write` on another thread, while up to `ahead` more tensors are made on the CPU."""
+    handover: queue.Queue[tuple[str, Tensor] | Exception | None] = queue.Queue(maxsize=ahead)
+
+    def received() -> Iterator[tuple[str, Tensor]]:
+        while (item := handover.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+    def hand(item: tuple[str, Tensor] | Exception | None) -> bool:
+        while not writing.done():
+            with contextlib.suppress(queue.Full):
+                handover.put(item, timeout=0.05)
+                return True
+        return False
+
+    # Making them stays on the caller's thread: Ctrl-C and ComfyUI's Cancel arrive there.
+    with ThreadPoolExecutor(1, "w6a8-write") as writer, contextlib.closing(tensors) as made:
+        writing = writer.submit(write, path, specs, metadata, received())
+        try:
+            if all(hand(item) for item in made):
+                hand(None)
+        except BaseException:
+            hand(InterruptedError("making its tensors stopped"))
+            raise
+        writing.result()

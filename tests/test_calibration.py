@@ -123,9 +123,12 @@ def test_the_recorder_samples_long_inputs_and_tames_huge_tokens():
 def test_ordinary_rows_are_summed_as_they_are_even_among_blank_ones(dtype, blank):
     x = (torch.randn(64, 256) * 8000).to(dtype)  # their lengths overflow float16
     x[:blank] = 0
-    recorder = Recorder({"layer": 256}, CPU)
-    recorder.add("layer", x.to(DEVICE))
-    assert relative_error(recorder.sums["layer"][0], x.float().T @ x.float()) < 1e-5
+    for device in {CPU, DEVICE}:
+        recorder = Recorder({"layer": 256}, device)
+        with torch.autocast(DEVICE.type):
+            recorder.add("layer", x.to(DEVICE)), recorder.add("layer", x[-1:].to(DEVICE))
+        rows = torch.cat([x, x[-1:]]).float()
+        assert relative_error(recorder.sums["layer"][0].cpu(), rows.T @ rows) < 1e-5
 
 
 def test_rows_that_come_again_count_once():
