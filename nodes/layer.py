@@ -19,11 +19,14 @@ from ..kernels import Fusion
 from ..kernels.fusion import activate
 from ..kernels.notices import warn_once
 from ..ops import layout
+from ..ops.deferred import Deferred
 from ..ops.formats import MARKER, W6A8, Format, marker_tensor
 from . import host
+from .activations import defer_activations
 from .branch import Branch, Patch, moved, obstacle
 from .casts import skip_needless_casts
 from .experts import W6A8Experts, is_six_bit_bank
+from .norms import quicken_head_norms
 
 
 class W6A8Linear(host.MixedLinear):
@@ -124,6 +127,8 @@ class W6A8Linear(host.MixedLinear):
     def forward(self, x: Tensor, *args: Any, around: Fusion | None = None, **kwargs: Any) -> Tensor:
         """`around` is an activation before the layer and a residual after it."""
         comfy.ops.run_every_op()
+        if type(x) is Deferred:
+            x, around = (x.source, x.fusion) if around is None else (x.computed(), around)
         parameters, factors, device = self._parameters, self._factors, x.device
         weight, bias = parameters["weight"], parameters["bias"]
         if (
@@ -220,8 +225,15 @@ def adopt(model: nn.Module, weight_only: bool = False) -> int:
     layers = adopted(model, weight_only)
     for name, layer in layers.items():
         model.set_submodule(name, layer)
-    skip_needless_casts(model)
+    streamline(model)
     return len(layers)
+
+
+def streamline(model: nn.Module) -> None:
+    """Cut needless work around the layers of a model that nobody else holds."""
+    skip_needless_casts(model)
+    quicken_head_norms(model)
+    defer_activations(model, lambda layer: isinstance(layer, W6A8Linear))
 
 
 def is_six_bit_layer(module: nn.Module) -> bool:

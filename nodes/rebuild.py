@@ -16,7 +16,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from . import host
-from .casts import skip_needless_casts
+from .layer import streamline
 from .patcher import branches, equip, fold, layer_of, recount
 
 
@@ -85,7 +85,7 @@ def rebuild(subject: Any, replacements: Mapping[str, nn.Module], merged: Iterabl
         twin.patches.pop(key, None)
     if merged:
         _merge_unquantized(twin)
-    skip_needless_casts(twin.model)
+    streamline(twin.model)
     recount(twin)
     for name, patch in twin.object_patches.items():
         if isinstance(patch, types.MethodType) and id(patch.__self__) in memo:

@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import convert, header_of, needs_host, needs_kitchen_oracle, relative_error, save
+from support import convert, header_of, needs_gpu, needs_host, needs_kitchen_oracle, relative_error, save
 
 needs_host()
 
@@ -13,9 +13,10 @@ import comfy.memory_management
 import comfy.model_management
 import comfy.sd
 import comfy.utils
-from host_support import encode, ran_int8, run, sample, six_bit_layers, small, stock_model
+from host_support import denoise, encode, ran_int8, run, sample, six_bit_layers, small, stock_model
 
 from benchmarks.random_models import clip_module, randomise, wan_module
+from comfy_w6a8.kernels import cuda
 from comfy_w6a8.nodes import host
 from comfy_w6a8.nodes.apply import W6A8Apply
 from comfy_w6a8.nodes.loaders import W6A8CheckpointLoader, W6A8ModelLoader, W6A8TextEncoderLoader
@@ -175,6 +176,17 @@ def test_apply_with_no_file_adopts_what_a_stock_loader_made(flux_file):
     model, _ = run(W6A8Apply, model=stock)
     assert torch.equal(sample(model), sample(run(W6A8ModelLoader, unet_name=flux_file.name)))
     assert not layout.is_w6a8(stock.model.diffusion_model.get_submodule(LAYER).weight)
+
+
+@needs_gpu
+def test_head_norms_run_on_the_packs_kernel_resident_or_offloaded(monkeypatch):
+    model, heads, kernel = run(W6A8QuantizeModel, model=stock_model()), [], cuda.head_norm
+    expected = denoise(model)
+    monkeypatch.setattr(cuda, "head_norm", lambda x, *rest: (heads.append(x), kernel(x, *rest))[1])
+    assert torch.equal(denoise(model, resident=0), expected)
+    assert len(heads) == 6
+    denoise(stock_model())
+    assert len(heads) == 6
 
 
 def test_apply_spares_norms_the_same_casts_as_the_loader(flux_file):
