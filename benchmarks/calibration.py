@@ -41,8 +41,8 @@ def _recording(title: str, model: Any, side: int, steps: int) -> None:
     times = (plain, recorded, each_step, recorded_once - plain_once - each_step)
     print(f"{title}, {steps} steps, {side} x {side} latent; recording includes adding the run to the file\n")
     print_table(
-        ["Sampling, ms", "Recording, ms", "Added to each step", "Added once", "Ratio"],
-        [[*(f"{time:.1f}" for time in times), f"{recorded / plain:.2f}x"]],
+        ["Sampling, ms", "Recording, ms", "Added to each step", "Added once", "Ratio", "Of the steps alone"],
+        [[*(f"{time:.1f}" for time in times), f"{recorded / plain:.2f}x", f"{1 + each_step * steps / plain:.2f}x"]],
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import statistics
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
@@ -39,6 +40,13 @@ class CalibrationFile:
             raise W6A8Error("there is no such calibration file", "Record one with the Calibrate node", file=path)
         status = path.stat()
         return cls(str(path.resolve()), status.st_size, status.st_mtime_ns)
+
+    def is_current(self) -> bool:
+        try:
+            status = os.stat(self.path)
+        except OSError:
+            return False
+        return (status.st_size, status.st_mtime_ns) == (self.size, self.modified)
 
 
 def probe(weight: Tensor) -> Tensor:
@@ -101,7 +109,7 @@ class Statistics:
                 raise W6A8Error("its statistics are missing or have the wrong shape", _RECORD, file=path, layer=layer)
 
     def _read(self, name: str) -> Tensor:
-        if CalibrationFile.at(self.path) != self._state:
+        if not self._state.is_current():
             raise W6A8Error("it changed while it was in use", "Let the recording end first", file=self.path)
         return tensorfile.read_tensor(self.path, *self._tensors[name])
 

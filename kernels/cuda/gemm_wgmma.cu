@@ -43,6 +43,7 @@ struct Block {
 
     INLINE void copy_operands(Stages ring) const {
         for_each_tile([&](int top, int left, u32) {
+            wait_for_previous_kernel();
             for (int step = 0; step < steps() + arguments.low_steps; ++step, ring.advance()) {
                 const bool low = step >= steps();
                 const int column = (low ? step - steps() : step) * DEPTH, share = rank * (TILE_N / CLUSTER);
@@ -62,6 +63,7 @@ struct Block {
             terms_emptied[turn % 2].wait(turn / 2 % 2 ^ 1);
 #pragma unroll 2
             for (int i = threadIdx.x - 64; i < TILE_N; i += 64) target.columns[i] = o.column_terms(left + i);
+            wait_for_previous_kernel();  // the multiplying warps wait for these terms, so they need not
 #pragma unroll 2
             for (int i = threadIdx.x - 64; i < TILE_M; i += 64) target.rows[i] = o.row_scale(top + i);
             terms_filled[turn % 2].arrive();
@@ -159,7 +161,6 @@ gemm_wgmma(const __grid_constant__ Arguments arguments) {
     publish_barriers();
     const Block block = {arguments, terms, blockIdx.x % CLUSTER, terms_filled, terms_emptied};
     const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
-    wait_for_previous_kernel();
     if (warp < 4) {
         give_up_registers();
         if (threadIdx.x == 0) block.copy_operands(ring);
