@@ -92,7 +92,8 @@ def _with_feedback(weight: Tensor, task: Task) -> Encoded:
         energies = torch.stack([hessian.energy(rows - levels * scales, inputs), hessian.energy(rows, inputs)])
         pieces.append([part.to(weight.device) for part in (packing.pack(codes), group_scales, scales, energies[None])])
 
-    for span in quantizer.in_pieces(fit, n, (1 << (20 if task.device.type == "cpu" else 24)) // k):
+    # Each piece costs the same launches, so on a GPU it is as large as 1 GiB of VRAM allows.
+    for span in quantizer.in_pieces(fit, n, (1 << (20 if task.device.type == "cpu" else 25)) // k):
         task.tick((span.stop - span.start) * k)
     packed, group_scales, scales, energies = (torch.cat(parts) for parts in zip(*pieces, strict=True))
     tensors = {"weight": packed, "weight_scale": scales}

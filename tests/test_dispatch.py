@@ -167,10 +167,9 @@ def test_new_row_counts_compile_nothing_and_never_wait_for_the_gpu(monkeypatch, 
     compiled = []
     with kernels.use_backend(backend):
         kernels.linear(inputs[0], weight)
-        if backend == "triton":
-            monkeypatch.setattr(
-                sys.modules["triton"].knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call)
-            )
+        if backend == "triton":  # a kernel that was tuned in an earlier process is only read from disk
+            knobs = sys.modules["triton"].knobs.compilation
+            monkeypatch.setattr(knobs, "listener", lambda cache_hit, **call: cache_hit or compiled.append(call))
         monkeypatch.setattr(nvrtc, "compile_source", lambda *call: compiled.append(call))
         torch.cuda.set_sync_debug_mode("error")
         try:
