@@ -105,7 +105,8 @@ def head_norm(x: Tensor, weight: Tensor, eps: float | None) -> Tensor:
     *outer, last = x.stride()
     heads = x.dim() == 4 and weight.shape == x.shape[3:] and x.shape[3] in HEAD_WIDTHS and x.numel()
     alike = x.dtype is weight.dtype and x.dtype in _DTYPES and x.get_device() == weight.get_device()
-    if not (heads and alike) or last != 1 or (outer[0] | outer[1] | outer[2]) % 8 or x.data_ptr() % 16:
+    trained = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    if trained or not (heads and alike) or last != 1 or (outer[0] | outer[1] | outer[2]) % 8 or x.data_ptr() % 16:
         return eager.head_norm(x, weight, eps)
     return dispatch.head_norm(x, _dense(weight), torch.finfo(torch.float32).eps if eps is None else eps)
 

@@ -11,9 +11,9 @@ from . import cache, probes
 from .notices import cause, log, warn_once
 from .operands import Kind, LinearKernel
 
-ROW_LIMITS = (8, 32, 128, 768)  # the last class has no limit
+ROW_LIMITS = (1, 8, 32, 128, 768)  # the last class has no limit
 WIDE = 7000  # weight rows from which a kernel that does not split K fills a big card
-_TIMED = [(m, wide) for wide in (False, True) for m in (1, 24, 80, 512, 4096)]
+_TIMED = [(m, wide) for wide in (False, True) for m in (1, 4, 24, 80, 512, 4096)]
 
 
 class Ranking(NamedTuple):

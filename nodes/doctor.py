@@ -32,7 +32,7 @@ def _backends(kind: Kind) -> Iterator[str]:
             yield f"{name}: unavailable: {declined[name]}"
         for kernel in kernels.get(name, ()):
             yield f"{kernel}: " + (f"rejected: {ranking.rejected[kernel]}" if kernel in ranking.rejected else "works")
-    classes = [f"up to {limit} rows" for limit in tuning.ROW_LIMITS] + ["more rows"]
+    classes = ["one row" if limit == 1 else f"up to {limit} rows" for limit in tuning.ROW_LIMITS] + ["more rows"]
     chosen = (f"{(names or ['eager'])[0]} for {rows}" for rows, names in zip(classes, ranking.by_class, strict=False))
     yield f"Chosen: {', '.join(chosen)}" if any(ranking.by_class) else "Chosen: eager, which is slow"
 

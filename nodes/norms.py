@@ -1,7 +1,7 @@
 """Run the RMSNorm of attention heads on the pack's kernel.
 
 The heads are a view into the output of a q, k and v layer. Torch copies them out and then gives each
-head a block of threads, which together take longer than that layer.
+head a block of threads, which together take about as long as that layer.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ..kernels.operands import HEAD_WIDTHS
 
 
 def _fits(x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and type(x) is Tensor and x.is_cuda and not x.requires_grad
+    return not torch.compiler.is_compiling() and type(x) is Tensor and x.is_cuda
 
 
 @cache

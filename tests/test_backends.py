@@ -231,3 +231,10 @@ def test_head_norm_is_torchs(dtype, width, eps):
     for x in (key, key.contiguous(), key[0], key[:, :, :0], normal(1, 2, 3, width + 1, dtype=dtype)[..., 1:]):
         expected = torch.nn.functional.rms_norm(x, (width,), weight, eps)
         torch.testing.assert_close(kernels.head_norm(x, weight, eps), expected)
+
+
+def test_a_head_norm_in_training_stays_with_torch(monkeypatch):
+    monkeypatch.setattr(dispatch, "head_norm", None)
+    weight = normal(128).requires_grad_()
+    kernels.head_norm(normal(1, 2, 3, 128), weight, None).sum().backward()
+    assert weight.grad.any()

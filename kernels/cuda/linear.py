@@ -45,7 +45,8 @@ class _Plan:
         for span in spans(n, step):
             first, rows = span.start, span.stop - span.start
             new_rows = 0 if first else m
-            blocks, *roles = tiles.prepare(new_rows, self.decodes * rows, k)
+            blocks, row_blocks, team = tiles.prepare(new_rows, self.decodes * rows, k)
+            roles = (row_blocks, tiles.row_share(blocks, row_blocks), team)
             settings = (new_rows, *roles, rotation, scale_dtype == torch.float32, gemm == "fused-wgmma")
             skips = (first * stored[1], first * k // group_size * scale_dtype.itemsize, first * dtype.itemsize)
             build, grid, box = tiles.GRIDS[gemm](m, rows, device)
@@ -125,7 +126,7 @@ def _gemv(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
 def linear(gemm: str, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None) -> Tensor:
     """`gemm` names a set of `programs.SETS`."""
     if gemm == "gemv":
-        if fusion is None and x.numel() == x.shape[-1] <= programs.GEMV_COLUMNS:
+        if fusion is None and x.numel() == x.shape[-1] <= programs.GEMV["MOST_COLUMNS"]:
             return _gemv(x, weight, bias)
         gemm = "fused"
     codes, group_scales, _, group_size, rotation = weight
@@ -149,7 +150,8 @@ def linear(gemm: str, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fu
 def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
     (m, k), device = x.shape, x.get_device()
     values, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(m, dtype=torch.float32)
-    blocks, *roles = tiles.prepare(m, 0, k)
+    blocks, row_blocks, team = tiles.prepare(m, 0, k)
+    roles = (row_blocks, tiles.row_share(blocks, row_blocks), team)
     programs.load("prepare", device, x.dtype)[""](
         torch._C._cuda_getCurrentRawStream(device), blocks, 1, 0, 0, *_weight_sizes(0, k, 16), 0, x.data_ptr(), 0,
         values.data_ptr(), scales.data_ptr(), 0, 0, m, *roles, rotation, False, False, 0, 0.0, k, 0,

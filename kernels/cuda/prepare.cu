@@ -16,7 +16,7 @@ struct Arguments {
     const Scalar* lead;  // columns that go before those of x, and are not activated
     Scalar* activated;   // where a low-rank branch wants the layer's input, or null
     int m, row_blocks;
-    u32 mix;        // the share of blocks that take activations, of 2^31
+    u32 mix;        // the share of the first blocks that take activations, of 2^31
     int team_log2;  // of the warps that share a row
     int rotation, float_scales;
     int interleave;  // for fused_wgmma: each 256 columns in the order of its fragments

@@ -13,7 +13,9 @@ from ..eager.search import TRIALS
 from . import driver, nvrtc
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # by their value of DTYPE
-GEMV_ROWS, GEMV_COLUMNS = 256, 16384  # the most that a block of gemv takes
+# Measured on an H200: for both, more resident warps beat more loads in flight in each.
+PREPARE = {"WARPS": 8, "HELD": 2, "UNITS": 3, "RESIDENT": 5}
+GEMV = {"WARPS": 32, "DEPTH": 2, "RESIDENT": 1, "MOST_ROWS": 256, "MOST_COLUMNS": 16384}
 _WEIGHT, _OUTPUT = "2Q3iI", "6Q4i"  # the structs of decode.cuh and output.cuh
 
 
@@ -31,26 +33,10 @@ class Program(NamedTuple):
         return [f"--gpu-architecture={target}", *(f"-D{name}={value}" for name, value in constants.items())]
 
 
-def _prepare(warps: int, held: int, units: int, resident: int) -> Program:
-    constants = {"WARPS": warps, "HELD": held, "UNITS": units, "RESIDENT": resident}
-    return Program("prepare", constants, _WEIGHT + "7Q2iI5if2i", 32 * warps, follows_prepare=False)
-
-
 def _fused(token_tiles: int, row_tiles: int, resident: int) -> Program:
     warps = 8
     constants = {"TOKEN_TILES": token_tiles, "ROW_TILES": row_tiles, "WARPS": warps, "RESIDENT": resident}
     return Program("fused", constants, _OUTPUT + _WEIGHT + "3Qi", 32 * warps)
-
-
-def _gemv(warps: int, depth: int, resident: int) -> Program:
-    constants = {
-        "WARPS": warps,
-        "DEPTH": depth,
-        "RESIDENT": resident,
-        "MOST_ROWS": GEMV_ROWS,
-        "MOST_COLUMNS": GEMV_COLUMNS,
-    }
-    return Program("gemv", constants, _OUTPUT + _WEIGHT + "Q2i", 32 * warps, follows_prepare=False)
 
 
 def _mma(tile_n: int, stages: int) -> Program:
@@ -75,10 +61,10 @@ def _fused_wgmma(tokens: int) -> Program:
 
 # The builds of a set are compiled together, so that a new shape never compiles anything.
 SETS: dict[str, dict[Any, Program]] = {
-    "prepare": {"": _prepare(8, 2, 3, 5)},
+    "prepare": {"": Program("prepare", PREPARE, _WEIGHT + "7Q2iI5if2i", 32 * PREPARE["WARPS"], follows_prepare=False)},
     "search": {"": Program("search", {"TRIALS": TRIALS}, "6Q3i", 64, follows_prepare=False)},
     "head_norm": {"": Program("head_norm", {}, "6Q3Iif", 256, follows_prepare=False)},
-    "gemv": {"": _gemv(32, 2, 1)},
+    "gemv": {"": Program("gemv", GEMV, _OUTPUT + _WEIGHT + "Q2i", 32 * GEMV["WARPS"], follows_prepare=False)},
     # These two go by the tokens in a block.
     "fused": {8: _fused(1, 1, 4), 32: _fused(4, 1, 2), 80: _fused(10, 2, 1)},
     "fused-wgmma": {tokens: _fused_wgmma(tokens) for tokens in (32, 96, 128)},

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..operands import ceil_div
-from .programs import GEMV_ROWS, SETS
+from .programs import GEMV, PREPARE, SETS
 
 
 class Grid(NamedTuple):
@@ -22,21 +22,24 @@ def _processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def prepare(m: int, n: int, k: int) -> tuple[int, ...]:
-    """All blocks, those that take activations, their share of 2^31, and log2 of the warps that share a row."""
-    warps, held, units = (SETS["prepare"][""].constants[name] for name in ("WARPS", "HELD", "UNITS"))
+def prepare(m: int, n: int, k: int) -> tuple[int, int, int]:
+    """All blocks, those that take activations, and log2 of the warps that share a row."""
+    warps, held, units = PREPARE["WARPS"], PREPARE["HELD"], PREPARE["UNITS"]
     # With few rows, more warps each take fewer columns than they could hold.
     team = (min(ceil_div(k, 512 * (held if m > 256 else 1)), warps) - 1).bit_length()
     row_blocks, weight_blocks = ceil_div(m << team, warps), ceil_div(n * ceil_div(k, 512 * units), warps)
-    # Rows are mixed among the first half of the weight's blocks only: they take longer, so they must not come last.
-    share = ceil_div(row_blocks << 31, max(row_blocks + weight_blocks // 2, 1))
-    return row_blocks + weight_blocks, row_blocks, share, team
+    return row_blocks + weight_blocks, row_blocks, team
+
+
+def row_share(blocks: int, row_blocks: int) -> int:
+    """Of 2^31. Rows mix with the first half of the weight's blocks only: they take longer, so must not come last."""
+    return ceil_div(row_blocks << 31, max((blocks + row_blocks) // 2, 1))
 
 
 def gemv(n: int, device: int) -> tuple[int, int]:
     """Blocks in whole waves, and the rows of each."""
     processors = _processors(device)
-    rows = ceil_div(n, processors * ceil_div(n, processors * GEMV_ROWS))
+    rows = ceil_div(n, processors * ceil_div(n, processors * GEMV["MOST_ROWS"]))
     return ceil_div(n, rows), rows
 
 
