@@ -24,7 +24,9 @@ TOLERANCE = {"eager": 0.005, "cuda": 0.005, "triton": 0.008, "kitchen": 0.02}
 
 
 @pytest.fixture(params=KERNELS)
-def kernel(request):
+def kernel(request, monkeypatch):
+    if INTERPRETED:  # there the first-use check takes longer than all these tests, which compare with eager too
+        monkeypatch.setattr("comfy_w6a8.kernels.probes.check_linear", lambda kernel, kind: None)
     return request.param
 
 

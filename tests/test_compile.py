@@ -42,8 +42,13 @@ def test_triton_kernels_compile_and_fit(arch):
 
 @needs_triton
 def test_triton_kernels_in_the_interpreter():
-    hidden = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-    assert " passed" in python("-m", "pytest", "-qx", "tests/test_backends.py", "-k", "triton", **hidden)
+    def run(chosen):
+        hidden = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+        return python("-m", "pytest", "-qx", "tests/test_backends.py", "-k", f"triton and {chosen}", **hidden)
+
+    half = "(tiled or search and True)"  # the interpreter uses one core, so two halves run side by side
+    with ThreadPoolExecutor(2) as runs:
+        assert all(" passed" in output for output in runs.map(run, [half, f"not {half}"]))
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NVRTC")
