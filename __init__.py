@@ -4,7 +4,7 @@ import logging
 import sys
 from typing import Any
 
-from .nodes import minimum
+from .nodes.host import version_check
 
 WEB_DIRECTORY = "web"
 
@@ -17,7 +17,7 @@ async def comfy_entrypoint() -> Any:
 
 
 if _host := sys.modules.get("comfyui_version"):
-    _kitchen = minimum.installed("comfy-kitchen") or "none"
-    if _complaint := minimum.complaint({"ComfyUI": _host.__version__, "comfy-kitchen": _kitchen}):
+    _kitchen = version_check.installed("comfy-kitchen") or "none"
+    if _complaint := version_check.complaint({"ComfyUI": _host.__version__, "comfy-kitchen": _kitchen}):
         logging.getLogger("comfy_w6a8").error(_complaint)
         NODE_CLASS_MAPPINGS: dict[str, Any] = {}  # ComfyUI then never calls the entry point

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from comfy_w6a8.ops.calibration import CalibrationFile
-from comfy_w6a8.ops.pipeline import Conversion
-from comfy_w6a8.ops.plan import Options, make_plan
+from comfy_w6a8.ops.calibration.stats_file import CalibrationFile
+from comfy_w6a8.ops.convert.pipeline import Conversion
+from comfy_w6a8.ops.planning.options import Options
+from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.sources import Entry, Source
 
 from . import comfyui, random_models
@@ -30,7 +31,7 @@ def _sample(model: Any, side: int, steps: int) -> None:
 
 
 def _recording(title: str, model: Any, side: int, steps: int) -> None:
-    from comfy_w6a8.nodes import calibrate
+    from comfy_w6a8.nodes.definitions import calibrate
 
     def cost(count: int) -> list[float]:
         subjects = (model, calibrate.record(model, "benchmark"))
@@ -55,7 +56,7 @@ def _quantizing(state: dict[str, Tensor], statistics: Path) -> None:
     for group_size in (16, 32):
         options = Options(group_size, keep="_mod|modulation", calibration=(CalibrationFile.at(statistics),))
         plan = make_plan(source, options)
-        weights = sum(math.prod(fate.shape) for fate in plan.fates if fate.calibrated)
+        weights = sum(math.prod(planned.shape) for planned in plan.layers if planned.calibrated)
         seconds = wall_time(partial(_convert, Conversion(source, plan, options)), 2, 0).p50 / 1e3
         rows.append([group_size, f"{weights / 1e6:.0f}", f"{seconds:.2f}", f"{weights / seconds / 1e9:.3f}"])
     print(f"From RAM to RAM, with reading the statistics ({statistics.stat().st_size / 1e6:.0f} MB)\n")
@@ -73,7 +74,7 @@ def main() -> None:
     import comfy.sd
     import folder_paths
 
-    from comfy_w6a8.nodes import common, quantizers
+    from comfy_w6a8.nodes.definitions import common, quantizers
 
     module = random_models.flux_module(**({} if arguments.small else random_models.FLUX_WIDTH))
     state = random_models.randomise(module, torch.bfloat16, "cuda" if torch.cuda.is_available() else "cpu")

@@ -50,17 +50,18 @@ class Flux:
 
 def adopted(subject: Any) -> Any:
     """What the pack's loaders make of a stock MODEL or CLIP."""
-    from comfy_w6a8.nodes import host, layer, rebuild
+    from comfy_w6a8.nodes.host import compat, model_copy
+    from comfy_w6a8.nodes.layers import linear
 
-    patcher = host.patcher_of(subject)
-    host.unload(patcher)
-    layer.adopt(patcher.model)
-    rebuild.reload_from_memory(patcher)
+    patcher = compat.patcher_of(subject)
+    compat.unload(patcher)
+    linear.adopt(patcher.model)
+    model_copy.reload_from_memory(patcher)
     return subject
 
 
 def with_branches(model: Any, lora: dict[str, Tensor], strength: float = 1.0) -> Any:
-    from comfy_w6a8.nodes.lora import load_lora
+    from comfy_w6a8.nodes.lora.load import load_lora
 
     return load_lora(model, None, lora, strength, 0)[0]
 

@@ -15,8 +15,8 @@ from torch.nn import functional
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import dispatch
-from comfy_w6a8.kernels.notices import cause
-from comfy_w6a8.kernels.operands import Kind
+from comfy_w6a8.kernels.log import cause
+from comfy_w6a8.kernels.types import DispatchKey
 from comfy_w6a8.ops import quantize_weight
 
 from . import peers
@@ -60,7 +60,7 @@ def _forced(name: str, x: Tensor, weight: Tensor) -> Tensor:
 def _contestants(weight: Tensor, m: int, wanted: list[str]) -> dict[str, peers.Layer]:
     packed = quantize_weight(weight)
     layers: dict[str, peers.Layer] = {OURS: partial(functional.linear, weight=packed)}
-    kind = Kind(weight.device, weight.dtype, packed.params.convrot_groupsize)
+    kind = DispatchKey(weight.device, weight.dtype, packed.params.convrot_groupsize)
     names = [name for name, _ in dispatch.route(kind)[0] if "/" in name]
     layers |= {name: partial(_forced, name, weight=packed) for name in sorted(names) if name.startswith(tuple(wanted))}
     for name, make in (peers.PEERS | {"ceiling": partial(peers.ceiling, m=m)}).items():

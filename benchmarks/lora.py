@@ -31,7 +31,7 @@ def _errors(
 ) -> None:
     import comfy.sd
 
-    from comfy_w6a8.nodes.lora import load_lora
+    from comfy_w6a8.nodes.lora.load import load_lora
 
     def add(loader: Callable[..., Any], subject: Any, lora: dict[str, Tensor]) -> Any:
         is_clip = hasattr(subject, "patcher")
@@ -70,7 +70,7 @@ def t5_errors(path: str) -> None:
     import comfy.sd
     import comfy.utils
 
-    from comfy_w6a8.nodes import host
+    from comfy_w6a8.nodes.host import compat
 
     state = {name: t for name, t in comfy.utils.load_torch_file(path).items() if not name.startswith("decoder.")}
     load = partial(comfy.sd.load_text_encoder_state_dicts, clip_type=comfy.sd.CLIPType.STABLE_AUDIO)
@@ -82,7 +82,7 @@ def t5_errors(path: str) -> None:
     _errors(
         "T5-base encoder",
         load([dict(state)], model_options={"dtype": torch.float32}),
-        flux.adopted(load([converted(state)], model_options=host.text_encoder_options())),
+        flux.adopted(load([converted(state)], model_options=compat.text_encoder_options())),
         partial(random_models.random_lora, layers, 32),
         lambda clip: torch.cat([clip.encode_from_tokens(clip.tokenize(text)) for text in PROMPTS], dim=1),
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from comfy_w6a8.ops import tensorfile
+from comfy_w6a8.ops.convert import safetensors_io
 from comfy_w6a8.ops.formats import Spec
 
 from . import ROOT
@@ -20,7 +20,7 @@ from .timing import print_table
 _CHILD = """
 import sys
 import benchmarks
-from comfy_w6a8.nodes.command_line import main
+from comfy_w6a8.nodes.cli.main import main
 print(open("/proc/self/status").read())
 assert main(sys.argv[1:]) == 0
 print(open("/proc/self/status").read())
@@ -31,7 +31,7 @@ def measure(folder: Path, layers: int, shape: tuple[int, int]) -> tuple[int, int
     """Bytes of the source, and bytes of RAM that converting it adds at its peak."""
     weight, source = torch.randn(shape).bfloat16(), folder / "source.safetensors"
     specs = {f"blocks.{i // 2}.fc{i % 2}.weight": Spec(shape, weight.dtype) for i in range(layers)}
-    tensorfile.write(source, specs, {}, ((name, weight) for name in specs))
+    safetensors_io.write(source, specs, {}, ((name, weight) for name in specs))
     command = [sys.executable, "-c", _CHILD, str(source), "-o", str(folder), "--force", "--device", "cpu"]
     printed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
     before, after = map(int, re.findall(r"VmHWM:\s+(\d+)", printed))

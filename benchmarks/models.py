@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from comfy_w6a8 import kernels
-from comfy_w6a8.ops.pipeline import Conversion
-from comfy_w6a8.ops.plan import Options, make_plan
+from comfy_w6a8.ops.convert.pipeline import Conversion
+from comfy_w6a8.ops.planning.options import Options
+from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.sources import Entry, Source
 
 from . import comfyui, random_models
@@ -23,19 +24,20 @@ from .timing import Time, machine, print_table, relative_error, wall_time
 
 def converted(state: dict[str, Tensor]) -> dict[str, Tensor]:
     """The state dict of the pack's file, labelled so that this host's stock loaders take it."""
-    from comfy_w6a8.nodes import host
+    from comfy_w6a8.nodes.host import compat
 
     source = Source("random weights", {name: Entry.of(tensor) for name, tensor in state.items()})
-    return host.relabel(dict(Conversion(source, make_plan(source, Options()), Options()).tensors()))
+    return compat.relabel(dict(Conversion(source, make_plan(source, Options()), Options()).tensors()))
 
 
 def _variants(state: dict[str, Tensor], load: Callable[[dict[str, Tensor]], Any]) -> dict[str, Any]:
-    from comfy_w6a8.nodes import host, layer
+    from comfy_w6a8.nodes.host import compat
+    from comfy_w6a8.nodes.layers import linear
 
     packed = converted(state)
     ours = load(dict(packed))
-    host.unload(host.patcher_of(ours))
-    layer.adopt(host.patcher_of(ours).model)
+    compat.unload(compat.patcher_of(ours))
+    linear.adopt(compat.patcher_of(ours).model)
     return {"BF16": load(dict(state)), "stock W6A8": load(dict(packed)), "pack": ours}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from comfy_w6a8 import kernels
-from comfy_w6a8.kernels.notices import cause
+from comfy_w6a8.kernels.log import cause
 
 from . import comfyui, flux
 from .timing import machine, print_table

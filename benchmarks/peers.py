@@ -11,7 +11,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 from torch.nn import functional
 
-from comfy_w6a8.ops.quantizer import rotation_for
+from comfy_w6a8.ops.quantize.quantizer import rotation_for
 
 Layer = Callable[[Tensor], Tensor]
 

@@ -15,12 +15,14 @@ from comfy_kitchen.tensor import AsymW4A8Int8Layout, QuantizedTensor
 from torch import Tensor, nn
 
 from comfy_w6a8.kernels import codec, eager
-from comfy_w6a8.ops import calibration, ranking
+from comfy_w6a8.ops.calibration import stats_file
+from comfy_w6a8.ops.calibration.recorder import Recorder
+from comfy_w6a8.ops.convert.pipeline import Conversion
 from comfy_w6a8.ops.formats import INT8, Format
-from comfy_w6a8.ops.pipeline import Conversion
-from comfy_w6a8.ops.plan import Options, make_plan, size_range
-from comfy_w6a8.ops.quantizer import rotation_for
-from comfy_w6a8.ops.recorder import Recorder
+from comfy_w6a8.ops.planning.options import Options
+from comfy_w6a8.ops.planning.planner import make_plan, size_range
+from comfy_w6a8.ops.quantize.quantizer import rotation_for
+from comfy_w6a8.ops.reports import format_comparison
 from comfy_w6a8.ops.sources import Entry, Source
 
 from .timing import machine, print_table, relative_error
@@ -41,7 +43,7 @@ def _weights(source: Source) -> Iterator[tuple[str, Tensor]]:
 
 
 def _rival(name: str, source: Source) -> dict[str, Rounded]:
-    rival = ranking.RIVALS[name]
+    rival = format_comparison.RIVALS[name]
     return {layer: Rounded(rival.rounded(w), w.numel() * rival.bits / 8, False) for layer, w in _weights(source)}
 
 
@@ -70,15 +72,15 @@ def _pack(options: Options, source: Source) -> dict[str, Rounded]:
     plan = make_plan(source, options)
     tensors = dict(Conversion(source, plan, options).tensors())
     results = {layer: Rounded(weight, weight.nbytes, False) for layer, weight in _weights(source)}
-    for fate, chosen in plan.conversions().values():
-        results[fate.layer] = Rounded(
-            _decoded(tensors, fate.layer, chosen, fate.shape), chosen.nbytes(*fate.shape), True
+    for planned, chosen in plan.conversions().values():
+        results[planned.name] = Rounded(
+            _decoded(tensors, planned.name, chosen, planned.shape), chosen.nbytes(*planned.shape), True
         )
     return results
 
 
 def _methods(source: Source, statistics: Path) -> dict[str, Method]:
-    calibrated = Options(calibration=(calibration.CalibrationFile.at(statistics),))
+    calibrated = Options(calibration=(stats_file.CalibrationFile.at(statistics),))
     size = make_plan(source, Options()).file_size(source)
     budgets = {"of group 16": size, "10% larger": size * 11 // 10, "15% smaller": size * 85 // 100}
     return {
@@ -111,7 +113,7 @@ def _record(subject: Subject, layers: dict[str, nn.Linear], path: Path) -> None:
     with recorder.listening(layers):
         subject.run(subject.calibration)
     shapes = {name: layer.weight.shape for name, layer in layers.items()}
-    calibration.add_run(path, shapes, {}, recorder.sums, recorder.rows)
+    stats_file.add_run(path, shapes, {}, recorder.sums, recorder.rows)
 
 
 def _divergence(head: nn.Module, got: Tensor, expected: Tensor) -> float:

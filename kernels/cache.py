@@ -9,7 +9,7 @@ import uuid
 from functools import cache
 from pathlib import Path
 
-from .notices import warn_once
+from .log import warn_once
 
 
 def folder() -> Path:

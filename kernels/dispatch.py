@@ -20,9 +20,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import eager, probes, tuning
-from .notices import cause, log, warn_once
-from .operands import Fit, Fusion, Kind, LinearKernel, Packed, UnavailableError
+from . import autotune, eager, selftest
+from .log import cause, log, warn_once
+from .types import DispatchKey, Fit, Fusion, LinearKernel, Packed, UnavailableError
 
 BACKENDS = ("cuda", "triton", "kitchen", "eager")
 
@@ -50,7 +50,7 @@ def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def survey(kind: Kind, only: str = "") -> tuple[dict[str, ModuleType], dict[str, str]]:
+def survey(kind: DispatchKey, only: str = "") -> tuple[dict[str, ModuleType], dict[str, str]]:
     """The backends that accept `kind`, and the reason of each that does not."""
     if only and only not in BACKENDS:
         raise UnavailableError(f"There is no W6A8 backend {only!r}. Set COMFY_W6A8_BACKEND to one of {BACKENDS}.")
@@ -72,7 +72,7 @@ def _listed(reasons: dict[str, str]) -> str:
     return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())
 
 
-def _kernels(kind: Kind, backends: dict[str, ModuleType], forced: str) -> dict[str, LinearKernel]:
+def _kernels(kind: DispatchKey, backends: dict[str, ModuleType], forced: str) -> dict[str, LinearKernel]:
     return {
         name: kernel
         for module in backends.values()
@@ -81,15 +81,15 @@ def _kernels(kind: Kind, backends: dict[str, ModuleType], forced: str) -> dict[s
     }
 
 
-def ranking(kind: Kind, backends: dict[str, ModuleType], forced: str = "") -> tuning.Ranking:
+def ranking(kind: DispatchKey, backends: dict[str, ModuleType], forced: str = "") -> autotune.Ranking:
     """Of every kernel but eager, which is the reference and always comes last."""
     kernels = {name: kernel for name, kernel in _kernels(kind, backends, forced).items() if name != "eager"}
     with _tuning_lock, _on(kind.device):
-        return tuning.rank(kernels, kind, {name: module.version(kind) for name, module in backends.items()})
+        return autotune.rank(kernels, kind, {name: module.version(kind) for name, module in backends.items()})
 
 
 @cache
-def route(kind: Kind, forced: str = "") -> Route:
+def route(kind: DispatchKey, forced: str = "") -> Route:
     backends, declined = survey(kind, forced.partition("/")[0])
     kernels, (by_class, rejected) = _kernels(kind, backends, forced), ranking(kind, backends, forced)
     table = [[(name, kernels[name]) for name in (*names, "eager") if name in kernels] for names in by_class]
@@ -109,8 +109,8 @@ def route(kind: Kind, forced: str = "") -> Route:
     return table
 
 
-def kind_of(x: Tensor, weight: Packed) -> Kind:
-    return Kind(x.device, x.dtype, weight.rotation, weight.group_scales.dtype == torch.float32)
+def kind_of(x: Tensor, weight: Packed) -> DispatchKey:
+    return DispatchKey(x.device, x.dtype, weight.rotation, weight.group_scales.dtype == torch.float32)
 
 
 def linear(
@@ -124,9 +124,9 @@ def linear(
     key = (_forced, device, x.dtype, weight.rotation, weight.group_scales.dtype, weight.codes.shape)
     table = _routes.get(key)
     if table is None:
-        classes = route(kind_of(x, weight), _forced)[tuning.classes_for(weight.shape[0])]
+        classes = route(kind_of(x, weight), _forced)[autotune.classes_for(weight.shape[0])]
         table = _routes[key] = [list(ranked) for ranked in classes]
-    ranked = table[bisect_left(tuning.ROW_LIMITS, m)]
+    ranked = table[bisect_left(autotune.ROW_LIMITS, m)]
     while True:
         name, kernel = ranked[0]
         try:
@@ -144,13 +144,13 @@ def linear(
 
 
 @cache
-def _provider(operation: str, kind: Kind, forced: str) -> ModuleType:
+def _provider(operation: str, kind: DispatchKey, forced: str) -> ModuleType:
     """The first sound backend that has `operation`. These are not worth timing."""
     backends, declined = survey(kind, forced.partition("/")[0])
     for name, module in backends.items():
         if module is not eager and hasattr(module, operation):
             try:
-                getattr(probes, f"check_{operation}")(module, kind)
+                getattr(selftest, f"check_{operation}")(module, kind)
                 return module
             except torch.OutOfMemoryError:
                 raise
@@ -162,7 +162,7 @@ def _provider(operation: str, kind: Kind, forced: str) -> ModuleType:
     return eager
 
 
-def _run(operation: str, kind: Kind, *arguments: object) -> Any:
+def _run(operation: str, kind: DispatchKey, *arguments: object) -> Any:
     with _on(kind.device):
         return getattr(_provider(operation, kind, _forced), operation)(*arguments)
 
@@ -174,12 +174,12 @@ def decode(weight: Packed) -> Tensor:
 
 def head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """x has four dimensions, and each of its rows is whole and aligned to 16 bytes."""
-    return _run("head_norm", Kind(x.device, x.dtype), x, weight, eps)
+    return _run("head_norm", DispatchKey(x.device, x.dtype), x, weight, eps)
 
 
 def fit_groups(
     rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool = False, dither: Tensor | None = None
 ) -> Fit:
     """See `eager.search.fit_groups`."""
-    kind = Kind(rotated.device, torch.float32)
+    kind = DispatchKey(rotated.device, torch.float32)
     return _run("fit_groups", kind, rotated.contiguous(), row_scales.contiguous(), group_size, emit, dither)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import codec
 from .eager.search import ONE, TRIALS, first_trial
-from .operands import spans
+from .types import spans
 
 _CELLS = 512  # half-integer cells of -128..128. Levels are integers, so a cell has one nearest level
 
@@ -88,19 +88,21 @@ def _round_group(values: Tensor, shares: Tensor, costs: Tensor, grid: Grid) -> t
     return chosen[:, :, 0], tried.gather(1, best)
 
 
-def round_rows(scaled: Tensor, steer: Feedback, grid: Grid, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
+def round_rows(scaled: Tensor, feedback: Feedback, grid: Grid, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
     """Round float32 [N, K], which is rotated and divided by its row scales.
 
     Returns the uint8 codes [N, K], the bytes of the group scales [N, K/group_size] and the levels [N, K].
     """
-    n, (blocks, width) = len(scaled), steer.costs.shape
+    n, (blocks, width) = len(scaled), feedback.costs.shape
     values = scaled.t().contiguous().view(blocks, width, n).mul(2).add_(_CELLS // 2)
     codes = torch.empty_like(values, dtype=torch.uint8)
     scales = codes.new_empty(blocks, width // group_size, n)
     for index, group in enumerate(spans(width, group_size)):
-        errors, chosen = _round_group(values[:, group], steer.shares[:, group, group], steer.costs[:, group], grid)
+        errors, chosen = _round_group(
+            values[:, group], feedback.shares[:, group, group], feedback.costs[:, group], grid
+        )
         # This leaves the group on its levels, and hands its errors on to the columns after it.
-        values[:, group.start :] -= torch.bmm(steer.shares[:, group.start :, group], errors)
+        values[:, group.start :] -= torch.bmm(feedback.shares[:, group.start :, group], errors)
         cells = values[:, group].round_().int().add_(chosen * _CELLS)
         codes[:, group] = grid.codes.index_select(0, cells.view(-1)).view_as(cells)
         scales[:, index] = chosen[:, 0]

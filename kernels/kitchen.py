@@ -10,13 +10,13 @@ from comfy_kitchen.registry import registry
 from comfy_kitchen.tensor import AsymW4A8Int8Layout
 from torch import Tensor
 
-from .fusion import around
-from .operands import Kind, LinearKernel, Packed, UnavailableError
+from .types import DispatchKey, LinearKernel, Packed, UnavailableError
+from .unfused import around
 
 _NATIVE = "hip" if torch.version.hip else "cuda"
 
 
-def version(kind: Kind) -> str:
+def version(kind: DispatchKey) -> str:
     installed = importlib.metadata.version("comfy-kitchen")
     if kind.device.type != "cuda":
         raise UnavailableError("it needs an NVIDIA or AMD GPU")
@@ -29,7 +29,7 @@ def version(kind: Kind) -> str:
     return installed
 
 
-def linear_kernels(kind: Kind) -> dict[str, LinearKernel]:
+def linear_kernels(kind: DispatchKey) -> dict[str, LinearKernel]:
     native = importlib.import_module(f"comfy_kitchen.backends.{_NATIVE}").w4a8_int8_linear
 
     def linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from . import codec, dispatch, eager
-from .fusion import ACTIVATIONS, GATES
-from .operands import HEAD_WIDTHS, Fusion, Packed, row_stride, spans
+from .types import HEAD_WIDTHS, Fusion, Packed, row_stride, spans
+from .unfused import ACTIVATIONS, GATES
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from .apply import W6A8Apply
-from .calibrate import W6A8Calibrate
-from .compare import W6A8Compare
-from .inspection import W6A8Inspect
-from .loaders import W6A8CheckpointLoader, W6A8ModelLoader, W6A8TextEncoderLoader
-from .lora_loader import W6A8LoraLoader
-from .quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
-from .save import W6A8Save
+from .definitions.apply import W6A8Apply
+from .definitions.calibrate import W6A8Calibrate
+from .definitions.compare import W6A8Compare
+from .definitions.inspection import W6A8Inspect
+from .definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader, W6A8TextEncoderLoader
+from .definitions.lora_loader import W6A8LoraLoader
+from .definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
+from .definitions.save import W6A8Save
 
 NODES: list[type[io.ComfyNode]] = [
     W6A8ModelLoader,

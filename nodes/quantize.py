@@ -1,4 +1,4 @@
-"""`python -m nodes.quantize`: convert models to W6A8 without ComfyUI. `command_line` does the work."""
+"""`python -m nodes.quantize`: convert models to W6A8 without ComfyUI. `cli.main` does the work."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def main(argv: list[str] | None = None) -> int:
         assert spec and spec.loader
         sys.modules[package] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[package])
-    return importlib.import_module(f"{package}.nodes.command_line").main(argv)
+    return importlib.import_module(f"{package}.nodes.cli.main").main(argv)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .errors import W6A8Error
-from .quantizer import check_group_size
+from .quantize.quantizer import check_group_size
 
 W6A8 = "w6a8_int8"
 W4A8 = "asym_w4a8_int8"

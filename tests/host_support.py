@@ -8,7 +8,7 @@ import comfy.sd
 import torch
 
 from benchmarks import random_models
-from comfy_w6a8.nodes.layer import W6A8Linear
+from comfy_w6a8.nodes.layers.linear import W6A8Linear
 
 
 @cache

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from benchmarks import ROOT
-from comfy_w6a8.nodes import minimum
+from comfy_w6a8.nodes.host import version_check
 
 FLOORS = ["kernels", "ops", "nodes"]
 COMFYUI = {
@@ -75,7 +75,7 @@ def test_installing_names_no_version_of_what_the_host_has():
     ],
 )
 def test_a_host_that_is_too_old(host, kitchen, culprit):
-    complaint = minimum.complaint({"ComfyUI": host, "comfy-kitchen": kitchen})
+    complaint = version_check.complaint({"ComfyUI": host, "comfy-kitchen": kitchen})
     assert complaint is None if culprit is None else culprit in complaint
 
 

@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..operands import Fit, Kind, LinearKernel, UnavailableError, ceil_div
+from ..types import DispatchKey, Fit, LinearKernel, UnavailableError, ceil_div
 from . import nvrtc, programs
 from .linear import decode, linear, quantize_activations
 
 __all__ = ["decode", "fit_groups", "head_norm", "linear_kernels", "quantize_activations", "version"]
 
 
-def version(kind: Kind) -> str:
+def version(kind: DispatchKey) -> str:
     if kind.device.type != "cuda" or torch.version.hip:
         raise UnavailableError("it needs an NVIDIA GPU")
     if programs.architecture(kind.device.index) < 75:
@@ -24,7 +24,7 @@ def version(kind: Kind) -> str:
     return f"NVRTC {nvrtc.version()}"
 
 
-def linear_kernels(kind: Kind) -> dict[str, LinearKernel]:
+def linear_kernels(kind: DispatchKey) -> dict[str, LinearKernel]:
     arch = programs.architecture(kind.device.index)
     offered = {
         "wgmma": True,

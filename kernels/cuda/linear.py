@@ -11,8 +11,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from .. import fusion as unfused
-from ..operands import Fusion, Packed, row_stride, slab_rows, spans
+from .. import unfused
+from ..types import Fusion, Packed, row_stride, slab_rows, spans
 from . import programs, tiles
 from .driver import tensor_map
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from .. import cache as disk
-from ..operands import UnavailableError
+from ..types import UnavailableError
 
 _SOURCES = Path(__file__).parent
 

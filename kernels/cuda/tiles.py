@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..operands import ceil_div
+from ..types import ceil_div
 from .programs import GEMV, PREPARE, SETS
 
 

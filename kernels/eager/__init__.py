@@ -3,19 +3,19 @@
 from torch import Tensor
 from torch.nn import functional
 
-from ..fusion import around
-from ..operands import Kind, LinearKernel
+from ..types import DispatchKey, LinearKernel
+from ..unfused import around
 from .linear import decode, gemm, linear, quantize_activations
 from .search import fit_groups
 
 __all__ = ["decode", "fit_groups", "gemm", "head_norm", "linear_kernels", "quantize_activations", "version"]
 
 
-def version(kind: Kind) -> str:
+def version(kind: DispatchKey) -> str:
     return ""
 
 
-def linear_kernels(kind: Kind) -> dict[str, LinearKernel]:
+def linear_kernels(kind: DispatchKey) -> dict[str, LinearKernel]:
     return {"eager": around(linear)}
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import codec
-from ..operands import Packed, spans
+from ..types import Packed, spans
 
 _CHUNK = 1 << 23  # elements in a float32 temporary
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import codec
-from ..operands import Fit, spans
+from ..types import Fit, spans
 
 TRIALS = 6  # consecutive e4m3 bytes tried per group; a seventh almost never wins
 ONE = 0x38  # the byte of 1.0. It reaches every integer in -32..31, so no smaller scale can do better

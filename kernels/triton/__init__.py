@@ -9,8 +9,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ..fusion import around
-from ..operands import Kind, LinearKernel, Packed, UnavailableError, slab_rows, spans
+from ..types import DispatchKey, LinearKernel, Packed, UnavailableError, slab_rows, spans
+from ..unfused import around
 from .gemm import GEMMS, Gemm
 from .prepare import decode, prepare, quantize_activations
 from .search import fit_groups
@@ -21,7 +21,7 @@ __all__ = ["decode", "fit_groups", "linear_kernels", "quantize_activations", "ve
 _AMD_MATRIX_CORES = ("gfx11", "gfx12", "gfx908", "gfx90a", "gfx94", "gfx95")
 
 
-def version(kind: Kind) -> str:
+def version(kind: DispatchKey) -> str:
     if kind.rotation not in (64, 256):
         raise UnavailableError(f"it has no kernel for rotation {kind.rotation}")
     if kind.device.type != "cuda":
@@ -55,7 +55,7 @@ def _linear(gemm: Gemm, x: Tensor, weight: Packed, bias: Tensor | None) -> Tenso
     return out
 
 
-def linear_kernels(kind: Kind) -> dict[str, LinearKernel]:
+def linear_kernels(kind: DispatchKey) -> dict[str, LinearKernel]:
     hopper = (
         kind.device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(kind.device)[0] == 9
     )

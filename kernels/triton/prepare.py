@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import Packed, ceil_div
+from ..types import Packed, ceil_div
 
 _MAX_BLOCKS = 64  # blocks of 256 columns held in registers; a longer row is read twice
 

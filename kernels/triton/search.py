@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..eager.search import TRIALS
-from ..operands import Fit
+from ..types import Fit
 from .prepare import e4m3_value
 
 

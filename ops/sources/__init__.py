@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from ..errors import W6A8Error
-from . import checks, containers, names, packings, vocabulary
+from . import checks, containers, packings, tokenizers
 from .base import Entry, Source, StoredLayer
+from .rename import to_comfy
 from .side_files import Scheme
 
 __all__ = ["Entry", "Source", "StoredLayer", "open_source"]
@@ -20,8 +21,8 @@ def open_source(path: Path, rename: bool = True) -> Source:
         scheme = Scheme(source)
         packings.unpack(source, scheme)
         if rename:
-            names.to_comfy(source)
-            vocabulary.embed(source)
+            to_comfy(source)
+            tokenizers.embed(source)
         if scheme.is_used:
             packings.keep_high_precision(source)
         checks.require_finite(source)

@@ -10,9 +10,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ..convert.safetensors_io import check_tensor_count
 from ..errors import W6A8Error
 from ..formats import Format, Spec
-from ..tensorfile import check_tensor_count
 
 STAMP = "comfy_w6a8"  # the header key that says what made a file
 Item = TypeVar("Item")

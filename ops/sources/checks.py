@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...kernels.notices import warn_once
+from ...kernels.log import warn_once
 from ..errors import W6A8Error, printable
 from .base import Entry, Source
 

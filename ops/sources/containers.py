@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path, PureWindowsPath
 
-from .. import tensorfile
+from ..convert import safetensors_io
 from ..errors import DOWNLOAD, W6A8Error
 from ..formats import Spec
 from . import gguf_model, pickles, shards
@@ -18,12 +18,12 @@ from .side_files import beside, read_json, refuse_stand_ins
 def _safetensors(paths: list[Path]) -> Source:
     source = Source("", {}, native=len(paths) == 1 and paths[0].suffix.lower() in shards.SAFETENSORS)
     for path in paths:
-        header = tensorfile.read_header(path)
+        header = safetensors_io.read_header(path)
         source.metadata |= header.metadata
         for name, (spec, offset) in header.tensors.items():
             last = offset + spec.nbytes - spec.dtype.itemsize
-            peek = partial(tensorfile.read_tensor, path, Spec((), spec.dtype), last)
-            source.add(name, Entry(spec, partial(tensorfile.read_tensor, path, spec, offset), peek=peek))
+            peek = partial(safetensors_io.read_tensor, path, Spec((), spec.dtype), last)
+            source.add(name, Entry(spec, partial(safetensors_io.read_tensor, path, spec, offset), peek=peek))
     return source
 
 
@@ -48,7 +48,7 @@ def _weight_map(index: Path) -> dict[str, str]:
     places = read_json(index).get("weight_map")
     if not places or not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
         raise W6A8Error("this index has no weight_map of tensors and shards", DOWNLOAD, file=index)
-    tensorfile.check_tensor_count(len(places))
+    safetensors_io.check_tensor_count(len(places))
     for name in set(places.values()):
         # By name, not by where links lead: the Hugging Face cache links every shard to another folder.
         parsed = PureWindowsPath(name)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.operands import spans
+from ...kernels.types import spans
 from ..errors import USE_ORIGINAL, W6A8Error
 from ..formats import MARKER, REDOWNLOAD, Spec
 from .base import Entry

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..errors import W6A8Error
 from . import shards
 from .side_files import CONFIGS
-from .vocabulary import TOKENIZERS
+from .tokenizers import TOKENIZERS
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<inner>.+))?")
 _GENERIC = ("model", "pytorch_model", "diffusion_pytorch_model")  # the folder has the model's name

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.operands import spans
-from .. import tensorfile
+from ...kernels.types import spans
+from ..convert import safetensors_io
 from ..errors import DOWNLOAD, USE_ORIGINAL, W6A8Error
 from ..formats import Spec
 from . import gguf_text
@@ -26,7 +26,7 @@ _OWN_FIELDS = ("general.", "tokenizer.", "comfy.gguf.", "quantize.", "split.")
 
 
 def _decode(gguf: ModuleType, path: Path, kind: Any, blocks: Spec, offset: int, shape: tuple[int, ...]) -> Tensor:
-    raw, size = tensorfile.read_tensor(path, blocks, offset).numpy(), gguf.GGML_QUANT_SIZES[kind][0]
+    raw, size = safetensors_io.read_tensor(path, blocks, offset).numpy(), gguf.GGML_QUANT_SIZES[kind][0]
     weight = torch.empty(shape, dtype=DECODED, device="cpu")
     with np.errstate(all="ignore"):  # NaN is reported later, with its layer
         for span in spans(len(raw), (1 << 20) // size):
@@ -42,7 +42,7 @@ def _true_shape(name: str, place: Place, header: Header) -> tuple[int, ...]:
     if original is None:
         return (1, *place.shape) if name.endswith("_pad_token") and len(place.shape) == 1 else place.shape
     shape = tuple(original.tolist()) if isinstance(original, np.ndarray) else (-1,)
-    if not tensorfile.is_shape(shape) or math.prod(shape) != math.prod(place.shape):
+    if not safetensors_io.is_shape(shape) or math.prod(shape) != math.prod(place.shape):
         raise W6A8Error("its recorded shape does not fit its data", DOWNLOAD, layer=name)
     return shape
 
@@ -61,9 +61,9 @@ def _add_tensors(source: Source, path: Path, header: Header, kinds: Counter[tupl
             raise W6A8Error(f"its shape {shape} does not fill whole {kind.name} blocks", DOWNLOAD, layer=name)
         blocks = Spec((math.prod(shape) // size, nbytes), torch.uint8)
         places.append((place.offset, blocks.nbytes))
-        if kind.name in tensorfile.DTYPES:
-            spec = Spec(shape, tensorfile.DTYPES[kind.name])
-            source.add(name, Entry(spec, partial(tensorfile.read_tensor, path, spec, place.offset)))
+        if kind.name in safetensors_io.DTYPES:
+            spec = Spec(shape, safetensors_io.DTYPES[kind.name])
+            source.add(name, Entry(spec, partial(safetensors_io.read_tensor, path, spec, place.offset)))
             continue
         origin = f"GGUF {kind.name}", nbytes * 8 / size
         if origin not in kinds:
@@ -74,7 +74,7 @@ def _add_tensors(source: Source, path: Path, header: Header, kinds: Counter[tupl
         kinds[origin] += 1
         decode = partial(_decode, gguf, path, kind, blocks, place.offset, shape)
         source.add(name, Entry(Spec(shape, DECODED), decode, origin[0]))
-    tensorfile.check_places(places, path.stat().st_size)
+    safetensors_io.check_places(places, path.stat().st_size)
 
 
 def read(paths: list[Path]) -> Source:

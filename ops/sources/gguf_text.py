@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..errors import DOWNLOAD, W6A8Error
 from ..formats import Spec
-from . import vocabulary
+from . import tokenizers
 from .base import Entry, Source
 from .decoding import DECODED, library
 
@@ -125,7 +125,7 @@ _TOKENIZERS = {"spiece_model": _sentencepiece, "tekken_model": _tekken}
 
 
 def _rebuild_tokenizer(source: Source, fields: Mapping[str, Any]) -> None:
-    needed = vocabulary.needed_by(source)
+    needed = tokenizers.needed_by(source)
     tokenizer = {key.removeprefix("tokenizer.ggml."): value for key, value in fields.items()}
     if needed and needed.tensor in _TOKENIZERS and "tokens" in tokenizer:
         try:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import tensorfile
 from ..bounded_json import PAST_LIMIT
+from ..convert import safetensors_io
 from ..errors import DOWNLOAD, W6A8Error
 from ..formats import Spec
 from .base import Entry, Source
@@ -35,7 +35,7 @@ def _can_stream(path: Path) -> bool:
         end = file.read()
     # A ZIP64 end record gives the count, which spares reading a directory that is past the limit.
     if (record := end.rfind(b"PK\x06\x06")) >= 0:
-        tensorfile.check_tensor_count(int.from_bytes(end[record + 32 : record + 40], "little"))
+        safetensors_io.check_tensor_count(int.from_bytes(end[record + 32 : record + 40], "little"))
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
         if any(member.filename.endswith(".pkl") and member.file_size > MAX_PICKLE_BYTES for member in members):
@@ -56,7 +56,7 @@ def _load(path: Path, device: str) -> dict[str, Tensor]:
     if not tensors:
         raise W6A8Error("it holds no named tensors", "Give the file with the model's weights")
     for name, tensor in tensors.items():
-        if tensor.dtype not in tensorfile.DTYPES.values() or tensor.layout != torch.strided:
+        if tensor.dtype not in safetensors_io.DTYPES.values() or tensor.layout != torch.strided:
             raise W6A8Error(f"{name} is a kind of tensor that safetensors cannot hold", "Export plain weights")
     return tensors
 
@@ -65,7 +65,7 @@ def _read_view(path: Path, offset: int, like: Tensor) -> Tensor:
     """The tensor whose strides `like` has, and whose storage begins at `offset`."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
     start = offset + int(like.storage_offset()) * like.element_size()
-    flat = tensorfile.read_tensor(path, Spec((span if like.numel() else 0,), like.dtype), start)
+    flat = safetensors_io.read_tensor(path, Spec((span if like.numel() else 0,), like.dtype), start)
     return flat.as_strided(like.shape, like.stride()).contiguous()
 
 

@@ -1,0 +1,57 @@
+"""`--doctor`: what a bug report needs to say about this machine."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from ...kernels import autotune, cache, dispatch
+from ...kernels.types import DispatchKey
+from ..host.version_check import installed
+
+_ROOT = Path(__file__).resolve().parents[2]
+
+
+def _version_in(path: Path) -> str | None:
+    match = path.exists() and re.search(r'^_*version_* = "(.+)"', path.read_text(encoding="utf-8"), re.MULTILINE)
+    return match[1] if match else None
+
+
+def _backends(kind: DispatchKey) -> Iterator[str]:
+    """This checks and tunes the kernels, as a first run does."""
+    accepted, declined = dispatch.survey(kind)
+    kernels = {name: module.linear_kernels(kind) for name, module in accepted.items()}
+    ranking = dispatch.ranking(kind, accepted)
+    for name in dispatch.BACKENDS:
+        if name in declined:
+            yield f"{name}: unavailable: {declined[name]}"
+        for kernel in kernels.get(name, ()):
+            yield f"{kernel}: " + (f"rejected: {ranking.rejected[kernel]}" if kernel in ranking.rejected else "works")
+    classes = ["one row" if limit == 1 else f"up to {limit} rows" for limit in autotune.ROW_LIMITS] + ["more rows"]
+    chosen = (f"{(names or ['eager'])[0]} for {rows}" for rows, names in zip(classes, ranking.by_class, strict=False))
+    yield f"Chosen: {', '.join(chosen)}" if any(ranking.by_class) else "Chosen: eager, which is slow"
+
+
+def lines(device: torch.device) -> Iterator[str]:
+    yield f"comfy-w6a8: {_version_in(_ROOT / 'pyproject.toml') or installed('comfy-w6a8')}"
+    yield f"ComfyUI: {_version_in(_ROOT.parent.parent / 'comfyui_version.py') or 'not around this copy of the pack'}"
+    yield f"Python: {platform.python_version()} on {platform.platform()}"
+    yield f"torch: {torch.__version__}, CUDA {torch.version.cuda}, ROCm {torch.version.hip}"
+    yield f"comfy-kitchen: {installed('comfy-kitchen')}"
+    yield f"Triton: {installed('triton') or installed('triton-windows') or 'not installed'}"
+    yield f"Kernel cache: {cache.folder()}"
+    yield f"COMFY_W6A8_BACKEND: {os.environ.get('COMFY_W6A8_BACKEND') or 'not set'}"
+    dtype = torch.bfloat16
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        yield f"Card: {card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.1f} GiB"
+        dtype = dtype if card.major >= 8 else torch.float16
+    else:
+        yield f"Card: {'none' if device.type == 'cpu' else device.type}"
+    yield f"Backends on {device}, for {str(dtype).removeprefix('torch.')}:"
+    yield from (f"  {line}" for line in _backends(DispatchKey(device, dtype)))

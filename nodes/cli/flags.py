@@ -1,0 +1,73 @@
+"""The converter's flags for how to quantize and what to report."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from ...ops.calibration.stats_file import CalibrationFile, Statistics
+from ...ops.errors import W6A8Error, printable
+from ...ops.planning.options import Options
+from ...ops.quantize.quantizer import EFFORTS, GROUP_SIZES
+from ...ops.reports import format_comparison, report, report_file
+from ...ops.sizes import parse_size
+from ...ops.sources import open_source
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--group-size", type=int, choices=GROUP_SIZES, default=16, help="weights per scale; 16 has the least error")
+    add("--effort", choices=EFFORTS, default="auto", help="auto is best on a GPU and fast on the CPU")
+    add("--device", default="auto", help="where to quantize: auto, cpu, cuda, cuda:1, mps")
+    add("--keep", action="append", default=[], metavar="REGEX", help="leave matching layers as they are")
+    add("--include", action="append", default=[], metavar="REGEX", help="also quantize matching layers")
+    add("--portable", action="store_true", help="store as INT8 the layers that stock ComfyUI runs slowly at 6 bits")
+    add("--budget", metavar="SIZE", help="choose each layer's format so that a file fits, such as 11GB or 10.5GiB")
+    add(
+        "--calibration", action="append", default=[], type=Path, metavar="FILE",
+        help="statistics from the Calibrate node; repeat it for a checkpoint with several networks",
+    )  # fmt: skip
+    add("--rank", action="store_true", help="compare W6A8 with other formats on these weights: error against size")
+    add("--report", type=Path, metavar="FILE", help="write each layer's format and error to a .json or .html file")
+
+
+def options_from(arguments: argparse.Namespace) -> Options:
+    """Also refuses bad flags, before any work is done."""
+    for path in arguments.calibration:
+        Statistics(path)
+    options = Options(
+        arguments.group_size,
+        arguments.effort,
+        arguments.device,
+        "|".join(arguments.keep),
+        "|".join(arguments.include),
+        arguments.portable,
+        None if arguments.budget is None else parse_size(arguments.budget),
+        tuple(map(CalibrationFile.at, arguments.calibration)),
+    )
+    options.work_device()
+    if arguments.report:
+        if arguments.report.suffix.lower() not in report_file.KINDS or arguments.report.is_dir():
+            raise W6A8Error("a report is a .json or .html file", "Change its name", file=arguments.report)
+        arguments.report.parent.mkdir(parents=True, exist_ok=True)
+    return options
+
+
+def _add_ranking(result: dict[str, Any], options: Options) -> None:
+    try:
+        result["ranking"] = format_comparison.rank(open_source(Path(result["source"])), options)
+    except (W6A8Error, OSError) as error:  # the rest of the report is still wanted
+        result["checks"].append(report.check("ranking", False, str(error)))
+        print(f"Formats could not be ranked: {error}")
+    else:
+        print(f"{printable(result['source'])}:\n{report.ranking_table(result['ranking'])}")
+
+
+def write_report(arguments: argparse.Namespace, results: list[dict[str, Any]]) -> None:
+    """Also ranks the formats, if that was asked for."""
+    for result in results:
+        if arguments.rank and "layers" in result:
+            _add_ranking(result, options_from(arguments))
+    if arguments.report:
+        report_file.write(arguments.report, results)

@@ -1,0 +1,144 @@
+"""The arguments, messages and exit codes of the converter."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from ...ops.convert import batch, safetensors_io
+from ...ops.convert.pipeline import Progress
+from ...ops.convert.verify import verify
+from ...ops.errors import W6A8Error, printable
+from ...ops.planning.options import Options
+from ...ops.reports import report
+from ...ops.sources.find import Found, find
+from . import doctor, flags
+
+_BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description="Convert diffusion models and text encoders to W6A8 for ComfyUI.")
+    add = parser.add_argument
+    add("sources", nargs="*", metavar="SOURCE", help="a file, a folder, or a Hugging Face id: owner/name[/file]")
+    add("-o", "--output", type=Path, help="a .safetensors file for one source, otherwise a folder")
+    flags.add_to(parser)
+    add("--dry-run", action="store_true", help="print each layer's format and the final size; convert nothing")
+    add("--verify", type=Path, metavar="W6A8", help="check this file or folder, against any SOURCE; convert nothing")
+    add("--doctor", action="store_true", help="print versions, the card and each backend's state, for bug reports")
+    add("--force", action="store_true", help="replace existing outputs")
+    return parser
+
+
+def _failure(source: object, error: Exception) -> dict[str, Any]:
+    message = str(error) if isinstance(error, W6A8Error) else f"{source}: {type(error).__name__}: {error}"
+    print(f"error: {message}", file=sys.stderr)
+    return {"source": str(source), "status": "failed", "message": message}
+
+
+@contextlib.contextmanager
+def _progress(path: Path) -> Iterator[Progress]:
+    with tqdm(desc=path.name, bar_format=_BAR, leave=False, mininterval=0.2 if sys.stderr.isatty() else 10) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield show
+
+
+def _verify(path: Path, source: Path | None) -> dict[str, Any]:
+    with _progress(path) as show:
+        verdict = verify(path, source, show)
+    for note in verdict.notes:
+        print(printable(f"note: {path}: {note}"))
+    print(printable(f"{path}: {verdict}"))
+    return {"source": source and str(source), "output": str(path), "status": "verified", "errors": verdict.errors}
+
+
+def _convert(job: batch.Job, options: Options, arguments: argparse.Namespace) -> dict[str, Any]:
+    prepared = batch.prepare(job, options)
+    head = {"source": str(job.source), "output": str(job.output), "file_bytes": prepared.size()}
+    if not (arguments.force or arguments.dry_run) and prepared.is_finished():
+        safetensors_io.clear_leftovers(job.output)
+        print(f"{job.output}: finished earlier, skipped")
+        return head | {"status": "skipped"} | prepared.preview()
+    for note in prepared.plan.notes:
+        print(printable(f"note: {job.source}: {note}"), flush=True)
+    if arguments.dry_run:
+        result = prepared.preview()
+        print(f"{report.table(result)}\n{job.source}: {report.summary(result)}. Final size: {prepared.size():,} bytes")
+        return head | {"status": "planned"} | result
+    with _progress(job.output) as show:
+        result = prepared.run(arguments.force, show)
+    print(f"{job.output}: {report.summary(result)}")
+    return head | {"status": "converted"} | result
+
+
+def _tasks(
+    found: list[Found], options: Options, arguments: argparse.Namespace
+) -> list[tuple[Path, Callable[[], dict[str, Any]]]]:
+    if not arguments.verify:
+        jobs = batch.assign_outputs(found, arguments.output or Path())
+        return [(job.source, partial(_convert, job, options, arguments)) for job in jobs]
+    if arguments.sources:
+        jobs = batch.assign_outputs(found, arguments.verify)
+        return [(job.output, partial(_verify, job.output, job.source)) for job in jobs]
+    return [(item.path, partial(_verify, item.path, None)) for item in find(str(arguments.verify))]
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    options = flags.options_from(arguments)
+    results: list[dict[str, Any]] = []
+    found: list[Found] = []
+    for text in arguments.sources:
+        try:
+            found += find(text)
+        except (W6A8Error, OSError) as error:
+            results.append(_failure(text, error))
+    for path, task in _tasks(found, options, arguments):
+        try:
+            results.append(task())
+        except Exception as error:  # one bad file must not stop the rest
+            results.append(_failure(path, error))
+    flags.write_report(arguments, results)
+    failed = sum(result["status"] == "failed" for result in results)
+    if failed and len(results) > 1:
+        print(f"{failed} of {len(results)} sources failed.", file=sys.stderr)
+    return 1 if failed else 0
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_intermixed_args(argv)
+    if arguments.verify:
+        if arguments.output or arguments.dry_run:
+            parser.error("--verify takes the place of -o and --dry-run")
+    elif not (arguments.sources or arguments.doctor):
+        parser.error("a SOURCE is required")
+    elif arguments.output is None and not (arguments.dry_run or arguments.doctor):
+        parser.error("-o OUTPUT is required")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe cannot encode every file name
+    logging.basicConfig(format="%(message)s")
+    try:
+        if arguments.doctor:
+            for line in doctor.lines(Options(device=arguments.device).work_device()):
+                print(line, flush=True)  # so that a crash in a driver leaves the lines before it
+            return 0
+        return _run(arguments)
+    except (W6A8Error, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Stopped. Finished files are whole; run the same command to go on.", file=sys.stderr)
+        return 130

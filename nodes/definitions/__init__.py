@@ -1,0 +1,1 @@
+"""The nodes: one file for each node or pair of nodes, and their shared inputs."""

@@ -1,0 +1,104 @@
+"""The node that puts 6-bit layers onto a model that another loader made."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+from comfy_api.latest import io
+from torch import nn
+
+from ...ops.errors import W6A8Error
+from ...ops.formats import W6A8
+from ...ops.layer_names import match_layers
+from ...ops.sources import Source, open_source
+from ..host import compat
+from ..host.model_copy import rebuild
+from ..host.model_source import HEADER, header_of
+from ..layers.linear import adopted, from_tensors
+from . import common
+from .quantizers import compute_dtype
+
+_FOLDERS = ("diffusion_models", "text_encoders", "checkpoints")
+
+
+def _match(stored: dict[str, tuple[int, ...]], network: nn.Module) -> dict[str, str]:
+    """The file's layers that belong to `network`, under whichever prefix fits most shapes."""
+    shapes = {name: tuple(module.weight.shape) for name, module in network.named_modules() if compat.is_linear(module)}
+    in_file = compat.text_encoder_file_names(list(network.state_dict()))
+    names = {in_file[f"{name}.weight"].removesuffix(".weight"): name for name in shapes}
+    fitting = match_layers({key: shapes[name] for key, name in names.items()}, stored)
+    prefixes = [layer.removesuffix(key) for key, layer in fitting.items() if layer.endswith(key)][:1]
+    # Those of another shape too, so that a file of another model is refused and not half applied.
+    return {prefix + key: name for prefix in prefixes for key, name in names.items() if prefix + key in stored}
+
+
+def _file_layers(source: Source, patcher: Any, weight_only: bool) -> dict[str, nn.Module]:
+    stored = {layer: held.shape for layer, held in source.stored.items() if held.format.name == W6A8}
+    if not stored:
+        raise W6A8Error("it has no 6-bit layers", "Choose a W6A8 file, or use a quantize node", file=source.name)
+    parts, layers = source.by_layer(), {}
+    for prefix, network in compat.networks(patcher):
+        for layer, name in _match(stored, network).items():
+            old: Any = network.get_submodule(name)
+            if tuple(old.weight.shape) != stored[layer]:
+                problem = f"it is {stored[layer]} in the file and {tuple(old.weight.shape)} in the model"
+                raise W6A8Error(problem, "Choose the file made from this model", file=source.name, layer=layer)
+            tensors = {part: entry.read() for part, entry in parts[layer].items()}
+            bias = tensors.pop("bias", old.bias)
+            layers[prefix + name] = from_tensors(tensors, stored[layer], bias, compute_dtype(patcher, old), weight_only)
+    return layers
+
+
+class W6A8Apply(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        files = [f"{folder}/{name}" for folder in _FOLDERS for name in folder_paths.get_filename_list(folder)]
+        return io.Schema(
+            node_id="W6A8Apply",
+            search_aliases=["6-bit kernels", "speed up w6a8", "int6"],
+            has_intermediate_output=True,
+            display_name="Apply W6A8",
+            category=common.CATEGORY,
+            description="Puts the 6-bit layers of a W6A8 file onto a loaded model or text encoder. "
+            "With no file, moves the 6-bit layers that a stock loader made onto the pack's kernels.",
+            inputs=[
+                io.Model.Input("model", optional=True, tooltip="Connect a model, a text encoder or both."),
+                io.Clip.Input("clip", optional=True, tooltip="Connect a model, a text encoder or both."),
+                io.Combo.Input("file", [common.NONE, *files], optional=True, tooltip="A W6A8 file of the same model."),
+                common.weight_only_input(),
+            ],
+            outputs=[io.Model.Output(), io.Clip.Output()],
+        )
+
+    @classmethod
+    def execute(
+        cls, model: Any = None, clip: Any = None, file: str = common.NONE, weight_only: bool = False
+    ) -> io.NodeOutput:
+        common.require_input("Apply W6A8", model, clip)
+        source = (
+            None if file == common.NONE else open_source(Path(folder_paths.get_full_path_or_raise(*file.split("/", 1))))
+        )
+        results, count = [], 0
+        for subject in (model, clip):
+            layers: dict[str, nn.Module] = {}
+            if subject is not None:
+                patcher = compat.patcher_of(subject)
+                compat.unload(patcher)
+                dense_activations = weight_only and subject is clip
+                layers = _file_layers(source, patcher, dense_activations) if source else {}
+                if layers or not source:
+                    layers = adopted(patcher.model, dense_activations) | layers
+            results.append(rebuild(subject, layers) if layers else subject)
+            count += len(layers)
+            if layers:
+                compat.patcher_of(results[-1]).set_attachments(HEADER, header_of(patcher))
+                compat.patcher_of(results[-1]).remove_attachments(common.REPORTS)
+        if results[0] is model and results[1] is clip:
+            if source:
+                raise W6A8Error(
+                    "none of its layers fits the input", "Choose the file made from this model", file=source.name
+                )
+            raise W6A8Error("the input has no 6-bit layers", "Choose a W6A8 file, or use a quantize node")
+        return io.NodeOutput(*results, ui={"text": [f"{count} 6-bit layers run on the pack's kernels"]})

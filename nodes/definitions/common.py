@@ -1,0 +1,93 @@
+"""Inputs, refusals and progress that several nodes share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+from comfy_api.latest import io
+
+from ...kernels.log import log
+from ...ops.convert.pipeline import Conversion
+from ...ops.errors import W6A8Error
+from ...ops.planning.options import Options
+from ...ops.planning.planner import make_plan
+from ...ops.quantize.quantizer import EFFORTS, GROUP_SIZES
+from ...ops.reports import report
+from ...ops.sources.base import Source
+
+CATEGORY = "W6A8"
+NONE = "(none)"
+REPORTS = "w6a8_reports"  # the attachment that holds `report.describe` of each network that was quantized
+_WORK_VRAM = 1 << 30
+
+
+def quantize_inputs() -> list[Any]:
+    def text(name: str, tooltip: str) -> Any:
+        return io.String.Input(name, default="", optional=True, advanced=True, tooltip=tooltip)
+
+    return [
+        io.Combo.Input(
+            "group_size", [str(size) for size in GROUP_SIZES], default="16", optional=True, advanced=True,
+            tooltip="Weights per scale. 16 has the least error; 32 and 64 are 4% and 6% smaller.",
+        ),
+        io.Combo.Input(
+            "effort", list(EFFORTS), default="auto", optional=True, advanced=True,
+            tooltip="How hard to search for scales. auto is best on a GPU and fast on the CPU.",
+        ),
+        text("keep", "A regular expression. Layers whose names match stay as they are."),
+        text("include", "A regular expression. Layers whose names match are quantized although they are usually kept."),
+        io.Boolean.Input(
+            "portable", default=False, optional=True, advanced=True,
+            tooltip="Store as INT8 the layers that ComfyUI without this pack runs slowly at 6 bits.",
+        ),
+    ]  # fmt: skip
+
+
+def weight_only_input() -> Any:
+    return io.Boolean.Input(
+        "weight_only", default=False, optional=True, advanced=True,
+        tooltip="Keep activations in full precision: slower, and slightly closer to the original.",
+    )  # fmt: skip
+
+
+def after_input(tooltip: str) -> Any:
+    return io.AnyType.Input("after", optional=True, tooltip=tooltip)
+
+
+def require_input(title: str, model: Any, clip: Any) -> None:
+    if model is None and clip is None:
+        raise W6A8Error(f"{title} has no input", "Connect a model or a text encoder")
+
+
+def no_network() -> W6A8Error:
+    return W6A8Error("the input has no network that the pack knows", "Connect a diffusion model or a text encoder")
+
+
+def options_from(group_size: str | int = 16, effort: str = "auto", **rest: Any) -> Options:
+    return Options(int(group_size), effort, str(comfy.model_management.get_torch_device()), **rest)
+
+
+def start_conversion(source: Source, options: Options) -> Conversion:
+    """Plan `source`, with ComfyUI's progress bar and Cancel attached."""
+    if options.calibration:  # planning then works on the GPU too
+        comfy.model_management.free_memory(_WORK_VRAM, options.work_device())
+    plan = make_plan(source, options, comfy.model_management.throw_exception_if_processing_interrupted)
+    for note in plan.notes:
+        log.info("W6A8: %s: %s", source.name, note)
+    if plan.conversions():
+        comfy.model_management.free_memory(_WORK_VRAM, options.work_device())
+    bar = comfy.utils.ProgressBar(1000)
+
+    def show(done: int, total: int) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        bar.update_absolute(1000 * done // max(total, 1))
+
+    return Conversion(source, plan, options, show)
+
+
+def finish(conversion: Conversion) -> dict[str, Any]:
+    result = report.describe(conversion.source, conversion.plan, conversion.errors)
+    log.info("W6A8: %s: %s", conversion.source.name, report.summary(result))
+    return result

@@ -1,0 +1,164 @@
+"""The nodes that quantize a loaded MODEL or CLIP."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from comfy_api.latest import io
+
+from ...ops.calibration.stats_file import CalibrationFile
+from ...ops.errors import W6A8Error
+from ...ops.planning.options import Options
+from ...ops.planning.planner import make_plan
+from ...ops.reports import report
+from ...ops.sizes import parse_size
+from ...ops.sources.base import Source, group_by_layer
+from ..host import compat, execution_order
+from ..host.model_copy import rebuild
+from ..host.model_source import HEADER, header_of, model_source
+from ..host.shared_budget import SharedBudget
+from ..layers.linear import adopted, from_tensors
+from . import calibrate, common
+
+
+def compute_dtype(patcher: Any, layer: Any) -> torch.dtype:
+    if hasattr(patcher.model, "get_dtype_inference"):
+        return patcher.model.get_dtype_inference()
+    return layer.weight.dtype if layer.weight.dtype.itemsize > 1 else torch.float16
+
+
+def _sources(patcher: Any, options: Options) -> dict[str, Source]:
+    """The networks that have something to quantize, by prefix, from the smallest."""
+    sources = {}
+    refusal = common.no_network()
+    for prefix, network in compat.networks(patcher):
+        try:
+            source = model_source(patcher, prefix, network)
+            make_plan(source, replace(options, budget=None))
+            sources[prefix] = source
+        except W6A8Error as error:  # `keep` may cover one of several encoders
+            refusal = error
+    if not sources:
+        raise refusal
+    return dict(sorted(sources.items(), key=lambda item: sum(e.spec.nbytes for e in item[1].tensors.values())))
+
+
+def quantize_loaded(subject: Any, options: Options, weight_only: bool = False, calibration: str = "") -> Any:
+    """`calibration` is a name that was given to the Calibrate node."""
+    patcher = compat.patcher_of(subject)
+    files = calibrate.recorded_files(calibration, patcher) if calibration else {}
+    compat.unload(patcher)
+    networks, sources = dict(compat.networks(patcher)), _sources(patcher, options)
+    shared = None if options.budget is None else SharedBudget(subject, sources, options, options.budget)
+    replacements, merged, reports = adopted(patcher.model, weight_only), [], {}
+    for prefix, source in sources.items():
+        network, recorded = networks[prefix], (CalibrationFile.at(files[prefix]),) if prefix in files else ()
+        if files and not recorded:
+            source.notes.append(
+                f"The calibration {calibration!r} has nothing of this encoder: it gets the plain search."
+            )
+        own = replace(options, budget=shared.share(prefix) if shared else None, calibration=recorded)
+        conversion = common.start_conversion(source, own)
+        if shared:
+            shared.left -= conversion.plan.file_size(source)
+        layer_plans = {planned.name: planned for planned in conversion.plan.layers}
+        for name, tensors in group_by_layer(conversion.tensors(copies=False)).items():
+            old: Any = network.get_submodule(name)
+            dtype = compute_dtype(patcher, old)
+            replacements[prefix + name] = from_tensors(tensors, layer_plans[name].shape, old.bias, dtype, weight_only)
+            merged.append(f"{prefix}{name}.weight")
+        reports[prefix] = common.finish(conversion)
+    result = rebuild(subject, replacements, merged)
+    compat.patcher_of(result).set_attachments(HEADER, header_of(patcher))
+    compat.patcher_of(result).set_attachments(common.REPORTS, [reports[p] for p in networks if p in reports])
+    if calibration:  # or using the result would change the statistics, and so quantize again at every run
+        calibrate.stop_recording(compat.patcher_of(result))
+    return result
+
+
+def _further_inputs() -> list[Any]:
+    return [
+        io.String.Input(
+            "budget", default="", optional=True,
+            tooltip="The size to fit in, such as 11GB or 10.5GiB. Each layer then gets from 4 to 16 bits, whatever "
+            "gives the least error. Leave your card 2 GB or more for working memory. Empty: 6 bits throughout.",
+        ),
+        io.String.Input(
+            "calibration", default="", optional=True,
+            tooltip="The name that you gave to Calibrate (W6A8). Its statistics lower the error at the same size.",
+        ),
+        common.after_input("Only when Calibrate is in this workflow: the output of the last sampler that it records."),
+    ]  # fmt: skip
+
+
+def _execute(
+    node: Any, subject: Any, weight_only: bool = False, budget: str = "", calibration: str = "", after: Any = None,
+    **settings: Any,
+) -> io.NodeOutput:  # fmt: skip
+    options = common.options_from(**settings, budget=parse_size(budget) if budget.strip() else None)
+    if (name := calibration.strip()) and node.hidden is not None:
+        execution_order.require_recording_done(
+            node.hidden.prompt, node.hidden.unique_id, name, compat.patcher_of(subject).is_clip
+        )
+    result = quantize_loaded(subject, options, weight_only, name)
+    reports = compat.patcher_of(result).get_attachment(common.REPORTS)
+    return io.NodeOutput(result, ui={"text": ["; ".join(map(report.summary, reports))]})
+
+
+class W6A8QuantizeModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="W6A8QuantizeModel",
+            search_aliases=["convert model", "6-bit", "int6", "fit vram"],
+            has_intermediate_output=True,
+            display_name="Quantize Model (W6A8)",
+            category=common.CATEGORY,
+            description="Makes a 6-bit copy of a model. LoRAs already on it are merged first, in full precision.",
+            inputs=[
+                io.Model.Input("model", tooltip="It stays as it is."),
+                *common.quantize_inputs(),
+                *_further_inputs(),
+            ],
+            outputs=[io.Model.Output()],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, calibration: str | None = "", **rest: Any) -> Any:
+        return calibrate.fingerprint(calibration, clip=False)
+
+    @classmethod
+    def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
+        return _execute(cls, model, **settings)
+
+
+class W6A8QuantizeTextEncoder(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="W6A8QuantizeTextEncoder",
+            search_aliases=["quantize clip", "convert t5", "6-bit", "int6"],
+            has_intermediate_output=True,
+            display_name="Quantize Text Encoder (W6A8)",
+            category=common.CATEGORY,
+            description="Makes a 6-bit copy of a text encoder. LoRAs on it are merged first, in full precision.",
+            inputs=[
+                io.Clip.Input("clip", tooltip="It stays as it is."),
+                common.weight_only_input(),
+                *common.quantize_inputs(),
+                *_further_inputs(),
+            ],
+            outputs=[io.Clip.Output()],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, calibration: str | None = "", **rest: Any) -> Any:
+        return calibrate.fingerprint(calibration, clip=True)
+
+    @classmethod
+    def execute(cls, clip: Any, weight_only: bool = False, **settings: Any) -> io.NodeOutput:
+        return _execute(cls, clip, weight_only, **settings)

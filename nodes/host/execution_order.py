@@ -1,0 +1,62 @@
+"""ComfyUI runs unconnected branches in any order. This checks that a recording ends before it is read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import nodes as host_nodes
+
+from ...ops.errors import W6A8Error
+
+Prompt = Mapping[str, Mapping[str, Any]]
+_CARRIERS = {"MODEL", "CLIP", "GUIDER", "BASIC_PIPE", "*", "COMFY_MATCHTYPE_V3"}  # may hold the recorded network
+
+
+def _links(node: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
+    return ((v[0], v[1]) for v in node["inputs"].values() if isinstance(v, list) and len(v) == 2 and type(v[0]) is str)
+
+
+def _ancestors(prompt: Prompt, node_id: str) -> set[str]:
+    found: set[str] = set()
+    waiting = [node_id]
+    while waiting:
+        fresh = {parent for parent, _ in _links(prompt[waiting.pop()]) if parent in prompt} - found
+        found |= fresh
+        waiting += fresh
+    return found
+
+
+def _runners(prompt: Prompt, start: tuple[str, int], result: str) -> set[str]:
+    """The nodes that get the network from the output `start`, and make a `result` with it."""
+    carrying, runners, count = {start}, set(), 0
+    while count < len(carrying):
+        count = len(carrying)
+        for node_id, node in prompt.items():
+            if not carrying.isdisjoint(_links(node)):
+                kinds = list(map(str, vars(host_nodes)["NODE_CLASS_MAPPINGS"][node["class_type"]].RETURN_TYPES))
+                own = "MODEL" if result == "CONDITIONING" else "CLIP"  # a LoRA loader passes both, side by side
+                carrying |= {(node_id, slot) for slot, kind in enumerate(kinds) if kind in _CARRIERS - {own}}
+                if result in kinds:
+                    runners.add(node_id)
+    return runners
+
+
+def require_recording_done(prompt: Prompt | None, reader: str, name: str, clip: bool) -> None:
+    """Refuse unless each node of this run that records under `name` comes before `reader`, or uses its result."""
+    if not prompt or reader not in prompt:
+        return
+    before = _ancestors(prompt, reader)
+    for node_id, node in prompt.items():
+        if node["class_type"] != "W6A8Calibrate":
+            continue
+        recorded = node["inputs"].get("name")
+        if isinstance(recorded, str) and recorded.strip().casefold() != name.casefold():
+            continue  # a linked name cannot be read here, and counts as the same
+        for runner in sorted(_runners(prompt, (node_id, int(clip)), "CONDITIONING" if clip else "LATENT") - before):
+            if reader not in _ancestors(prompt, runner):
+                raise W6A8Error(
+                    f"the calibration {name!r} may not be complete yet, because {prompt[runner]['class_type']} "
+                    f"(node {runner}) records into it in this same run",
+                    "Connect that node's output to this node's `after` input, or bypass the Calibrate node",
+                )

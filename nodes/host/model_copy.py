@@ -1,0 +1,98 @@
+"""A loaded model as a sink: a copy with some layers replaced. The original stays as it was.
+
+Object patches would be cheaper, but they leave the dense weights in RAM and in ComfyUI's accounting.
+"""
+
+from __future__ import annotations
+
+import copy
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import comfy.model_patcher
+import comfy.utils
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import nn
+
+from ..layers.linear import streamline
+from ..patches.model_patcher import branches, fold, install_mixin, layer_of, recount
+from . import compat
+
+
+def _copy_model(model: nn.Module, replacements: Mapping[str, nn.Module], memo: dict[int, Any]) -> nn.Module:
+    memo |= {id(model.get_submodule(name)): layer for name, layer in replacements.items()}
+    fresh = [module for module in model.modules() if id(module) not in memo]
+    for module in fresh:
+        memo[id(module)] = object.__new__(type(module))
+        for parameter in module.parameters(recurse=False):
+            if isinstance(parameter, QuantizedTensor):  # never written in place, so the bytes are shared
+                memo[id(parameter)] = nn.Parameter(parameter.detach(), requires_grad=False)
+    for module in fresh:
+        state = {name: value for name, value in vars(module).items() if not compat.is_load_state(name)}
+        # The config is read-only, and answers for attributes that it lacks, which misleads deepcopy.
+        shared = {name: state.pop(name) for name in ("model_config", "current_patcher", "tokenizer") if name in state}
+        twin = memo[id(module)]
+        vars(twin).update({name: copy.deepcopy(value, memo) for name, value in state.items()} | shared)
+        if hasattr(twin, "comfy_cast_weights"):
+            twin.weight_function, twin.bias_function = [], []
+    return memo[id(model)]
+
+
+def _reload(
+    model: nn.Module, backups: tuple[Any, ...], devices: tuple[Any, Any], family: Any, disable_dynamic: bool = False
+) -> Any:
+    holder = install_mixin(comfy.model_patcher.ModelPatcher(model, *devices))
+    holder.backup, holder.backup_buffers, holder.object_patches_backup, holder.pinned = backups
+    holder.clone_base_uuid = family
+    compat.unload(holder)
+    patcher = comfy.model_patcher.ModelPatcher if disable_dynamic else comfy.model_patcher.CoreModelPatcher
+    twin = _copy_model(model, {}, {})
+    if disable_dynamic and hasattr(model, "dynamic_vbars"):
+        compat.settle_dtypes(twin)
+    return install_mixin(patcher(twin, *devices))
+
+
+def reload_from_memory(patcher: Any) -> None:
+    """Compile, hooks and multi-GPU ask for a second model. From the file, it would lose the pack's layers."""
+    install_mixin(patcher)
+    devices = (patcher.load_device, patcher.offload_device)
+    patcher.cached_patcher_init = (_reload, (*patcher.get_clone_model_override(), devices, patcher.clone_base_uuid))
+
+
+def _merge_unquantized(patcher: Any) -> None:
+    """ComfyUI rounds a patch differently as it is resident, offloaded or saved. Merged once, it is always the same."""
+    for key, parameter in list(patcher.model.named_parameters(remove_duplicate=False)):
+        if key in patcher.patches and not isinstance(parameter, QuantizedTensor):
+            patched = patcher.patch_weight_to_device(key, device_to=patcher.load_device, return_weight=True)
+            comfy.utils.set_attr_param(patcher.model, key, patched.to(parameter.device))
+            del patcher.patches[key]
+
+
+def rebuild(subject: Any, replacements: Mapping[str, nn.Module], merged: Iterable[str] = ()) -> Any:
+    """A new MODEL or CLIP, with `replacements` by module name.
+
+    `merged` are the keys whose patches and branches are in the replacements already. If there are
+    any, the patches of unquantized tensors are merged too. All others carry over.
+    """
+    patcher = compat.patcher_of(subject)
+    compat.unload(patcher)
+    memo: dict[int, Any] = {}
+    twin = compat.with_model(patcher, _copy_model(patcher.model, replacements, memo))
+    merged = list(merged)
+    fold(twin, [*merged, *(key for key in branches(twin) if not layer_of(twin, key))])
+    for key in merged:
+        twin.patches.pop(key, None)
+    if merged:
+        _merge_unquantized(twin)
+    streamline(twin.model)
+    recount(twin)
+    for name, patch in twin.object_patches.items():
+        if isinstance(patch, types.MethodType) and id(patch.__self__) in memo:
+            twin.object_patches[name] = types.MethodType(patch.__func__, memo[id(patch.__self__)])
+    reload_from_memory(twin)
+    if subject is patcher:
+        return twin
+    clip = subject.clone()
+    clip.patcher, clip.cond_stage_model = twin, twin.model
+    return clip

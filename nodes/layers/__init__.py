@@ -1,0 +1,1 @@
+"""The modules that hold packed weights inside a ComfyUI model."""

@@ -1,0 +1,1 @@
+"""LoRAs beside packed weights."""

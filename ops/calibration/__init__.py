@@ -1,0 +1,1 @@
+"""Statistics of a layer's inputs: recording, storing and using them."""

@@ -1,0 +1,1 @@
+"""Running a plan, and writing and checking the files that result."""

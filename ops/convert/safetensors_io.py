@@ -1,0 +1,226 @@
+"""Read and write safetensors files one tensor at a time.
+
+The safetensors library maps the whole file, which Windows charges against commit memory, and it
+has no incremental writer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import math
+import os
+import queue
+import shutil
+import uuid
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..bounded_json import PAST_LIMIT, parse_object
+from ..errors import DOWNLOAD, W6A8Error
+from ..formats import Spec
+
+MAX_HEADER_BYTES = 100_000_000
+MAX_TENSORS = 100_000
+
+DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8,
+    "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+    "BOOL": torch.bool, "C64": torch.complex64,
+}  # fmt: skip
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Header(NamedTuple):
+    tensors: dict[str, tuple[Spec, int]]  # with each one's offset in the file, in file order
+    metadata: dict[str, str]
+
+
+def check_tensor_count(count: int) -> None:
+    if count > MAX_TENSORS:
+        raise W6A8Error(f"it has {count:,} tensors, past the limit of {MAX_TENSORS:,}", PAST_LIMIT)
+
+
+def is_shape(sizes: Sequence[object]) -> bool:
+    """Whether torch can make a tensor of these sizes, even an empty one."""
+    whole = [max(size, 1) for size in sizes if type(size) is int and size >= 0]
+    return len(whole) == len(sizes) <= 16 and math.prod(whole) < 1 << 48
+
+
+def check_places(places: Iterable[tuple[int, int]], size: int) -> None:
+    """Each tensor's offset and length, against the others and the size of the file."""
+    end = 0
+    for offset, nbytes in sorted(places):
+        if nbytes and offset < end:
+            raise W6A8Error("its header is damaged: two tensors overlap", DOWNLOAD)
+        end = max(end, offset + nbytes)
+    if end > size:
+        raise W6A8Error(f"it is cut short: {size:,} of {end:,} bytes", DOWNLOAD)
+
+
+def _locate(name: str, entry: Any, data_start: int) -> tuple[Spec, int]:
+    try:
+        name.encode()  # JSON can spell halves of characters, which other readers refuse
+        (begin, end), shape, dtype = entry["data_offsets"], tuple(entry["shape"]), str(entry["dtype"])
+        if is_shape(shape) and is_shape([begin]):
+            spec = Spec(shape, DTYPES[dtype])
+            if end - begin == spec.nbytes:
+                return spec, data_start + begin
+    except (ValueError, TypeError, KeyError) as error:
+        raise W6A8Error(f"its safetensors header is damaged at {name!a:.200} ({error!a:.80})", DOWNLOAD) from None
+    raise W6A8Error(f"its safetensors header gives {name!a:.200} an impossible size", DOWNLOAD)
+
+
+def _read_header(path: Path) -> Header:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(9)
+        length = int.from_bytes(start[:8], "little")
+        if start[8:] != b"{":
+            raise W6A8Error("this is not a safetensors file", DOWNLOAD)
+        if length > MAX_HEADER_BYTES:
+            raise W6A8Error(f"its header has {length:,} bytes, past the limit of {MAX_HEADER_BYTES:,}", PAST_LIMIT)
+        check_places([(8, length)], size)
+        file.seek(8)
+        raw = file.read(length)
+    check_tensor_count(raw.count(b'"data_offsets"'))
+    entries = parse_object(raw, "its safetensors header", DOWNLOAD)
+    metadata = entries.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise W6A8Error("its safetensors header has metadata that is not text", DOWNLOAD)
+    check_tensor_count(len(entries))
+    tensors = {name: _locate(name, entry, 8 + length) for name, entry in entries.items()}
+    check_places(((offset, spec.nbytes) for spec, offset in tensors.values()), size)
+    return Header(dict(sorted(tensors.items(), key=lambda item: item[1][1])), metadata)
+
+
+def read_header(path: Path) -> Header:
+    try:
+        return _read_header(path)
+    except W6A8Error as error:
+        raise error.at(path) from None
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
+def read_tensor(path: Path, spec: Spec, offset: int) -> Tensor:
+    tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+    with path.open("rb") as file:
+        file.seek(offset)
+        if spec.nbytes and file.readinto(_bytes_of(tensor)) != spec.nbytes:
+            raise W6A8Error("it became shorter while it was read", "Wait for the download to end", file=path)
+    return tensor
+
+
+def _lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int], int]:
+    """The header, each tensor's offset in the file, and the size of the file."""
+    entries: dict[str, Any] = {"__metadata__": dict(metadata)}
+    starts, end = {}, 0
+    # Widest types first: every tensor is then aligned, with none of the gaps that the format forbids.
+    for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
+        starts[name], end = end, end + spec.nbytes
+        entries[name] = {"dtype": _DTYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": [starts[name], end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)  # a mapped tensor is then aligned like an allocated one
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + start for name, start in starts.items()}, len(header) + end
+
+
+def file_size(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> int:
+    return _lay_out(specs, metadata)[2]
+
+
+def clear_leftovers(path: Path) -> None:
+    """Remove what a killed run left of `path`."""
+    for leftover in path.parent.glob(f"{glob.escape(path.name)}.????????.partial"):
+        leftover.unlink()
+
+
+def _unwritable(path: Path, error: OSError) -> W6A8Error:
+    remedy = "Check the free space and permissions, and close programs that use it"
+    return W6A8Error(f"writing it failed ({error})", remedy, file=path)
+
+
+def make_room(path: Path, size: int) -> None:
+    """Make the folder of `path`, and refuse if its disk cannot take `size` bytes."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        clear_leftovers(path)
+        free = shutil.disk_usage(path.parent).free
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    if free < size:
+        problem = f"it needs {size:,} bytes and the disk has {free:,} free"
+        raise W6A8Error(problem, "Free some space or choose another disk", file=path)
+
+
+def write(
+    path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str], tensors: Iterable[tuple[str, Tensor]]
+) -> None:
+    """Write `tensors`, which may come in any order. `path` appears only once it is whole."""
+    header, offsets, size = _lay_out(specs, metadata)
+    if len(header) > MAX_HEADER_BYTES:
+        raise W6A8Error("its header would pass the 100 MB that safetensors allows", "Remove metadata", file=path)
+    make_room(path, size)
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        try:
+            with partial.open("wb") as file:
+                file.write(header)
+                for name, tensor in tensors:
+                    if (tensor.shape, tensor.dtype) != specs[name]:
+                        raise RuntimeError(f"{name} was planned as {specs[name]}: got {tensor.shape}, {tensor.dtype}")
+                    file.seek(offsets.pop(name))
+                    if tensor.numel():
+                        file.write(_bytes_of(tensor.detach().cpu()))
+                if offsets:
+                    raise RuntimeError(f"{next(iter(offsets))} was planned but never made")
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
+def write_behind(
+    path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str], tensors: Generator[tuple[str, Tensor]],
+    ahead: int = 1,
+) -> None:  # fmt: skip
+    """`write` on another thread, while up to `ahead` more tensors are made on the CPU."""
+    handover: queue.Queue[tuple[str, Tensor] | Exception | None] = queue.Queue(maxsize=ahead)
+
+    def received() -> Iterator[tuple[str, Tensor]]:
+        while (item := handover.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+    def hand(item: tuple[str, Tensor] | Exception | None) -> bool:
+        while not writing.done():
+            with contextlib.suppress(queue.Full):
+                handover.put(item, timeout=0.05)
+                return True
+        return False
+
+    # Making them stays on the caller's thread: Ctrl-C and ComfyUI's Cancel arrive there.
+    with ThreadPoolExecutor(1, "w6a8-write") as writer, contextlib.closing(tensors) as made:
+        writing = writer.submit(write, path, specs, metadata, received())
+        try:
+            if all(hand(item) for item in made):
+                hand(None)
+        except BaseException:
+            hand(InterruptedError("making its tensors stopped"))
+            raise
+        writing.result()

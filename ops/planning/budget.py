@@ -1,0 +1,148 @@
+"""Choose each layer's format so that a file of a given size has the least error."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..calibration import hessian
+from ..errors import W6A8Error
+from ..formats import INT8, W4A8, W6A8, Format
+from ..sizes import human_size
+from .importance import importance
+
+# Relative weight error by format and group size. Rotated rows are close to Gaussian, so it hardly
+# depends on the layer, and a plan needs no trial runs.
+TYPICAL_ERROR = {(W4A8, 16): 0.071, (W6A8, 64): 0.0249, (W6A8, 32): 0.0226, (W6A8, 16): 0.0197, (INT8, 0): 0.0085}
+_ACTIVATION_ERROR = TYPICAL_ERROR[INT8, 0]  # only a layer in its original precision is spared this
+WELL_USED = 0.95
+
+
+class Exposure(NamedTuple):
+    """How much a layer's output suffers from the squared errors of its weight and of its activations."""
+
+    weight: float = 1.0
+    activations: float = 1.0
+
+
+class Choice(NamedTuple):
+    format: Format | None  # None: the original precision
+    nbytes: int
+    cost: float  # its part of the model's squared error. Rounding errors are independent, so these add up
+
+
+Candidates = Sequence[Choice]  # from the smallest, and each better than the one before
+
+
+def exposure(rows: Tensor, inputs: Tensor, rotation: int) -> Exposure:
+    """From some float32 rows of a weight and the Hessian of its inputs, for rounding with GPTQ."""
+    output = float(hessian.energy(rows, hessian.normalised(inputs)))
+    if not output > 0:
+        return Exposure()
+    plain = float(rows.square().sum()) / output
+    # Trusted in full, these give worse plans: a few huge output channels make a layer look safer than it is.
+    return Exposure((plain * float(hessian.gptq_feedback(inputs, rotation).costs.mean())) ** 0.25, plain**0.25)
+
+
+def candidates(
+    layer: str, shape: Sequence[int], original_bytes: int, rotation: int, portable: bool, exposed: Exposure,
+    depth: float | None = None,
+) -> Candidates:  # fmt: skip
+    share = importance(layer, shape, depth)
+    # Off rotation 256, stock ComfyUI is slow on both grouped formats, and the pack speeds up only 6 bits.
+    slow = () if rotation == 256 else (W4A8, W6A8) if portable else (W4A8,)
+    choices = [Choice(None, original_bytes, 0.0)]
+    for (name, group_size), error in TYPICAL_ERROR.items():
+        if name not in slow:
+            chosen = Format(name, group_size, rotation)
+            cost = share * (exposed.weight * error**2 + exposed.activations * _ACTIVATION_ERROR**2)
+            choices.append(Choice(chosen, chosen.nbytes(*shape), cost))
+    useful: list[Choice] = []
+    for choice in sorted(choices, key=lambda choice: choice[1:]):
+        if not useful or choice.cost < useful[-1].cost:
+            useful.append(choice)
+    return useful
+
+
+def _climb(by_layer: Sequence[Candidates], start: Sequence[Choice], room: int) -> list[Choice]:
+    """Keep taking the step that removes most error for its bytes, among those that still fit."""
+    chosen, left = list(start), room - sum(choice.nbytes for choice in start)
+    steps: list[tuple[float, int, int, Choice]] = []
+
+    def offer(layer: int) -> None:
+        now = chosen[layer]
+        better = [
+            ((choice.cost - now.cost) / extra, layer, extra, choice)
+            for choice in by_layer[layer]
+            if 0 < (extra := choice.nbytes - now.nbytes) <= left
+        ]
+        if better:
+            heapq.heappush(steps, min(better))
+
+    for layer in range(len(by_layer)):
+        offer(layer)
+    while steps:
+        _, layer, extra, choice = heapq.heappop(steps)
+        if extra <= left:
+            chosen[layer], left = choice, left - extra
+        offer(layer)
+    return chosen
+
+
+def allocate(by_layer: Sequence[Candidates], room: int, spare: float) -> list[Choice]:
+    """A choice from each choices, within `room` bytes and, if there is a way, leaving at most `spare` of them."""
+    smallest = [choices[0] for choices in by_layer]
+
+    def left(chosen: Sequence[Choice]) -> int:
+        return room - sum(choice.nbytes for choice in chosen)
+
+    plans = [_climb(by_layer, smallest, room)]
+    if left(plans[0]) > spare:
+        # Only large steps remain, so the model has few layers. Try each such step first.
+        for layer, choices in enumerate(by_layer):
+            for choice in choices:
+                start = [*smallest[:layer], choice, *smallest[layer + 1 :]]
+                if choice.nbytes > plans[0][layer].nbytes and left(start) >= 0:
+                    plans.append(_climb(by_layer, start, room))
+    return min(plans, key=lambda chosen: (left(chosen) > spare, sum(choice.cost for choice in chosen)))
+
+
+def too_small(budget: int, smallest: int) -> W6A8Error:
+    return W6A8Error(
+        f"it cannot fit in {human_size(budget)}: its smallest possible size is {smallest:,} bytes",
+        f"Give a budget of at least {human_size(smallest, round_up=True)}",
+    )
+
+
+def _fit(by_layer: Sequence[Candidates], budget: int, file_size: Callable[[Sequence[Choice]], int]) -> list[Choice]:
+    chosen = [choices[0] for choices in by_layer]
+    if (smallest := file_size(chosen)) > budget:
+        raise too_small(budget, smallest)
+    if file_size(best := [choices[-1] for choices in by_layer]) <= budget:
+        return best
+    room = budget - smallest + sum(choice.nbytes for choice in chosen)
+    while True:
+        chosen = allocate(by_layer, room, budget * (1 - WELL_USED) * 0.8)  # the header's size moves a little
+        if (excess := file_size(chosen) - budget) <= 0:
+            return chosen
+        room = sum(choice.nbytes for choice in chosen) - excess
+
+
+def _six_bit(choices: Sequence[Choice]) -> list[Choice]:
+    return [choice for choice in choices if choice.format and choice.format.name == W6A8]
+
+
+def fit(by_layer: Sequence[Candidates], budget: int, file_size: Callable[[Sequence[Choice]], int]) -> list[Choice]:
+    """The best choices whose `file_size`, which also counts the header and all other tensors, is within `budget`."""
+    chosen = _fit(by_layer, budget, file_size)
+    above = [
+        i for i, choices in enumerate(by_layer) if _six_bit(choices) and chosen[i].cost < _six_bit(choices)[-1].cost
+    ]
+    if _six_bit(chosen) or not above or not any(choice.format for choice in chosen):
+        return chosen
+    # A 6-bit layer is how the loaders know a finished file. Without one, they would quantize it again.
+    layer = min(above, key=lambda i: _six_bit(by_layer[i])[-1].cost - chosen[i].cost)
+    return _fit([*by_layer[:layer], _six_bit(by_layer[layer]), *by_layer[layer + 1 :]], budget, file_size)

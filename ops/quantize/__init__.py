@@ -1,0 +1,1 @@
+"""A dense weight to the tensors of a stored layer."""

@@ -1,0 +1,1 @@
+"""What users are told about a model: as data, text and HTML."""

@@ -1,0 +1,124 @@
+"""Weight error against bytes for W6A8 and the formats around it, on a model's own weights.
+
+The other formats get their usual rounding to the nearest value. No calibration is used, and the
+rounding of activations, which differs between formats, is left out.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formats import INT8, W4A8, W6A8, Format
+from ..planning.options import Options
+from ..planning.planner import make_plan
+from ..quantize.encoders import Task, encode
+from ..sources.base import Source
+
+_LAYERS, _ROWS = 24, 128  # the sample
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
+_TINY = 1e-30
+
+
+def _e4m3(x: Tensor) -> Tensor:
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+
+
+def _e2m1(x: Tensor) -> Tensor:
+    return _E2M1[torch.bucketize(x.abs(), (_E2M1[1:] + _E2M1[:-1]) / 2)].copysign(x)
+
+
+def _grouped(weight: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    groups = weight.reshape(-1, size)
+    return groups, groups.abs().amax(dim=1, keepdim=True).clamp(min=_TINY)
+
+
+def _fp8(weight: Tensor) -> Tensor:
+    scale = weight.abs().max().clamp(min=_TINY) / 448
+    return _e4m3(weight / scale) * scale
+
+
+def _mxfp8(weight: Tensor) -> Tensor:
+    groups, peaks = _grouped(weight, 32)
+    scales = (peaks / 448).log2().ceil().exp2()
+    return (_e4m3(groups / scales) * scales).view_as(weight)
+
+
+def _mxfp4(weight: Tensor) -> Tensor:
+    groups, peaks = _grouped(weight, 32)
+    scales = (peaks.log2().floor() - 2).exp2()
+    return (_e2m1(groups / scales) * scales).view_as(weight)
+
+
+def _nvfp4(weight: Tensor) -> Tensor:
+    groups, peaks = _grouped(weight, 16)
+    scales = _fp8(peaks / 6).clamp(min=_TINY)
+    return (_e2m1(groups / scales) * scales).view_as(weight)
+
+
+def _integers(bits: int, weight: Tensor) -> Tensor:
+    groups, peaks = _grouped(weight, 32)
+    half = 1 << (bits - 1)
+    scales = peaks / (half - 0.5)
+    return ((groups / scales).round().clamp(-half, half - 1) * scales).view_as(weight)
+
+
+class Rival(NamedTuple):
+    bits: float  # a weight, with its share of the scales
+    rounded: Callable[[Tensor], Tensor]  # a float32 weight as the format would hold it
+
+
+RIVALS = {
+    "FP8": Rival(8, _fp8),
+    "MXFP8": Rival(8.25, _mxfp8),
+    "INT6 group 32": Rival(6.5, partial(_integers, 6)),
+    "NVFP4": Rival(4.5, _nvfp4),
+    "INT4 group 32": Rival(4.5, partial(_integers, 4)),
+    "MXFP4": Rival(4.25, _mxfp4),
+}
+OWN = {"INT8 convrot": (INT8, 0), **{f"W6A8 group {size}": (W6A8, size) for size in (16, 32, 64)}, "W4A8": (W4A8, 16)}
+
+
+def rank(source: Source, options: Options, tick: Callable[[], None] = lambda: None) -> list[dict[str, Any]]:
+    """A row for each format, from the least error. `bytes` is the whole model, with the same layers quantized.
+
+    It is empty where no layer is left to quantize. `tick` may raise to cancel.
+    """
+    plan = make_plan(source, Options(keep=options.keep, include=options.include))
+    layers, device = list(plan.conversions().items()), options.work_device()
+    if not layers:
+        return []
+    errors: dict[str, float] = dict.fromkeys([*OWN, *RIVALS], 0.0)
+    # Drawn, not evenly spaced: a stride could meet the same layer of every block.
+    sample = torch.randperm(len(layers), generator=torch.Generator().manual_seed(0))[:_LAYERS].tolist()
+    for name, (planned, usual) in (layers[index] for index in sorted(sample)):
+        rows = source.tensors[name].read()[:: -(-planned.shape[0] // _ROWS)].to("cpu", torch.float32).contiguous()
+        for label, (kind, group_size) in OWN.items():
+            chosen = Format(kind, group_size, usual.rotation)
+            errors[label] += encode(
+                rows, Task(planned.name, chosen, options.effort, device, False, lambda _: tick())
+            ).error
+        for label, rival in RIVALS.items():
+            errors[label] += float((rival.rounded(rows) - rows).norm() / rows.norm().clamp(min=_TINY))
+    weights = sum(math.prod(planned.shape) for _, (planned, _) in layers)
+    rest = sum(entry.spec.nbytes for name, entry in source.tensors.items()) - sum(
+        source.tensors[name].spec.nbytes for name, _ in layers
+    )
+    sizes = {label: int(weights * rival.bits / 8) for label, rival in RIVALS.items()}
+    sizes |= {
+        label: sum(Format(*own, 256).nbytes(*planned.shape) for _, (planned, _) in layers) for label, own in OWN.items()
+    }
+    return [
+        {
+            "format": label,
+            "bits": 8 * sizes[label] / weights,
+            "bytes": rest + sizes[label],
+            "error": total / len(sample),
+        }
+        for label, total in sorted(errors.items(), key=lambda item: item[1])
+    ]

@@ -1,0 +1,1 @@
+"""Packed weights and low-rank changes as tensors."""

@@ -1,0 +1,68 @@
+"""What can be learned about the GPU kernels without a GPU."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from benchmarks import ROOT
+from comfy_w6a8.kernels.cuda import nvrtc, programs
+
+pytestmark = pytest.mark.slow
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # what one block may have
+
+
+def python(*arguments, **environment):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=os.environ | environment | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", [80, 86, 89, 90, 120])
+def test_triton_kernels_compile_and_fit(arch):
+    shared = [int(line.split()[1]) for line in python("tests/kernels/compile_triton.py", str(arch)).splitlines()]
+    assert len(shared) >= 6
+    assert max(shared) <= SHARED_KIB[arch] * 1024
+
+
+@needs_triton
+def test_triton_kernels_in_the_interpreter():
+    def run(chosen):
+        hidden = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+        return python("-m", "pytest", "-qx", "tests/kernels/test_backends.py", "-k", f"triton and {chosen}", **hidden)
+
+    half = "(tiled or search and True)"  # the interpreter uses one core, so two halves run side by side
+    with ThreadPoolExecutor(2) as runs:
+        assert all(" passed" in output for output in runs.map(run, [half, f"not {half}"]))
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NVRTC")
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_cuda_sources_compile_and_fit(arch):
+    def build(program, dtype):
+        code, log = nvrtc.compile_source(program.source, [*program.options(arch, dtype), "--ptxas-options=-v"])
+        assert code.startswith(b"\x7fELF")
+        static = sum(map(int, re.findall(r"(\d+) bytes smem", log)))
+        assert static + program.shared <= SHARED_KIB[arch] * 1024
+        assert "Performance Loss" not in log, log  # ptxas's words when it serialises wgmma
+
+    # Every type where the code differs by type and architecture: Turing's conversions, and Hopper.
+    dtypes = programs.DTYPES if arch in (75, 90) else programs.DTYPES[:1]
+    builds = [(p, dtype) for name in programs.sets_for(arch) for p in programs.SETS[name].values() for dtype in dtypes]
+    with ThreadPoolExecutor(os.cpu_count()) as compilers:
+        list(compilers.map(build, *zip(*builds, strict=True)))

@@ -1,0 +1,135 @@
+import itertools
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import convert, save, toy_model
+
+from comfy_w6a8.ops import W6A8Error
+from comfy_w6a8.ops.formats import INT8, W4A8, W6A8
+from comfy_w6a8.ops.planning import budget, importance
+from comfy_w6a8.ops.planning.options import Options
+from comfy_w6a8.ops.planning.planner import make_plan, size_range
+from comfy_w6a8.ops.sizes import human_size, parse_size
+from comfy_w6a8.ops.sources import Entry, Source, open_source
+
+
+def source_of(shapes):
+    weights = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
+    return Source("test", {f"blocks.0.l{i}.weight": Entry.of(weight) for i, weight in enumerate(weights)})
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("11GB", 11 * 10**9), ("11 GiB", 11 << 30), ("10.5g", 10_500_000_000), (" 10,5\xa0gb ", 10_500_000_000),
+        ("800M", 8 * 10**8), (".5 Gi", 1 << 29), ("4.35GB", 4_350_000_000), ("\uff18\uff27\uff22", 8 * 10**9),
+        ("12,345,678 bytes", 12_345_678), ("12345678", 12_345_678), ("0,750 GB", 750_000_000),
+    ],
+)  # fmt: skip
+def test_sizes_as_people_type_them(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [("11", "no unit"), ("1,500 MB", "thousands or decimals"), ("-3GB", "not a size"), ("1e9", "not a size"),
+     ("", "not a size"), ("11 bananas", "not a size"), ("9" * 5000, "not a size"), ("1.2.3GB", "not a size")],
+)  # fmt: skip
+def test_sizes_that_are_refused(text, problem):
+    with pytest.raises(W6A8Error, match=problem):
+        parse_size(text)
+
+
+@given(st.integers(1000, 10**12))
+def test_a_size_that_is_named_as_enough_is_enough(size):
+    assert size <= parse_size(human_size(size, round_up=True)) <= size * 1.011
+
+
+@given(st.text("0123456789.,gGbBiM \t-e\uff11", max_size=8))
+def test_any_text_is_a_size_or_a_clear_error(text):
+    try:
+        assert parse_size(text) >= 0
+    except W6A8Error as error:
+        assert "Write it like" in str(error)
+
+
+SHAPES = st.tuples(st.sampled_from([256, 768, 3072]), st.sampled_from([256, 640, 3072]))
+
+
+@given(st.lists(SHAPES, min_size=2, max_size=60), st.floats(0, 1.1), st.booleans())
+def test_a_budget_is_never_exceeded_and_is_used(shapes, way, portable):
+    source = source_of(shapes)
+    least, most = size_range(source, Options(portable=portable))
+    limit = int(least + way * (most - least))
+    plan = make_plan(source, Options(portable=portable, budget=limit))
+    size, formats = plan.file_size(source), [planned.format for planned in plan.layers if planned.format]
+    assert size <= limit
+    assert not formats if limit >= most else formats
+    if size < 0.95 * limit:
+        assert "budget" in " ".join(plan.notes)
+        assert not formats or max(n * k for n, k in shapes) > 0.05 * limit  # only a few large layers can force it
+    assert all(f.rotation == 256 or f.name == INT8 or (f.name == W6A8 and not portable) for f in formats)
+    with pytest.raises(W6A8Error, match=f"smallest possible size is {least:,} bytes"):
+        make_plan(source, Options(portable=portable, budget=least - 1))
+
+
+@given(st.lists(st.floats(0.05, 1), min_size=4, max_size=4), st.floats(0, 1))
+def test_the_choice_is_within_one_step_of_the_best_possible(shares, way):
+    by_layer = [budget.candidates("a", (256, 256), 131072, 256, False, budget.Exposure(share)) for share in shares]
+    least, most = (sum(choices[end].nbytes for choices in by_layer) for end in (0, -1))
+    room = int(least + way * (most - least))
+    chosen = budget.allocate(by_layer, room, spare=room)
+    assert sum(choice.nbytes for choice in chosen) <= room
+    # Greedy steps are exact for every size that they reach; the largest step is from 6 to 8 bits.
+    rivals = [plan for plan in itertools.product(*by_layer) if sum(c.nbytes for c in plan) <= max(room - 16384, least)]
+    assert sum(c.cost for c in chosen) <= min(sum(c.cost for c in plan) for plan in rivals) * (1 + 1e-9)
+
+
+def test_bits_go_to_the_layers_whose_output_suffers_most():
+    weight, uneven = torch.randn(64, 256), torch.diag(torch.logspace(0, -6, 256))[None]
+    exposures = [budget.exposure(weight, inputs, 256) for inputs in (torch.eye(256)[None], uneven)]
+    assert exposures[0].weight > 1 > 0.6**0.5 > exposures[1].weight
+    by_layer = [budget.candidates("a", (256, 256), 131072, 256, False, exposed) for exposed in exposures]
+    chosen = budget.allocate(by_layer, 256 * 256 * 15 // 8, spare=10**6)
+    assert [choice.format.name for choice in chosen] == [INT8, W6A8]
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=3), st.sampled_from(["", "model.", "t5xxl."]), st.randoms())
+def test_each_stack_of_blocks_has_its_own_depths(counts, prefix, chance):
+    expected = {f"{prefix}stack{s}.{i}.mlp.2": i / count for s, count in enumerate(counts) for i in range(count)}
+    layers = [*expected, f"{prefix}time_in.proj", f"{prefix}head.0"]
+    chance.shuffle(layers)
+    assert importance.depths(layers) == expected
+
+
+def test_spare_bytes_go_to_values_in_the_first_and_the_late_blocks():
+    weight = Entry.of(torch.empty(256, 256, dtype=torch.bfloat16, device="meta"))
+    source = Source("test", {f"blocks.{i}.attn.to_{part}.weight": weight for i in range(12) for part in "qkv"})
+    plan = make_plan(source, Options(budget=make_plan(source, Options()).file_size(source)))
+    wide = {planned.name for planned in plan.layers if planned.format.name == INT8}
+    assert {"blocks.0.attn.to_v", "blocks.11.attn.to_v"} <= wide
+    assert "blocks.1.attn.to_v" not in wide and all(layer.endswith("v") for layer in wide)
+
+
+@pytest.mark.parametrize(("size", "held"), [("1.4MB", W4A8), ("1.85 MiB", W6A8), ("2.3m", INT8), ("3.9MB", INT8)])
+def test_the_file_fits_and_is_known_as_finished(tmp_path, size, held):
+    source, output = (
+        save(toy_model(blocks=8), tmp_path / "a.safetensors", {"a": "b" * 9000}),
+        tmp_path / "b.safetensors",
+    )
+    assert convert(source, "-o", output, "--budget", size, "--report", tmp_path / "r.json") == 0
+    assert 0.95 * parse_size(size) <= output.stat().st_size <= parse_size(size)
+    assert held in {stored.format.name for stored in open_source(output).stored.values()}
+    assert not make_plan(open_source(output), Options()).conversions()
+    assert all(check["passed"] for check in json.loads((tmp_path / "r.json").read_text())["files"][0]["checks"])
+
+
+def test_an_impossible_budget_names_one_that_works(tmp_path, capsys):
+    arguments = (save(toy_model(), tmp_path / "a.safetensors"), "-o", tmp_path / "b.safetensors", "--budget")
+    assert convert(*arguments, "10kB") == 1
+    message = capsys.readouterr().err.strip()
+    assert "a.safetensors" in message and not (tmp_path / "b.safetensors").exists()
+    assert convert(*arguments, message.rpartition("at least ")[2].rstrip(".")) == 0

@@ -1,0 +1,119 @@
+"""ComfyUI recognises each family after conversion just as before. The models are its own classes, on meta tensors."""
+
+import importlib
+
+import pytest
+import torch
+from support import needs_host
+
+needs_host()
+
+import comfy.model_detection
+import comfy.sd
+import comfy.supported_models
+import comfy.text_encoders.llama
+
+from benchmarks.random_models import clip_module, flux_module, on_meta, t5_module, wan_module
+from comfy_w6a8.ops.planning.families import FAMILIES
+from comfy_w6a8.ops.planning.options import Options
+from comfy_w6a8.ops.planning.planner import make_plan
+from comfy_w6a8.ops.sources import Entry, Source, rename
+
+FLUX = {"hidden_size": 3072, "num_heads": 24, "context_in_dim": 4096, "depth": 2}
+
+
+def build(path, **config):
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(f"comfy.ldm.{module}"), name)(**config, **on_meta())
+
+
+def sdxl():
+    config = comfy.supported_models.SDXL.unet_config | comfy.supported_models.SDXL.unet_extra_config
+    return build(
+        "modules.diffusionmodules.openaimodel.UNetModel", **config, image_size=32, in_channels=4, out_channels=4,
+        num_classes="sequential", num_res_blocks=[2, 2, 2], channel_mult=[1, 2, 4], use_spatial_transformer=True,
+        transformer_depth_middle=10, transformer_depth_output=[0, 0, 0, 2, 2, 2, 10, 10, 10], legacy=False,
+    )  # fmt: skip
+
+
+DIFFUSION = {
+    "Flux.1": lambda: flux_module(**FLUX),
+    "Flux.2": lambda: flux_module(**FLUX, global_modulation=True, mlp_silu_act=True, mlp_ratio=3.0, vec_in_dim=None),
+    "Chroma": lambda: build(
+        "chroma.model.Chroma", in_channels=64, out_channels=64, mlp_ratio=4.0, depth_single_blocks=2, theta=10000,
+        axes_dim=[16, 56, 56], patch_size=2, qkv_bias=True, in_dim=64, out_dim=3072, hidden_dim=5120, n_layers=5,
+        txt_ids_dims=[], vec_in_dim=None, **FLUX,
+    ),
+    "Wan": lambda: wan_module(dim=1536, ffn_dim=8960, num_heads=12, num_layers=2),
+    "Qwen-Image": lambda: build("qwen_image.model.QwenImageTransformer2DModel", num_layers=2),
+    "Z-Image": lambda: build(
+        "lumina.model.NextDiT", dim=3840, n_layers=8, n_heads=30, n_kv_heads=30, cap_feat_dim=2560, qk_norm=True,
+        in_channels=16, axes_dims=[32, 48, 48], z_image_modulation=True, ffn_dim_multiplier=8 / 3,
+    ),
+    "LTX": lambda: build("lightricks.model.LTXVModel", num_layers=2),
+    "HunyuanVideo": lambda: build(
+        "hunyuan_video.model.HunyuanVideo", in_channels=16, out_channels=16, vec_in_dim=768, mlp_ratio=4.0,
+        depth_single_blocks=2, axes_dim=[16, 56, 56], theta=256, patch_size=[1, 2, 2], qkv_bias=True,
+        guidance_embed=True, byt5=False, meanflow=False, use_cond_type_embedding=False, vision_in_dim=None,
+        meanflow_sum=False, **FLUX,
+    ),
+    "SDXL": sdxl,
+    "SD3": lambda: build(
+        "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper", input_size=None, depth=24, in_channels=16,
+        adm_in_channels=2048, num_patches=36864, pos_embed_max_size=192,
+        context_embedder_config={"target": "torch.nn.Linear", "params": {"in_features": 4096, "out_features": 1536}},
+    ),
+    "MiniMax-H3": lambda: build("minimax.model.MiniMaxH3Model", num_layers=2),
+    "Krea2": lambda: build("krea2.model.SingleStreamDiT", layers=2),
+}  # fmt: skip
+
+
+def language_model(name):
+    return getattr(comfy.text_encoders.llama, name)({}, None, **on_meta())
+
+
+TEXT = [
+    ("T5/UMT5", t5_module),
+    ("T5/UMT5", lambda: t5_module("umt5_config_xxl.json")),
+    ("CLIP", clip_module),
+    *(
+        ("Llama/Qwen/Gemma", lambda n=name: language_model(n))
+        for name in ("Llama2", "Qwen3_4B", "Qwen25_7BVLI", "Gemma2_2B")
+    ),
+]
+
+
+def converted(module, family, prefix=""):
+    state = {prefix + name: tensor for name, tensor in module.state_dict().items()}
+    source = Source(family, {name: Entry.of(tensor) for name, tensor in state.items()})
+    assert rename.foreign_naming(source) is None
+    plan = make_plan(source, Options())
+    assert plan.families == [family]
+    for planned, _ in plan.conversions().values():
+        assert isinstance(module.get_submodule(planned.name.removeprefix(prefix)), torch.nn.Linear), planned.name
+    after = {
+        name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in plan.specs(source).items()
+    }
+    assert sum(t.nbytes for t in after.values()) < 0.7 * sum(t.nbytes for t in state.values())
+    return state, after
+
+
+def test_every_family_has_a_case():
+    assert {family.name for family in FAMILIES} == {*DIFFUSION, *dict(TEXT)}
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+@pytest.mark.parametrize("family", DIFFUSION)
+def test_diffusion_models(family, prefix):
+    states = converted(DIFFUSION[family](), family, prefix)
+    before, after = (comfy.model_detection.model_config_from_unet(state, prefix) for state in states)
+    assert before is not None
+    assert (type(after), after.unet_config) == (type(before), before.unet_config)
+    assert after.quant_config
+
+
+@pytest.mark.parametrize(("family", "module"), TEXT)
+def test_text_encoders(family, module):
+    before, after = map(comfy.sd.detect_te_model, converted(module(), family))
+    assert before is not None
+    assert after == before

@@ -1,0 +1,86 @@
+import json
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from support import convert, relative_error, save, toy_model
+
+from comfy_w6a8.ops.reports import advice, format_comparison
+
+GB = 10**9
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_stands_alone_keeps_failures_and_shows_names_as_text(tmp_path):
+    name = 'blocks.0.<img src="x">é'
+    good = save(toy_model() | {f"{name}.weight": torch.randn(256, 256)}, tmp_path / "a&b.safetensors")
+    (broken := tmp_path / "broken.safetensors").write_bytes(b"no")
+    arguments = ("-o", tmp_path / "out", "--rank", "--report", tmp_path / "report.html")
+    assert convert(good, broken, *arguments) == 1
+    page = Page(tmp_path / "report.html")
+    assert name in page.text and "a&b.safetensors" in page.text
+    assert f"Failed: {broken}" in page.text
+    assert page.tags.count("svg") == 3 and page.tags.count("circle") == len(format_comparison.OWN) + len(
+        format_comparison.RIVALS
+    )
+    assert not {"img", "script", "link"} & set(page.tags) and not {"src", "href"} & page.attributes
+    assert convert(good, *arguments, "--force", "--budget", "1GB") == 0
+    assert "every layer is at its best" in Page(tmp_path / "report.html").text
+
+
+def test_a_failed_check_stays_in_the_report(tmp_path):
+    source = save(toy_model(blocks=1), tmp_path / "a.safetensors")
+    for report in ("r.json", "r.html"):  # two layers cannot fill this budget
+        assert convert(source, "--dry-run", "--budget", "560kB", "--report", tmp_path / report) == 0
+    (check,) = json.loads((tmp_path / "r.json").read_text())["files"][0]["checks"]
+    assert (check["name"], check["passed"]) == ("budget", False)
+    assert f"Failed, budget: {check['detail']}" in Page(tmp_path / "r.html").text
+
+
+def test_ranking_on_gaussian_weights(tmp_path, capsys):
+    source = save(toy_model(width=512), tmp_path / "a.safetensors")
+    assert convert(source, "--dry-run", "--rank", "--report", tmp_path / "r.json") == 0
+    (file,) = json.loads((tmp_path / "r.json").read_text())["files"]
+    rows = {row["format"]: row for row in file["ranking"]}
+    known = {"INT8 convrot": 0.0078, "W6A8 group 16": 0.0196, "FP8": 0.0265, "NVFP4": 0.095, "MXFP4": 0.115}
+    assert [name for name in rows if name in known] == list(known)
+    assert {name: rows[name]["error"] for name in known} == pytest.approx(known, rel=0.04)
+    assert rows["W6A8 group 16"]["bytes"] == file["bytes"]
+    assert "MXFP8" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("FP8", "TensorCoreFP8Layout"), ("MXFP8", "TensorCoreMXFP8Layout"), ("NVFP4", "TensorCoreNVFP4Layout")],
+)
+def test_rivals_lose_what_they_lose_in_kitchen(name, layout):
+    weight = (torch.randn(128, 256) * torch.randn(256).exp()).bfloat16()
+    theirs = relative_error(QuantizedTensor.from_float(weight, layout).dequantize(), weight)
+    assert relative_error(format_comparison.RIVALS[name].rounded(weight.float()), weight) == pytest.approx(
+        theirs, rel=0.03
+    )
+
+
+@pytest.mark.parametrize(
+    ("memory", "said"),
+    [(32, "it fits"), (16, "W6A8 takes 9.80 GB, and a budget of 13.5GB"), (10, "some layers in 4 bits"),
+     (8, "No format fits"), (None, "no GPU")],
+)  # fmt: skip
+def test_advice_follows_the_card(memory, said):
+    facts = advice.Situation(memory and memory * GB, 24 * GB, 98 * GB // 10, 7 * GB, False, False, 0, "")
+    assert said in advice.recommend(facts)
+    assert ("no compiler" in advice.recommend(facts._replace(slow="no compiler"))) == bool(memory)
