@@ -51,12 +51,8 @@ class Flux:
 def adopted(subject: Any) -> Any:
     """What the pack's loaders make of a stock MODEL or CLIP."""
     from comfy_w6a8.nodes.host import compat, model_copy
-    from comfy_w6a8.nodes.layers import linear
 
-    patcher = compat.patcher_of(subject)
-    compat.unload(patcher)
-    linear.adopt(patcher.model)
-    model_copy.reload_from_memory(patcher)
+    model_copy.take_over(compat.patcher_of(subject))
     return subject
 
 

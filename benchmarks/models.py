@@ -31,13 +31,11 @@ def converted(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _variants(state: dict[str, Tensor], load: Callable[[dict[str, Tensor]], Any]) -> dict[str, Any]:
-    from comfy_w6a8.nodes.host import compat
-    from comfy_w6a8.nodes.layers import linear
+    from comfy_w6a8.nodes.host import compat, model_copy
 
     packed = converted(state)
     ours = load(dict(packed))
-    compat.unload(compat.patcher_of(ours))
-    linear.adopt(compat.patcher_of(ours).model)
+    model_copy.take_over(compat.patcher_of(ours))
     return {"BF16": load(dict(state)), "stock W6A8": load(dict(packed)), "pack": ours}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,29 @@ def random_lora(
         lora[f"{name}.lora_down.weight"] = down.to(dtype)
         lora[f"{name}.alpha"] = torch.tensor(rank / 2)
     return lora
+
+
+def random_dora(weights: dict[str, Tensor], rank: int, share: float, seed: int = 0) -> dict[str, Tensor]:
+    """The same with a magnitude for each row, within about `share` of the row's own."""
+    generator, lora = torch.Generator().manual_seed(seed), random_lora(weights, rank, share, seed)
+    for name, weight in weights.items():
+        norms = torch.linalg.vector_norm(weight, dim=1, keepdim=True, dtype=torch.float32)
+        lora[f"{name}.dora_scale"] = norms * (1 + share * torch.randn(norms.shape, generator=generator))
+    return lora
+
+
+def random_lokr(weights: dict[str, Tensor], factor: int, share: float, seed: int = 0) -> dict[str, Tensor]:
+    """A LoKr with full factors, the first of them `factor` square."""
+    generator, lokr = torch.Generator().manual_seed(seed), {}
+    for name, weight in weights.items():
+        n, k = weight.shape
+        size = share * weight[:: max(n // 256, 1)].float().square().mean().sqrt()
+        lokr[f"{name}.lokr_w1"] = torch.randn(factor, factor, generator=generator).bfloat16()
+        lokr[f"{name}.lokr_w2"] = (torch.randn(n // factor, k // factor, generator=generator) * size).bfloat16()
+    return lokr
+
+
+ADAPTERS: dict[str, Callable[..., dict[str, Tensor]]] = {"lora": random_lora, "dora": random_dora, "lokr": random_lokr}
 
 
 def on_meta() -> dict[str, Any]:

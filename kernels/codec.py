@@ -1,4 +1,4 @@
-"""The bits of the w6a8_int8 format and its rotation, in plain torch on any device."""
+"""The bits of the packed formats and their rotation, in plain torch on any device."""
 
 from __future__ import annotations
 
@@ -19,9 +19,14 @@ def pack(codes: Tensor) -> Tensor:
 def unpack(packed: Tensor) -> Tensor:
     raw = packed.view(torch.uint8)
     nibbles, pairs = raw.tensor_split([raw.shape[1] // 3 * 2], dim=1)
-    low = torch.stack([nibbles & 15, nibbles >> 4], dim=2).flatten(1)
     top = torch.stack([pairs << 4, pairs << 2, pairs, pairs >> 2], dim=2).flatten(1)
-    return low | top & 48
+    return unpack_nibbles(nibbles) | top & 48
+
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    """int8 [N, K/2] to uint8 [N, K]. An even column is a low nibble."""
+    raw = packed.view(torch.uint8)
+    return torch.stack([raw & 15, raw >> 4], dim=2).flatten(1)
 
 
 @cache
@@ -51,7 +56,12 @@ def hadamard(size: int, device: torch.device) -> Tensor:
     return matrix.to(device)
 
 
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` in their own dtype. Autocast leaves alone a call that names its output."""
+    return torch.mm(a.detach(), b, out=a.new_empty(a.shape[0], b.shape[1]))
+
+
 def rotate(x: Tensor, rotation: int) -> Tensor:
     """Rotate blocks of columns; its own inverse. In float32, as FP16 overflows and BF16 loses accuracy."""
     blocks = x.float().reshape(-1, rotation)
-    return (blocks @ hadamard(rotation, x.device)).mul_(rotation**-0.5).view(x.shape)
+    return product(blocks, hadamard(rotation, x.device)).mul_(rotation**-0.5).view(x.shape)

@@ -26,11 +26,11 @@ def _operand(t: Tensor, x: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
 
 
 def _dense_weight(weight: Packed) -> Packed:
-    codes, group_scales, row_scales, group_size, rotation = weight
+    codes, group_scales, row_scales = weight[:3]
     aligned = not (codes.data_ptr() | group_scales.data_ptr()) % 16
     if aligned and codes.is_contiguous() and group_scales.is_contiguous() and row_scales.is_contiguous():
         return weight
-    return Packed(_dense(codes), _dense(group_scales), _dense(row_scales), group_size, rotation)
+    return Packed(_dense(codes), _dense(group_scales), _dense(row_scales), *weight[3:])
 
 
 def _run(x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None, tally: Counter[str] | None) -> Tensor:
@@ -50,7 +50,7 @@ def _run(x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None, 
 
 
 def _checked(fusion: Fusion, x: Tensor, n: int, k: int) -> Fusion:
-    act, act_weight, eps, residual, residual_scale, down, up, lead = fusion
+    act, act_weight, eps, residual, residual_scale, down, up, lead, down_int8 = fusion
     if act is not None and act not in ACTIVATIONS:
         raise ValueError(f"W6A8 fuses only the activations {ACTIVATIONS}, not {act!r}.")
     if (residual is None) != (residual_scale is None) or (down is None) != (up is None):
@@ -67,17 +67,17 @@ def _checked(fusion: Fusion, x: Tensor, n: int, k: int) -> Fusion:
         if act not in GATES or not lead.shape[-1] or lead.shape[-1] % 16:
             raise ValueError(f"W6A8 takes leading columns only in multiples of 16, and before one of {GATES}.")
         lead = _operand(lead, x, (*x.shape[:-1], lead.shape[-1]), "leading columns")
-    return Fusion(act, act_weight, eps, residual, residual_scale, down, up, lead)
+    return Fusion(act, act_weight, eps, residual, residual_scale, down, up, lead, down_int8)
 
 
 @torch.library.custom_op("comfy_w6a8::linear", mutates_args=())
 def _linear_op(
     x: Tensor, codes: Tensor, group_scales: Tensor, row_scales: Tensor, group_size: int, rotation: int,
-    bias: Tensor | None, act: str | None, act_weight: Tensor | None, eps: float,
+    bits: int, codebook: Tensor | None, bias: Tensor | None, act: str | None, act_weight: Tensor | None, eps: float,
     residual: Tensor | None, residual_scale: Tensor | None, down: Tensor | None, up: Tensor | None,
     lead: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    weight = Packed(codes, group_scales, row_scales, group_size, rotation)
+    weight = Packed(codes, group_scales, row_scales, group_size, rotation, bits, codebook)
     return _run(x, weight, bias, Fusion(act, act_weight, eps, residual, residual_scale, down, up, lead), None)
 
 
@@ -96,7 +96,7 @@ def linear(
     """`x @ weight.T + bias` with INT8 activations, in the dtype of x. `tally` counts the kernel that ran."""
     # The custom op costs more host time than a small layer takes, so only tracers go through it.
     if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
-        return _linear_op(x, *weight, bias, *(fusion or Fusion()))
+        return _linear_op(x, *weight, bias, *(fusion or Fusion())[:8])
     return _run(x, weight, bias, fusion, tally)
 
 
@@ -113,9 +113,16 @@ def head_norm(x: Tensor, weight: Tensor, eps: float | None) -> Tensor:
 
 @torch.library.custom_op("comfy_w6a8::dequantize", mutates_args=())
 def _dequantize_op(
-    codes: Tensor, group_scales: Tensor, row_scales: Tensor, group_size: int, rotation: int, dtype: torch.dtype
+    codes: Tensor,
+    group_scales: Tensor,
+    row_scales: Tensor,
+    group_size: int,
+    rotation: int,
+    bits: int,
+    codebook: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    weight = _dense_weight(Packed(codes, group_scales, row_scales, group_size, rotation))
+    weight = _dense_weight(Packed(codes, group_scales, row_scales, group_size, rotation, bits, codebook))
     n, k = weight.shape
     out = codes.new_empty(n, k, dtype=dtype)
     for span in spans(n, (1 << 23) // k // 16 * 16):
@@ -126,9 +133,16 @@ def _dequantize_op(
 
 @_dequantize_op.register_fake
 def _(
-    codes: Tensor, group_scales: Tensor, row_scales: Tensor, group_size: int, rotation: int, dtype: torch.dtype
+    codes: Tensor,
+    group_scales: Tensor,
+    row_scales: Tensor,
+    group_size: int,
+    rotation: int,
+    bits: int,
+    codebook: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    return codes.new_empty(codes.shape[0], codes.shape[1] // 3 * 4, dtype=dtype)
+    return codes.new_empty(codes.shape[0], codes.shape[1] * 8 // bits, dtype=dtype)
 
 
 def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:

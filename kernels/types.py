@@ -11,22 +11,30 @@ from torch import Tensor
 
 # A decoded weight never takes more scratch than this; a larger one goes slab by slab.
 SCRATCH_BYTES = 120 << 20
+ROTATIONS = (64, 256)  # that the GPU backends have kernels for
+MAX_INT8_RANK = 128  # of `Fusion.down_int8`. Above it, torch's GEMM is the faster way to `down`'s product
 HEAD_WIDTHS = (32, 64, 128, 256)  # that `head_norm` has kernels for
 
 
 class Packed(NamedTuple):
-    """A 6-bit weight of N rows and K columns."""
+    """A rotated weight of N rows and K columns, whose codes decode to INT8. At 8 bits they are INT8 already."""
 
-    codes: Tensor  # int8 [N, 3K/4]
-    group_scales: Tensor  # [N, K/group_size]: e4m3 bytes held as uint8, or float32
+    codes: Tensor  # int8 [N, K * bits/8]
+    group_scales: Tensor  # [N, K/group_size]: e4m3 bytes held as uint8, or float32. At 8 bits it has no columns
     row_scales: Tensor  # float32 [N]
-    group_size: int
+    group_size: int  # 0 at 8 bits
     rotation: int
+    bits: int = 6  # 4, 6 or 8
+    codebook: Tensor | None = None  # float32 [16]: what a 4-bit code stands for. Without one, that is code - 8
+
+    @classmethod
+    def of_int8(cls, values: Tensor, row_scales: Tensor, rotation: int) -> Packed:
+        return cls(values, values.new_empty(len(values), 0, dtype=torch.uint8), row_scales, 0, rotation, 8)
 
     @property
     def shape(self) -> tuple[int, int]:
         rows, width = self.codes.shape
-        return rows, width // 3 * 4
+        return rows, width * 8 // self.bits
 
     def rows(self, span: slice) -> Packed:
         return self._replace(
@@ -48,6 +56,7 @@ class Fusion(NamedTuple):
     down: Tensor | None = None  # [rank, K], in the dtype of x
     up: Tensor | None = None  # [N, rank], in the dtype of x
     lead: Tensor | None = None  # the first columns of the input, a multiple of 16; with gelu_tanh or swiglu only
+    down_int8: Packed | None = None  # `down` again, for kernels that multiply it by the quantized input
 
 
 class DispatchKey(NamedTuple):

@@ -33,6 +33,10 @@ def finish(out: Tensor, activated: Tensor, fusion: Fusion) -> Tensor:
         out.view(-1, len(fusion.up)).addmm_(
             functional.linear(activated, fusion.down).view(-1, len(fusion.down)), fusion.up.t()
         )
+    return add_residual(out, fusion)
+
+
+def add_residual(out: Tensor, fusion: Fusion) -> Tensor:
     if fusion.residual is not None and fusion.residual_scale is not None:
         out = torch.addcmul(fusion.residual, out, fusion.residual_scale)
     return out
@@ -48,3 +52,22 @@ def around(plain: Callable[[Tensor, Packed, Tensor | None], Tensor]) -> LinearKe
         return out if fusion is None else finish(out, x, fusion)
 
     return kernel
+
+
+def fusion_for(
+    n: int, x: Tensor, act: str | None, act_weight: Tensor | None, eps: float,
+    residual: Tensor | None, residual_scale: Tensor | None,
+) -> Fusion | None:  # fmt: skip
+    """The arguments of `linear_input_act` for a layer of n outputs. None if the kernels cannot take them."""
+    act = None if act == "none" else act
+    if act not in (None, *ACTIVATIONS):
+        return None
+    if act_weight is not None and (act_weight.device != x.device or act_weight.shape != x.shape[-1:]):
+        return None
+    if residual is None:
+        return Fusion(act, act_weight, eps)
+    if residual_scale is None or residual_scale.shape[-1:] != (residual_scale.numel(),):
+        return None
+    if residual.shape != (*x.shape[:-1], n) or not residual.dtype == residual_scale.dtype == x.dtype:
+        return None
+    return Fusion(act, act_weight, eps, residual, residual_scale.reshape(-1).expand(n))

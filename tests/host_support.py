@@ -1,5 +1,7 @@
 """Helpers for tests in a real ComfyUI. All models here have random weights."""
 
+import itertools
+from dataclasses import replace
 from functools import cache
 
 import comfy.model_management
@@ -8,7 +10,13 @@ import comfy.sd
 import torch
 
 from benchmarks import random_models
+from comfy_w6a8.nodes.host import compat, model_copy
 from comfy_w6a8.nodes.layers.linear import W6A8Linear
+from comfy_w6a8.ops.convert.pipeline import Conversion
+from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, Format
+from comfy_w6a8.ops.planning.options import Options
+from comfy_w6a8.ops.planning.planner import make_plan
+from comfy_w6a8.ops.sources import Entry, Source
 
 
 @cache
@@ -28,6 +36,19 @@ def small(kind):
 
 def stock_model(kind="flux"):
     return comfy.sd.load_diffusion_model_state_dict(small(kind))
+
+
+def mixed_model():
+    """The small Flux with W4A8, W6A8 and INT8 layers by turns."""
+    source = Source("flux", {name: Entry.of(tensor) for name, tensor in small("flux").items()})
+    plan = make_plan(source, Options())
+    formats = itertools.cycle([Format(W4A8, 16, 256), Format(W6A8, 32, 256), Format(INT8, 0, 256)])
+    plan.layers = [replace(layer, format=next(formats)) if layer.format else layer for layer in plan.layers]
+    model = comfy.sd.load_diffusion_model_state_dict(
+        compat.relabel(dict(Conversion(source, plan, Options()).tensors()))
+    )
+    model_copy.take_over(model)
+    return model
 
 
 def run(node, **inputs):
@@ -73,14 +94,14 @@ def denoise(model, resident=1.0, **inputs):
     return ((inputs["x"] - model.model.apply_model(**inputs)) / inputs["t"]).cpu()
 
 
-def flux_lora(share=0.05, rank=4, seed=0):
+def flux_lora(share=0.05, rank=4, seed=0, kind="lora"):
     """A LoRA file on every block layer of the small Flux."""
     layers = {
         f"diffusion_model.{name.removesuffix('.weight')}": weight
         for name, weight in small("flux").items()
         if "_blocks." in name and weight.dim() == 2
     }
-    return random_models.random_lora(layers, rank, share, seed)
+    return random_models.ADAPTERS[kind](layers, rank, share, seed)
 
 
 def encode(clip, text="a red fox in deep snow"):

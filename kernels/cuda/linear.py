@@ -57,7 +57,7 @@ class _Plan:
         self, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion, activated: Tensor | None = None
     ) -> Tensor:
         """`activated` is filled with the input after a gate. A branch needs one then."""
-        act, norm, eps, residual, gate, down, up, lead = fusion
+        act, norm, eps, residual, gate, down, up, lead = fusion[:8]
         (m, n, k), gemm = self.sizes, self.gemm
         layout = (x.shape[-1], 0) if lead is None else (row_stride(x), lead.shape[-1])
         # Ahead of both launches where it can be, so that they overlap.
@@ -112,7 +112,7 @@ _gemv_grid = lru_cache(maxsize=4096)(tiles.gemv)
 
 
 def _gemv(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    codes, group_scales, row_scales, group_size, rotation = weight
+    codes, group_scales, row_scales, group_size, rotation = weight[:5]
     (n, k), device = weight.shape, x.get_device()
     out, (blocks, rows) = x.new_empty((*x.shape[:-1], n)), _gemv_grid(n, device)
     programs.load("gemv", device, x.dtype)[""](
@@ -129,7 +129,7 @@ def linear(gemm: str, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fu
         if fusion is None and x.numel() == x.shape[-1] <= programs.GEMV["MOST_COLUMNS"]:
             return _gemv(x, weight, bias)
         gemm = "fused"
-    codes, group_scales, _, group_size, rotation = weight
+    codes, group_scales, _, group_size, rotation = weight[:5]
     fusion, whole = fusion or _PLAIN, True
     activated = None  # a branch reads the activated input too
     if fusion.act == "rms_norm" and (fusion.up is not None or fusion.act_weight is None):

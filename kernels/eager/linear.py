@@ -25,12 +25,22 @@ def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
+def _steps(weight: Packed) -> Tensor:
+    """What the group scales multiply, in float32."""
+    if weight.bits == 6:
+        return codec.unpack(weight.codes).float().sub_(32)
+    codes = codec.unpack_nibbles(weight.codes)
+    return codes.float().sub_(8) if weight.codebook is None else weight.codebook[codes.int()]
+
+
 def decode(weight: Packed) -> Tensor:
     """The rotated weight as INT8 [N, K]."""
+    if weight.bits == 8:
+        return weight.codes
     n, k = weight.shape
     out = torch.empty(n, k, dtype=torch.int8, device=weight.codes.device)
     for span in spans(n, _CHUNK // k):
-        steps = codec.unpack(weight.codes[span]).float().sub_(32).unflatten(1, (-1, weight.group_size))
+        steps = _steps(weight.rows(span)).unflatten(1, (-1, weight.group_size))
         out[span] = codec.level(steps, codec.scale_values(weight.group_scales[span])[..., None]).flatten(1)
     return out
 
@@ -49,7 +59,7 @@ def _has_int_mm(device: torch.device) -> bool:
 
 def _products(a: Tensor, b: Tensor) -> Tensor:
     if not _has_int_mm(a.device):
-        return a.float() @ b.float().t()
+        return codec.product(a.float(), b.float().t())
     # cuBLASLt takes only some row counts.
     padded = [functional.pad(t, (0, 0, 0, -len(t) % 32)) if len(t) % 32 else t for t in (a, b)]
     return torch._int_mm(padded[0], padded[1].t())[: len(a), : len(b)].float()

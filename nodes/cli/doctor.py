@@ -13,6 +13,7 @@ import torch
 from ...kernels import autotune, cache, dispatch
 from ...kernels.types import DispatchKey
 from ..host.version_check import installed
+from ..patches import registry
 
 _ROOT = Path(__file__).resolve().parents[2]
 
@@ -46,6 +47,9 @@ def lines(device: torch.device) -> Iterator[str]:
     yield f"Triton: {installed('triton') or installed('triton-windows') or 'not installed'}"
     yield f"Kernel cache: {cache.folder()}"
     yield f"COMFY_W6A8_BACKEND: {os.environ.get('COMFY_W6A8_BACKEND') or 'not set'}"
+    yield f"Patches of ComfyUI, which {registry.SWITCH} turns off:"
+    for name, patch in registry.PATCHES.items():
+        yield f"  {name}: {'on' if registry.is_on(name) else 'off'}. {patch.change}. {patch.why}."
     dtype = torch.bfloat16
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)

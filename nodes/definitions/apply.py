@@ -10,23 +10,25 @@ from comfy_api.latest import io
 from torch import nn
 
 from ...ops.errors import W6A8Error
-from ...ops.formats import W6A8
 from ...ops.layer_names import match_layers
 from ...ops.sources import Source, open_source
-from ..host import compat
+from ...ops.tensor import layout
+from ..host import compat, text_encoder_names
 from ..host.model_copy import rebuild
 from ..host.model_source import HEADER, header_of
-from ..layers.linear import adopted, from_tensors
+from ..layers.kinds import adopted, from_tensors
+from ..lora import bypass
 from . import common
 from .quantizers import compute_dtype
 
+_FORMATS = tuple(layout.FORMAT_NAMES.values())
 _FOLDERS = ("diffusion_models", "text_encoders", "checkpoints")
 
 
 def _match(stored: dict[str, tuple[int, ...]], network: nn.Module) -> dict[str, str]:
     """The file's layers that belong to `network`, under whichever prefix fits most shapes."""
     shapes = {name: tuple(module.weight.shape) for name, module in network.named_modules() if compat.is_linear(module)}
-    in_file = compat.text_encoder_file_names(list(network.state_dict()))
+    in_file = text_encoder_names.file_names(list(network.state_dict()))
     names = {in_file[f"{name}.weight"].removesuffix(".weight"): name for name in shapes}
     fitting = match_layers({key: shapes[name] for key, name in names.items()}, stored)
     prefixes = [layer.removesuffix(key) for key, layer in fitting.items() if layer.endswith(key)][:1]
@@ -35,9 +37,11 @@ def _match(stored: dict[str, tuple[int, ...]], network: nn.Module) -> dict[str, 
 
 
 def _file_layers(source: Source, patcher: Any, weight_only: bool) -> dict[str, nn.Module]:
-    stored = {layer: held.shape for layer, held in source.stored.items() if held.format.name == W6A8}
+    stored = {layer: held.shape for layer, held in source.stored.items() if held.format.name in _FORMATS}
     if not stored:
-        raise W6A8Error("it has no 6-bit layers", "Choose a W6A8 file, or use a quantize node", file=source.name)
+        raise W6A8Error(
+            "it has no W6A8, W4A8 or INT8 layers", "Choose a W6A8 file, or use a quantize node", file=source.name
+        )
     parts, layers = source.by_layer(), {}
     for prefix, network in compat.networks(patcher):
         for layer, name in _match(stored, network).items():
@@ -57,12 +61,12 @@ class W6A8Apply(io.ComfyNode):
         files = [f"{folder}/{name}" for folder in _FOLDERS for name in folder_paths.get_filename_list(folder)]
         return io.Schema(
             node_id="W6A8Apply",
-            search_aliases=["6-bit kernels", "speed up w6a8", "int6"],
+            search_aliases=["6-bit kernels", "speed up w6a8", "Apply (W6A8)", "int6"],
             has_intermediate_output=True,
             display_name="Apply W6A8",
             category=common.CATEGORY,
-            description="Puts the 6-bit layers of a W6A8 file onto a loaded model or text encoder. "
-            "With no file, moves the 6-bit layers that a stock loader made onto the pack's kernels.",
+            description="Puts the quantized layers of a W6A8 file onto a loaded model or text encoder. "
+            "With no file, moves the W6A8, W4A8 and INT8 layers that a stock loader made onto the pack's kernels.",
             inputs=[
                 io.Model.Input("model", optional=True, tooltip="Connect a model, a text encoder or both."),
                 io.Clip.Input("clip", optional=True, tooltip="Connect a model, a text encoder or both."),
@@ -84,13 +88,13 @@ class W6A8Apply(io.ComfyNode):
         for subject in (model, clip):
             layers: dict[str, nn.Module] = {}
             if subject is not None:
-                patcher = compat.patcher_of(subject)
+                patcher = compat.patcher_of(unbypassed := bypass.as_patches(subject))
                 compat.unload(patcher)
                 dense_activations = weight_only and subject is clip
                 layers = _file_layers(source, patcher, dense_activations) if source else {}
                 if layers or not source:
                     layers = adopted(patcher.model, dense_activations) | layers
-            results.append(rebuild(subject, layers) if layers else subject)
+            results.append(rebuild(unbypassed, layers) if layers else subject)
             count += len(layers)
             if layers:
                 compat.patcher_of(results[-1]).set_attachments(HEADER, header_of(patcher))
@@ -100,5 +104,7 @@ class W6A8Apply(io.ComfyNode):
                 raise W6A8Error(
                     "none of its layers fits the input", "Choose the file made from this model", file=source.name
                 )
-            raise W6A8Error("the input has no 6-bit layers", "Choose a W6A8 file, or use a quantize node")
-        return io.NodeOutput(*results, ui={"text": [f"{count} 6-bit layers run on the pack's kernels"]})
+            raise W6A8Error(
+                "the input has no W6A8, W4A8 or INT8 convrot layers", "Choose a W6A8 file, or use a quantize node"
+            )
+        return io.NodeOutput(*results, ui={"text": [f"{count} quantized layers run on the pack's kernels"]})

@@ -30,6 +30,7 @@ from ...ops.calibration.recorder import Recorder, sum_bytes
 from ...ops.errors import W6A8Error
 from ...ops.tensor import layout
 from ..host import compat
+from ..patches.linear_input_act import called_as_modules
 from . import common
 
 _KEY = "w6a8_calibrate"
@@ -101,7 +102,7 @@ def _probes(layers: dict[str, Any]) -> dict[str, Tensor]:
     probes = {}
     for name in readable[len(readable) // (2 * _PROBES) :: len(readable) // _PROBES + 1]:
         weight = layers[name].weight.detach()
-        if layout.is_six_bit(weight):  # an older comfy-kitchen cannot decode it
+        if layout.is_packed(weight):  # an older comfy-kitchen cannot decode it
             weight = kernels.dequantize(layout.unwrap(weight).rows(slice(stats_file.PROBE_ROWS)))
         probes[name] = stats_file.probe(weight.dequantize() if isinstance(weight, QuantizedTensor) else weight)
     return probes
@@ -111,7 +112,7 @@ def _probes(layers: dict[str, Any]) -> dict[str, Tensor]:
 def _recording(path: Path, network: nn.Module, probes: dict[str, Tensor], device: torch.device) -> Iterator[None]:
     layers = _layers(network)
     recorder = Recorder({name: module.in_features for name, module in layers.items()}, device)
-    with recorder.listening(layers), compat.unfused(list(layers.values())):
+    with recorder.listening(layers), called_as_modules(layers.values()):
         yield
     if not (rows := recorder.rows):
         warn_once(f"nothing was recorded for {path.name}: none of its layers ran, or the model is compiled.")

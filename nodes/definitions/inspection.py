@@ -24,8 +24,8 @@ from ...ops.sources.base import Source
 from ...ops.tensor import layout
 from ..host import card, compat
 from ..host.model_source import model_source
-from ..layers.experts import W6A8Experts, is_six_bit_bank
-from ..layers.linear import W6A8Linear, six_bit_format
+from ..layers.base import PackedLayer
+from ..layers.kinds import kind_of
 from . import common
 from .quantizers import compute_dtype
 
@@ -34,8 +34,8 @@ _NO_REPORT = "none"
 
 
 def _format(module: Any) -> Format:
-    if layout.is_six_bit(module.weight):
-        return six_bit_format(module)
+    if layout.is_packed(module.weight):
+        return layout.format_of(module.weight)
     if isinstance(module.weight, QuantizedTensor):
         return Format.from_marker(parse_marker(module.state_dict()[MARKER].numpy().tobytes()))
     return Format(str(module.weight.dtype).removeprefix("torch."))
@@ -59,7 +59,7 @@ def _rows(patcher: Any, prefix: str, network: nn.Module, reasons: dict[str, str]
     modules: dict[str, Any] = {
         name: module
         for name, module in network.named_modules()
-        if (compat.is_linear(module) and module.weight is not None) or is_six_bit_bank(module)
+        if (compat.is_linear(module) and module.weight is not None) or kind_of(module)
     }
     history, rows = _history(patcher, {name: module.weight.shape for name, module in modules.items()}), []
     for name, module in modules.items():
@@ -68,7 +68,7 @@ def _rows(patcher: Any, prefix: str, network: nn.Module, reasons: dict[str, str]
         size = _nbytes(module) - (0 if module.bias is None else module.bias.nbytes)
         # What a file was made from is not known. Models are published in 16 bits.
         before = then["bytes_before"] if then.get("quantized") else 2 * module.weight.numel() if packed else size
-        calls = dict(module.calls.most_common()) if isinstance(module, W6A8Linear | W6A8Experts) else None
+        calls = dict(module.calls.most_common()) if isinstance(module, PackedLayer) else None
         rows.append(
             {
                 "layer": prefix.removeprefix("diffusion_model.") + name,

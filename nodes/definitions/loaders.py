@@ -17,9 +17,8 @@ from ...ops.planning.options import Options
 from ...ops.reports import report
 from ...ops.sources import open_source, shards
 from ..host import compat
-from ..host.model_copy import reload_from_memory
+from ..host.model_copy import take_over
 from ..host.model_source import HEADER
-from ..layers.linear import adopt
 from . import common
 
 
@@ -53,13 +52,9 @@ def _read(folder: str, name: str, options: Options) -> _Read:
 
 
 def _finish(patcher: Any, files: list[_Read], weight_only: bool = False) -> None:
-    # A text encoder can arrive on the GPU already, where layers must not be swapped.
-    compat.unload(patcher)
-    adopt(patcher.model, weight_only)
-    patcher.size = 0
+    take_over(patcher, weight_only)
     patcher.set_attachments(HEADER, files[0].metadata if len(files) == 1 else {})
     patcher.set_attachments(common.REPORTS, [file.report for file in files])
-    reload_from_memory(patcher)
 
 
 def _result(files: list[_Read]) -> dict[str, list[str]]:

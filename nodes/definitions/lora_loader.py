@@ -31,7 +31,7 @@ class W6A8LoraLoader(io.ComfyNode):
             has_intermediate_output=True,
             display_name="Load LoRA (W6A8)",
             category=common.CATEGORY,
-            description="Runs a LoRA beside the 6-bit weights instead of merging it, so that it adds no noise. "
+            description="Runs a LoRA beside the quantized weights instead of merging it, so that it adds no noise. "
             "Chain several to stack them.",
             inputs=[
                 io.Model.Input("model", optional=True, tooltip="Connect a model, a text encoder or both."),

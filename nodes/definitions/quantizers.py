@@ -19,7 +19,8 @@ from ..host import compat, execution_order
 from ..host.model_copy import rebuild
 from ..host.model_source import HEADER, header_of, model_source
 from ..host.shared_budget import SharedBudget
-from ..layers.linear import adopted, from_tensors
+from ..layers.kinds import adopted, from_tensors
+from ..lora import bypass
 from . import calibrate, common
 
 
@@ -47,6 +48,7 @@ def _sources(patcher: Any, options: Options) -> dict[str, Source]:
 
 def quantize_loaded(subject: Any, options: Options, weight_only: bool = False, calibration: str = "") -> Any:
     """`calibration` is a name that was given to the Calibrate node."""
+    subject = bypass.as_patches(subject)
     patcher = compat.patcher_of(subject)
     files = calibrate.recorded_files(calibration, patcher) if calibration else {}
     compat.unload(patcher)

@@ -19,9 +19,10 @@ from ...ops.convert.pipeline import Conversion
 from ...ops.errors import W6A8Error
 from ...ops.formats import W6A8
 from ...ops.sources.base import Entry
-from ..host import compat
+from ...ops.tensor import layout
+from ..host import compat, text_encoder_names
 from ..host.model_source import model_source, settle_copies
-from ..layers.linear import six_bit_format
+from ..lora import bypass
 from ..patches.model_patcher import BAKING
 from . import common
 
@@ -45,8 +46,8 @@ def _conversion(patcher: Any, prefix: str, network: nn.Module) -> Conversion:
         # A patched 6-bit layer is quantized again just as it was, whatever the defaults say.
         if conversion.source.tensors[f"{planned.name}.weight"].origin == W6A8:
             warn_once(BAKING)
-            layer = network.get_submodule(planned.name)
-            layer_plans[index] = dataclasses.replace(planned, format=six_bit_format(layer))
+            layer: Any = network.get_submodule(planned.name)
+            layer_plans[index] = dataclasses.replace(planned, format=layout.format_of(layer.weight))
     settle_copies(conversion.source, patcher, prefix, set(conversion.plan.conversions()))
     return conversion
 
@@ -89,7 +90,7 @@ def save_clip(clip: Any, filename_prefix: str) -> list[Path]:
     networks, paths = list(compat.networks(clip.patcher)), []
     for prefix, network in networks:
         conversion = _conversion(clip.patcher, prefix, network)
-        names = compat.text_encoder_file_names(list(conversion.source.tensors))
+        names = text_encoder_names.file_names(list(conversion.source.tensors))
         tokenizer = {} if conversion.plan.families == ["CLIP"] else clip.tokenizer.state_dict()
         stem = f"{filename_prefix}_{prefix.partition('.')[0]}" if len(networks) > 1 else filename_prefix
         paths.append(_write(conversion, names, tokenizer, _target("clip", stem)))
@@ -117,7 +118,7 @@ class W6A8Save(io.ComfyNode):
     @classmethod
     def execute(cls, filename_prefix: str = "w6a8", model: Any = None, clip: Any = None) -> io.NodeOutput:
         common.require_input("Save W6A8", model, clip)
-        paths = save_model(model, filename_prefix) if model is not None else []
-        paths += save_clip(clip, filename_prefix) if clip is not None else []
+        paths = save_model(bypass.as_patches(model), filename_prefix) if model is not None else []
+        paths += save_clip(bypass.as_patches(clip), filename_prefix) if clip is not None else []
         root = folder_paths.get_output_directory()
         return io.NodeOutput(ui={"text": [path.relative_to(root).as_posix() for path in paths]})

@@ -15,13 +15,19 @@ import comfy.utils
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
-from ..layers.linear import streamline
-from ..patches.model_patcher import branches, fold, install_mixin, layer_of, recount
+from ..layers.kinds import adopted
+from ..layers.linear import W6A8Linear
+from ..patches.install import install_patches
+from ..patches.model_patcher import install_mixin
+from ..patches.registry import is_on
 from . import compat
 
 
 def _copy_model(model: nn.Module, replacements: Mapping[str, nn.Module], memo: dict[int, Any]) -> nn.Module:
     memo |= {id(model.get_submodule(name)): layer for name, layer in replacements.items()}
+    for module in model.modules():
+        if isinstance(module, W6A8Linear):
+            copy.deepcopy(module, memo)
     fresh = [module for module in model.modules() if id(module) not in memo]
     for module in fresh:
         memo[id(module)] = object.__new__(type(module))
@@ -42,7 +48,9 @@ def _copy_model(model: nn.Module, replacements: Mapping[str, nn.Module], memo: d
 def _reload(
     model: nn.Module, backups: tuple[Any, ...], devices: tuple[Any, Any], family: Any, disable_dynamic: bool = False
 ) -> Any:
-    holder = install_mixin(comfy.model_patcher.ModelPatcher(model, *devices))
+    holder = comfy.model_patcher.ModelPatcher(model, *devices)
+    if is_on("model_patcher"):
+        install_mixin(holder, index=False)
     holder.backup, holder.backup_buffers, holder.object_patches_backup, holder.pinned = backups
     holder.clone_base_uuid = family
     compat.unload(holder)
@@ -50,14 +58,24 @@ def _reload(
     twin = _copy_model(model, {}, {})
     if disable_dynamic and hasattr(model, "dynamic_vbars"):
         compat.settle_dtypes(twin)
-    return install_mixin(patcher(twin, *devices))
+    return install_patches(patcher(twin, *devices))
 
 
-def reload_from_memory(patcher: Any) -> None:
+def _reload_from_memory(patcher: Any) -> None:
     """Compile, hooks and multi-GPU ask for a second model. From the file, it would lose the pack's layers."""
-    install_mixin(patcher)
     devices = (patcher.load_device, patcher.offload_device)
     patcher.cached_patcher_init = (_reload, (*patcher.get_clone_model_override(), devices, patcher.clone_base_uuid))
+
+
+def take_over(patcher: Any, weight_only: bool = False) -> int:
+    """Move the layers of a model that nobody else holds onto the pack's kernels. Returns how many."""
+    compat.unload(patcher)  # a text encoder can arrive on the GPU already, where layers must not be swapped
+    layers = adopted(patcher.model, weight_only)
+    for name, layer in layers.items():
+        patcher.model.set_submodule(name, layer)
+    patcher.size = 0
+    _reload_from_memory(install_patches(patcher))
+    return len(layers)
 
 
 def _merge_unquantized(patcher: Any) -> None:
@@ -72,25 +90,22 @@ def _merge_unquantized(patcher: Any) -> None:
 def rebuild(subject: Any, replacements: Mapping[str, nn.Module], merged: Iterable[str] = ()) -> Any:
     """A new MODEL or CLIP, with `replacements` by module name.
 
-    `merged` are the keys whose patches and branches are in the replacements already. If there are
+    `merged` are the keys whose patches are in the replacements already. If there are
     any, the patches of unquantized tensors are merged too. All others carry over.
     """
     patcher = compat.patcher_of(subject)
     compat.unload(patcher)
     memo: dict[int, Any] = {}
-    twin = compat.with_model(patcher, _copy_model(patcher.model, replacements, memo))
+    twin = install_patches(compat.with_model(patcher, _copy_model(patcher.model, replacements, memo)))
     merged = list(merged)
-    fold(twin, [*merged, *(key for key in branches(twin) if not layer_of(twin, key))])
     for key in merged:
         twin.patches.pop(key, None)
     if merged:
         _merge_unquantized(twin)
-    streamline(twin.model)
-    recount(twin)
     for name, patch in twin.object_patches.items():
         if isinstance(patch, types.MethodType) and id(patch.__self__) in memo:
             twin.object_patches[name] = types.MethodType(patch.__func__, memo[id(patch.__self__)])
-    reload_from_memory(twin)
+    _reload_from_memory(twin)
     if subject is patcher:
         return twin
     clip = subject.clone()

@@ -1,4 +1,4 @@
-"""A loaded MODEL or CLIP as a source, with its patches and branches merged."""
+"""A loaded MODEL or CLIP as a source, with its patches merged."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from ...ops.convert import safetensors_io
 from ...ops.errors import W6A8Error
 from ...ops.formats import MARKER, W4A8, W6A8, Format, Spec, marker_tensor, parse_marker
 from ...ops.sources.base import Entry, Source, StoredLayer, group_by_layer
-from ..layers.linear import is_six_bit_layer, six_bit_format
-from ..patches.model_patcher import patches_of
+from ...ops.tensor import layout
+from ..layers.linear import W6A8Linear
 from . import compat
 
 HEADER = "w6a8_header"  # the attachment that holds the header of the file that a model came from
@@ -39,7 +39,7 @@ def header_of(patcher: Any) -> dict[str, str]:
 
 def _dense_weight(patcher: Any, key: str, module: Any) -> Tensor:
     """The weight of a Linear, decoded and patched in float32."""
-    weight, patches = module.weight.detach(), patches_of(patcher, key)
+    weight, patches = module.weight.detach(), patcher.patches.get(key, [])
     if not isinstance(weight, QuantizedTensor) and not patches:
         return weight
     weight = weight.to(patcher.load_device).to(torch.float32, copy=True)
@@ -58,9 +58,13 @@ def _cast(read: Any, dtype: torch.dtype) -> Tensor:
     return read().to(dtype)
 
 
+def _is_six_bit(module: Any) -> bool:
+    return W6A8Linear.replaces(module) and layout.format_of(module.weight).name == W6A8
+
+
 def _stored_format(module: nn.Module, state: dict[str, Tensor], layer: str) -> Format | None:
-    if is_six_bit_layer(module):
-        return six_bit_format(module)
+    if W6A8Linear.replaces(module):
+        return layout.format_of(module.weight)
     marker = state.get(f"{layer}.{MARKER}")
     return None if marker is None else Format.from_marker(parse_marker(marker.numpy().tobytes()))
 
@@ -70,13 +74,13 @@ def model_source(patcher: Any, prefix: str, network: nn.Module) -> Source:
     state = network.state_dict()
     source = Source(f"the connected {'CLIP' if patcher.is_clip else 'MODEL'}", {}, header_of(patcher))
     modules = dict(network.named_modules())
-    finished = any(map(is_six_bit_layer, modules.values()))  # a budget may have mixed other formats in
+    finished = any(isinstance(module, W6A8Linear) or _is_six_bit(module) for module in modules.values())
     for layer, parts in group_by_layer((name, Entry.of(tensor)) for name, tensor in state.items()).items():
         module, dot = modules.get(layer), "." if layer else ""
         key = f"{prefix}{layer}{dot}weight"
         stored = None if module is None else _stored_format(module, state, layer)
         if module is not None and "weight" in parts and compat.is_linear(module):
-            patches = patches_of(patcher, key)
+            patches = patcher.patches.get(key, [])
             if stored and (finished or stored.name in _STAYS_PACKED) and not patches:
                 source.stored[layer] = StoredLayer(stored, tuple(module.weight.shape))
                 if stored.name == W6A8:

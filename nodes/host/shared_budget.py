@@ -9,7 +9,7 @@ from ...ops.planning.budget import too_small
 from ...ops.planning.options import Options
 from ...ops.planning.planner import size_range
 from ...ops.sources.base import Source
-from . import compat
+from . import compat, text_encoder_names
 
 
 def _outside_plans(subject: Any, sources: dict[str, Source]) -> int:
@@ -23,7 +23,7 @@ def _outside_plans(subject: Any, sources: dict[str, Source]) -> int:
             continue
         tensors = sources[prefix].tensors
         total += sum(
-            5 * max(len(new) - len(old), 0) for old, new in compat.text_encoder_file_names(list(tensors)).items()
+            5 * max(len(new) - len(old), 0) for old, new in text_encoder_names.file_names(list(tensors)).items()
         )
         biases = [entry.spec for name, entry in tensors.items() if name.endswith(".bias")]
         total += sum(4 * math.prod(bias.shape) - bias.nbytes for bias in biases)  # a layer may compute in float32

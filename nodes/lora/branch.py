@@ -1,141 +1,128 @@
-"""Which of ComfyUI's weight patches can run beside a 6-bit layer, and the branch that they make."""
+"""The patches of one packed weight: those that must be merged into it, and the branch that the rest make.
+
+Neither ever changes, so clones of a model share them. Their tensors are made at the first load, so the
+earlier nodes of a chain of LoRAs hold no copies.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+import comfy.lora
+import comfy.utils
 import torch
+from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from ...kernels import Fusion
-from ...ops.tensor import lowrank
+from ... import kernels
+from ...kernels.log import warn_once
+from ...kernels.types import MAX_INT8_RANK
+from ...ops.errors import W6A8Error
+from ...ops.tensor import layout, lowrank
+from ...ops.tensor.change import Change, Factors
+from ...ops.tensor.kronecker import Kronecker
 from ...ops.tensor.lowrank import Term
-
-# Above this, a LoHa or LoKr written out as a branch takes a large share of its layer's memory and time.
-MAX_EXPANDED_RANK = 256
-
-_META, _CPU = torch.device("meta"), torch.device("cpu")
+from . import adapters
+from .adapters import Patch
 
 
-class Patch(NamedTuple):
-    """An item of `ModelPatcher.patches[key]`."""
-
-    strength: float
-    value: Any  # an adapter, or a tuple such as ("diff", (tensor,))
-    strength_model: float = 1.0
-    offset: tuple[int, int, int] | None = None  # dimension, start and length of the slice that it changes
-    function: Callable[[Tensor], Tensor] | None = None
+def patched_dense(weight: QuantizedTensor, patches: Sequence[Any], key: str, device: torch.device) -> Tensor:
+    """In float32, on `device`."""
+    dense = kernels.dequantize(layout.unwrap(weight.to(device)))
+    originals = {key: [(dense.clone(), None)]} if any(isinstance(patch[1], tuple) for patch in patches) else None
+    return comfy.lora.calculate_weight(patches, dense, key, original_weights=originals)
 
 
-def _pair(up: Tensor, down: Tensor, alpha: float | None) -> Term:
-    return Term(up.flatten(1), down.flatten(1), 1.0 if alpha is None else alpha / len(down))
+def merged(weight: QuantizedTensor, patches: Sequence[Any], key: str, device: torch.device) -> QuantizedTensor:
+    """`weight` with `patches` in it, in its own format again, in RAM."""
+    weight = weight.to(device)
+    dense = patched_dense(weight, patches, key, device)
+    if dense.shape[1] % layout.unwrap(weight).rotation:
+        problem = f"a patch widens it to {dense.shape[1]} columns, which its format cannot hold"
+        raise W6A8Error(problem, "Name the layer in `keep`, or quantize after the LoRA", layer=key)
+    packed = layout.unwrap(weight.requantize_from_float(dense, stochastic_rounding=comfy.utils.string_to_seed(key)))
+    return layout.wrap(packed, weight.dtype).to("cpu")
 
 
-def _lora(up: Tensor, down: Tensor, alpha: float | None, *_: Any) -> Term:
-    return _pair(up, down, alpha)
+class Merge:
+    """Patches that cannot run beside the weight. They are merged once, wherever the layer is."""
 
+    def __init__(self, key: str, patches: Sequence[Patch], reason: str) -> None:
+        self.key, self.patches, self.reason = key, tuple(patches), reason
+        self._weight: QuantizedTensor | None = None
 
-def _loha(up1: Tensor, down1: Tensor, alpha: float | None, up2: Tensor, down2: Tensor, *_: Any) -> Term:
-    return lowrank.hadamard(_pair(up1, down1, alpha), _pair(up2, down2, None))
-
-
-def _lokr(
-    whole1: Tensor | None, whole2: Tensor | None, alpha: float | None,
-    up1: Tensor, down1: Tensor, up2: Tensor, down2: Tensor, *_: Any,
-) -> Term:  # fmt: skip
-    # Alpha goes over the rank of the last factor that has one.
-    left = _pair(up1, down1, None if whole2 is None else alpha) if whole1 is None else lowrank.of_matrix(whole1)
-    right = _pair(up2, down2, alpha) if whole2 is None else lowrank.of_matrix(whole2.flatten(1))
-    return lowrank.kronecker(left, right)
-
-
-class _Form(NamedTuple):
-    title: str
-    term: Callable[..., Term]  # of the adapter's `weights`
-    dora: int  # where in `weights` the DoRA scale is
-    extras: tuple[int, ...]  # and where Tucker cores and new shapes are
-
-
-_FORMS = {
-    "lora": _Form("LoRA", _lora, 4, (3, 5)),
-    "loha": _Form("LoHa", _loha, 7, (5, 6)),
-    "lokr": _Form("LoKr", _lokr, 8, (7,)),
-}
-
-
-def _plain_form(value: Any) -> _Form | None:
-    form = _FORMS.get(getattr(value, "name", ""))
-    return form if form and all(value.weights[index] is None for index in form.extras) else None
-
-
-def _term(patch: Patch, device: torch.device) -> Term:
-    weights = [item.to(device) if isinstance(item, Tensor) else item for item in patch.value.weights]
-    term = _FORMS[patch.value.name].term(*weights)
-    dimension, start, _ = patch.offset or (0, 0, 0)
-    return Term(term.up, term.down, term.scale * patch.strength, *((0, start) if dimension else (start, 0)))
-
-
-def _target(patch: Patch, shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(patch.offset[2] if patch.offset and patch.offset[0] == i else size for i, size in enumerate(shape))
-
-
-def fits(patch: Patch, shape: Sequence[int]) -> bool:
-    """False where the patch is plainly for a weight of another shape."""
-    target, value = _target(patch, shape), patch.value
-    if _plain_form(value):
-        try:
-            term = _term(patch, _META)
-        except (RuntimeError, AttributeError, IndexError, ZeroDivisionError):  # its tensors do not fit each other
-            return False
-        return term.up.shape[1] == term.rank and math.prod(term.shape) == math.prod(target)
-    return not (isinstance(value, tuple) and value[0] == "diff") or value[1][0].shape == target
-
-
-def obstacle(patch: Patch, shape: Sequence[int]) -> str:
-    """Why a patch cannot be a branch of a Linear of `shape`. Empty if it can."""
-    value = patch.value
-    if isinstance(value, (tuple, list)):
-        return "full weights"
-    if not (form := _plain_form(value)):
-        return "a new shape or a Tucker core" if value.name in _FORMS else value.name.upper()
-    if value.weights[form.dora] is not None:
-        return "DoRA"
-    if patch.function or patch.strength_model != 1 or not fits(patch, shape):
-        return "a rearranged weight"
-    term = _term(patch, _META)
-    if term.shape != _target(patch, shape):
-        return "a rearranged weight"
-    if value.name != "lora" and term.rank > min(MAX_EXPANDED_RANK, min(shape) // 4):
-        return f"{form.title} of high rank"
-    return ""
+    def weight(self, original: QuantizedTensor, device: torch.device) -> QuantizedTensor:
+        if self._weight is None:
+            warn_once(
+                f"layers are merged and quantized again, because of {self.reason}, which adds noise. "
+                "To avoid that, merge into the original model and quantize after that."
+            )
+            self._weight = merged(original, self.patches, self.key, device)
+        return self._weight
 
 
 class Branch:
-    """The LoRAs of one layer. It never changes, so clones of a model share it."""
+    def __init__(
+        self, key: str, patches: Sequence[Any], weight: QuantizedTensor, earlier: Branch | None = None
+    ) -> None:
+        """It shares the merge of `earlier`, if that has the same patches."""
+        self.key, self.patches = key, tuple(Patch(*patch) for patch in patches)
+        self.shape, self.dtype = tuple(weight.shape), weight.dtype
+        self.merge: Merge | None = None
+        self.beside: list[Patch] = []
+        self.misfits = 0
 
-    def __init__(self, patches: Sequence[Patch], shape: Sequence[int], dtype: torch.dtype) -> None:
-        self.patches, self.shape, self.dtype = tuple(patches), (shape[0], shape[1]), dtype
+        for index, patch in enumerate(self.patches):
+            if not adapters.fits(patch, self.shape):
+                self.misfits += 1  # ComfyUI skips these too
+            elif reason := adapters.why_merged(patch, self.shape):
+                # The earlier ones go with it: a ratio or a rotation acts on them too.
+                self.merge, self.beside = Merge(key, self.patches[: index + 1], reason), []
+                self.shape = tuple(comfy.lora.calculate_shape(self.merge.patches, weight, key))
+            else:
+                self.beside.append(patch)
+
+        if (
+            self.merge
+            and earlier
+            and earlier.merge
+            and adapters.same_patches(self.merge.patches, earlier.merge.patches)
+        ):
+            self.merge = earlier.merge
+        self._in_ram: Factors | None = None
+        self._pinned = False
 
     @cached_property
-    def rank(self) -> int:
-        return lowrank.padded_rank([_term(patch, _META) for patch in self.patches])
+    def _terms(self) -> list[Term | Kronecker | None]:
+        return [adapters.term_of(patch) for patch in self.beside]
 
     @property
-    def nbytes(self) -> int:
-        return self.rank * sum(self.shape) * self.dtype.itemsize
+    def rank(self) -> int:
+        return lowrank.padded_rank([term for term in self._terms if isinstance(term, Term)])
 
-    def stacked(self, device: torch.device) -> Fusion:
-        return lowrank.stack([_term(patch, device) for patch in self.patches], self.shape, self.dtype, device)
+    def nbytes(self, device: torch.device) -> int:
+        """Without its vectors of scales, so that no strength changes it."""
+        elements = self.rank * sum(self.shape)
+        elements += sum(term.outer.numel() + term.inner.numel() for term in self._terms if isinstance(term, Kronecker))
+        down_int8 = self.rank * self.shape[1] if device.type == "cuda" and self.rank <= MAX_INT8_RANK else 0
+        return elements * self.dtype.itemsize + down_int8
 
-    @cached_property
-    def in_ram(self) -> Fusion:
-        """Made at the first load, so that the earlier nodes of a chain of LoRAs hold no copies."""
-        return self.stacked(_CPU)
+    def build(self, weight: QuantizedTensor, device: torch.device) -> None:
+        """Make its factors for `weight`, which has the merge in it. The work is done on `device`."""
+        if self._in_ram is not None or not self.beside:
+            return
+        change = Change(weight, device)
+        for patch in self.beside:
+            adapters.add_to(change, patch)
+        self._in_ram = change.factors(self.dtype, quantize_down=device.type == "cuda").map(Tensor.cpu)
 
+    def factors(self, device: torch.device) -> Factors | None:
+        """A copy on `device`. None if it has only a merge."""
+        return self._in_ram and self._in_ram.map(lambda tensor: tensor.to(device, non_blocking=True))
 
-def moved(factors: Any, device: torch.device) -> Fusion:
-    """A branch's `Fusion` on `device`."""
-    return Fusion(down=factors.down.to(device, non_blocking=True), up=factors.up.to(device, non_blocking=True))
+    def pin(self) -> None:
+        """For a branch that crosses the bus at every step: from pageable RAM, each copy would stall the GPU."""
+        if self._in_ram and not self._pinned:
+            self._in_ram, self._pinned = self._in_ram.map(Tensor.pin_memory), True

@@ -8,14 +8,16 @@ from typing import Any
 
 import comfy.lora
 import comfy.lora_convert
+import comfy.utils
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from ...ops.errors import W6A8Error
 from ...ops.tensor import layout
 from ..host import compat
-from ..patches.model_patcher import add_branches, layer_of, target_key, unpatched_weight
-from .branch import Patch, fits, obstacle
+from ..patches import registry
+from ..patches.model_patcher import branches_of
+from .adapters import Patch, fits, target_key
 
 _NAMED = 8  # names in one line of a short report
 
@@ -29,6 +31,7 @@ class Outcome:
     merged: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # by the reason
     misfits: set[str] = field(default_factory=set)
     unmatched: set[str] = field(default_factory=set)
+    strengths: list[float] = field(default_factory=list)  # of the model and the text encoder, where they changed
 
     def lines(self, most: int | None = _NAMED) -> list[str]:
         """A summary, and a line for each kind of thing that the user should know about."""
@@ -40,7 +43,11 @@ class Outcome:
 
         groups = {f"Merged and quantized again, because of {why}": keys for why, keys in self.merged.items()}
         groups |= {"Skipped, because the shape differs": self.misfits, "Keys that match nothing": self.unmatched}
-        summary = f"Layers with a branch: {len(self.branched)}. Unquantized tensors patched: {len(self.patched)}."
+        layers = {
+            key.rpartition(".")[0] for keys in (self.branched, self.patched, *self.merged.values()) for key in keys
+        }
+        strengths = " and ".join(f"{strength:g}" for strength in dict.fromkeys(self.strengths))
+        summary = f"LoRA applied to {len(layers)} layer{'s' * (len(layers) != 1)} at strength {strengths}."
         return [summary, *(listed(title, keys) for title, keys in groups.items() if keys)]
 
 
@@ -60,39 +67,48 @@ class _Watched(dict[str, Tensor]):
         return super().get(key, default)
 
 
-def _apply(patcher: Any, loaded: dict[Any, Any], strength: float, outcome: Outcome) -> None:
-    branched: dict[str, list[Patch]] = defaultdict(list)
-    ordinary = {}
-    for target, value in loaded.items():
+def _is_misfit(patcher: Any, target: Any, value: Any) -> bool:
+    key = target_key(target)
+    try:
+        weight = comfy.utils.get_attr(patcher.model, key)
+    except AttributeError:
+        return False
+    if not isinstance(weight, Tensor):  # newer hosts patch settings too
+        return False
+    patch = Patch(1.0, value, 1.0, *(() if isinstance(target, str) else target[1:]))
+    return not fits(patch, comfy.lora.calculate_shape(patcher.patches.get(key, []), weight, key))
+
+
+def _apply(patcher: Any, loaded: dict[Any, Any], strength: float, outcome: Outcome) -> set[Any]:
+    """Returns the targets that are this model's. ComfyUI decides which those are, as it does for its own loader."""
+    misfits = {target for target, value in loaded.items() if _is_misfit(patcher, target, value)}
+    added = set(patcher.add_patches({t: value for t, value in loaded.items() if t not in misfits}, strength))
+    outcome.misfits |= set(map(target_key, misfits))
+    outcome.strengths += [strength] if added else []
+
+    branches, weights = branches_of(patcher), dict(patcher.model.named_parameters(remove_duplicate=False))
+    for target in added:
         key = target_key(target)
-        patch = Patch(strength, value, 1.0, *(() if isinstance(target, str) else target[1:]))
-        weight = unpatched_weight(patcher, key)
-        shape = comfy.lora.calculate_shape(patcher.patches.get(key, []), weight, key)
-        if not fits(patch, shape):
-            outcome.misfits.add(key)
-            continue
-        if not isinstance(weight, QuantizedTensor):
+        if branch := branches.get(key):
+            is_beside = any(patch.value is loaded[target] for patch in branch.beside)
+            (outcome.branched if is_beside or not branch.merge else outcome.merged[branch.merge.reason]).add(key)
+        elif not isinstance(weights.get(key), QuantizedTensor):
             outcome.patched.add(key)
-        elif not layer_of(patcher, key):
-            foreign = "a stock loader (put Apply W6A8 first)" if layout.is_six_bit(weight) else "another format"
-            outcome.merged[foreign].add(key)
-        elif reason := obstacle(patch, weight.shape):
-            outcome.merged[reason].add(key)
+        elif layout.is_own(weights[key]):
+            outcome.merged[f"the patch model_patcher being off: {registry.why_off('model_patcher')}"].add(key)
         else:
-            outcome.branched.add(key)
-            branched[key].append(patch)
-            continue
-        ordinary[target] = value
-    if ordinary:
-        patcher.add_patches(ordinary, strength)
-    if branched:
-        add_branches(patcher, branched)
+            foreign = "a stock loader (put Apply W6A8 first)" if layout.is_packed(weights[key]) else "another format"
+            outcome.merged[foreign].add(key)
+    return added | misfits
 
 
 def load_lora(
     model: Any, clip: Any, tensors: dict[str, Tensor], strength_model: float, strength_clip: float, name: str = ""
 ) -> tuple[Any, Any, Outcome]:
     """Clones of `model` and `clip`, either of which may be None, with the LoRA. `name` is for messages."""
+    for subject in (model, clip):
+        if subject is not None:  # a module that the last run wrapped around a block would hide its layers' names
+            compat.patcher_of(subject).unpatch_model(unpatch_weights=False)
     key_map: dict[str, Any] = {}
     if model is not None:
         key_map = comfy.lora.model_lora_keys_unet(model.model, key_map)
@@ -108,12 +124,9 @@ def load_lora(
     found: set[Any] = set()
     for subject, strength in ((model, strength_model), (clip, strength_clip)):
         if subject is not None:
-            present = compat.patcher_of(subject).model.state_dict().keys()
-            own = {target: value for target, value in loaded.items() if target_key(target) in present}
-            found |= own.keys()
-            if own and strength:
-                subject = subject.clone()
-                _apply(compat.patcher_of(subject), own, strength, outcome)
+            twin = subject.clone()
+            own = _apply(compat.patcher_of(twin), loaded, strength, outcome if strength else Outcome())
+            subject, found = twin if own and strength else subject, found | own
         results.append(subject)
     outcome.unmatched = watched.unread | {target_key(target) for target in loaded.keys() - found}
 

@@ -1,21 +1,24 @@
-"""What the pack adds to a ModelPatcher: branches that no part of ComfyUI can lose, and hooks on 6-bit layers.
+"""A mixin for the patcher of one of the pack's models: patches of packed weights run as branches.
 
-A branch is the object patch `<layer>.branch`. It acts after the patches in `patcher.patches`.
+They stay in `patcher.patches`, in order, where every node expects them. While ComfyUI loads and
+offloads weights it is not shown them, so it merges none, and each layer gets its `Branch` instead.
 """
 
 from __future__ import annotations
 
+import contextlib
 import uuid
-from collections.abc import Iterable, Mapping
+from collections import UserDict
+from collections.abc import Container, Iterator
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-import comfy.utils
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...kernels.log import warn_once
 from ..layers.linear import W6A8Linear
-from ..lora.branch import Branch, Patch
+from ..lora.adapters import same_patches, target_key
+from ..lora.branch import Branch, merged, patched_dense
 
 if TYPE_CHECKING:
     from comfy.model_patcher import ModelPatcher as _Base
@@ -23,105 +26,200 @@ else:
     _Base = object
 
 BAKING = (
-    "a LoRA that is saved into 6-bit weights adds noise. For the best file, load the LoRA onto the original model "
-    "and quantize after that."
+    "a LoRA that is saved into quantized weights adds noise. For the best file, load the LoRA onto the original "
+    "model and quantize after that."
 )
 
 
-def _slot(key: str) -> str:
-    return key.removesuffix("weight") + "branch"
+class _Hiding(dict[str, list[Any]]):
+    """Patches that deny having some keys when asked. A callback that clones the patcher still copies them all."""
+
+    def __init__(self, patches: dict[str, list[Any]], hidden: Container[object]) -> None:
+        super().__init__(patches)
+        self._hidden = hidden
+
+    def __contains__(self, key: object) -> bool:
+        return key not in self._hidden and super().__contains__(key)
 
 
-def target_key(target: Any) -> str:
-    """The weight that an item of `add_patches` is for. A slice of one is (key, offset[, function])."""
-    return target if isinstance(target, str) else target[0]
+class _DenseOnRead(UserDict[str, Any]):
+    """A state dict whose packed weights are patched and dequantized one at a time, as they are read."""
+
+    def __init__(self, state: dict[str, Any], patcher: BranchingPatcher) -> None:
+        self.data, self._patcher = state, patcher
+
+    def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
+        if key in self._patcher.packed_layers and isinstance(value, QuantizedTensor):
+            return self._patcher.patch_weight_to_device(key, return_weight=True)
+        return value
 
 
-def _owner(patcher: Any, key: str) -> W6A8Linear | None:
-    try:
-        module = comfy.utils.get_attr(patcher.model, key.rpartition(".")[0])
-    except AttributeError:
-        return None
-    return module if isinstance(module, W6A8Linear) else None
+class BranchingPatcher(_Base):
+    patches: dict[str, list[Any]]
+    patches_uuid: uuid.UUID
+    _branches: dict[str, Branch]
+    _branch_bytes: tuple[uuid.UUID | None, int] = (None, 0)  # with the `patches_uuid` that they were counted for
 
+    @property
+    def packed_layers(self) -> dict[str, W6A8Linear]:
+        """By the key of their weight. They are found even while a node has wrapped their block in another module."""
+        return self.model.w6a8_layers
 
-def layer_of(patcher: Any, key: str) -> W6A8Linear | None:
-    """The pack's layer whose weight `key` is."""
-    return _owner(patcher, key) if key.endswith(".weight") else None
+    def branches(self) -> dict[str, Branch]:
+        layers, known = self.packed_layers, self._branches
+        self._branches = {
+            key: known[key]
+            if key in known and same_patches(known[key].patches, patches)
+            else Branch(key, patches, layers[key].unpatched_weight, known.get(key))
+            for key, patches in self.patches.items()
+            if key in layers and patches
+        }
+        return self._branches
 
+    def _use(self, branches: dict[str, Branch]) -> None:
+        for key, layer in self.packed_layers.items():
+            layer.patched.use(layer, branches.get(key), self.load_device)
 
-def branches(patcher: Any) -> dict[str, Branch]:
-    """By the key of their weight."""
-    patches = patcher.object_patches.items()
-    return {name.removesuffix("branch") + "weight": item for name, item in patches if isinstance(item, Branch)}
+    @contextlib.contextmanager
+    def _branches_hidden(self) -> Iterator[None]:
+        patches = self.patches
+        self.patches = _Hiding(patches, self.packed_layers)
+        try:
+            yield
+        finally:
+            self.patches = patches
 
-
-def patches_of(patcher: Any, key: str) -> list[Any]:
-    """Everything that changes a weight, in order, as `comfy.lora.calculate_weight` takes it."""
-    branch = patcher.object_patches.get(_slot(key)) if key.endswith(".weight") else None
-    return [*patcher.patches.get(key, ()), *(branch.patches if isinstance(branch, Branch) else ())]
-
-
-def unpatched_weight(patcher: Any, key: str) -> Any:
-    """Whichever clone is loaded."""
-    return patcher.backup[key].weight if key in patcher.backup else comfy.utils.get_attr(patcher.model, key)
-
-
-def recount(patcher: Any) -> None:
-    patcher.size = 0
-    patcher.size = patcher.model_size() + sum(branch.nbytes for branch in branches(patcher).values())
-
-
-def add_branches(patcher: Any, patches: Mapping[str, list[Patch]]) -> None:
-    """Each key's patches join its branch. None of them may have an `obstacle`."""
-    earlier = branches(install_mixin(patcher))
-    for key, added in patches.items():
-        weight, before = unpatched_weight(patcher, key), earlier[key].patches if key in earlier else ()
-        patcher.add_object_patch(_slot(key), Branch([*before, *added], weight.shape, weight.dtype))
-    recount(patcher)
-    # ComfyUI loads and counts the weights again when this differs. Another strength leaves it the same.
-    ranks = sorted((key, branch.rank) for key, branch in branches(patcher).items())
-    patcher.patches_uuid = uuid.uuid5(patcher.patches_uuid, repr(ranks))
-
-
-def fold(patcher: Any, keys: Iterable[str]) -> None:
-    """Turn the branches of `keys` into ordinary patches."""
-    folded = branches(patcher).keys() & set(keys)
-    for key in folded:
-        patcher.patches[key] = patches_of(patcher, key)
-        del patcher.object_patches[_slot(key)]
-    if folded:
-        patcher.patches_uuid = uuid.uuid4()
-        recount(patcher)
-
-
-class _Additions(_Base):
-    def _six_bit_layers(self) -> list[W6A8Linear]:
-        return [module for module in self.model.modules() if isinstance(module, W6A8Linear)]
+    # Cloning and adding patches
 
     def clone(self, *args: Any, **kwargs: Any) -> Any:
-        return install_mixin(super().clone(*args, **kwargs))  # compile and hooks ask for another class
+        twin = install_mixin(super().clone(*args, **kwargs), index=False)  # compile and hooks ask for another class
+        twin._branches, twin._branch_bytes, twin.size = dict(self.branches()), self._branch_bytes, self.size
+        return twin
 
     def add_patches(self, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> Any:
-        # A merge offers scales and markers too. They follow from the merged weight.
-        keys = {target: target_key(target) for target in patches}
-        wanted = [t for t, key in keys.items() if key.endswith((".weight", ".bias")) or not _owner(self, key)]
-        if requantized := [key for key in keys.values() if layer_of(self, key)]:
-            warn_once(
-                "a LoRA or a model is merged into 6-bit weights, which adds noise, and is slow for offloaded layers. "
-                "Load LoRA (W6A8) runs plain LoRAs without merging."
-            )
-            fold(self, requantized)  # a merge ratio or a DoRA acts on the earlier LoRAs too
-        return super().add_patches({target: patches[target] for target in wanted}, *args, **kwargs)
+        before, layers = self.patches_uuid, self.packed_layers
+        added = super().add_patches(patches, *args, **kwargs)
+        keys = sorted(set(map(target_key, added)))
+        if not (keys and all(key in layers for key in keys)):
+            return added
+
+        sizes = []
+        for key in keys:
+            earlier = self._branches.get(key)
+            branch = self._branches[key] = Branch(key, self.patches[key], layers[key].unpatched_weight, earlier)
+            if branch.merge and branch.merge is not (earlier and earlier.merge):
+                return added
+            sizes.append((key, branch.nbytes(self.load_device)))
+        # ComfyUI loads and counts the weights again when this differs. Another strength leaves it the same.
+        self.patches_uuid = uuid.uuid5(before, repr(sizes))
+        return added
+
+    def clone_has_same_weights(self, clone: Any, *args: Any, **kwargs: Any) -> bool:
+        same = super().clone_has_same_weights(clone, *args, **kwargs)
+        return bool(same) and all(
+            same_patches(items, clone.patches.get(key, ())) for key, items in self.patches.items()
+        )
+
+    def model_size(self) -> int:
+        if self._branch_bytes[0] != self.patches_uuid:
+            total = sum(branch.nbytes(self.load_device) for branch in self.branches().values())
+            self._branch_bytes = self.patches_uuid, total
+        return super().model_size() + self._branch_bytes[1]
+
+    # Loading and offloading
+
+    def partially_load(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_dynamic():  # it keeps pinned copies of the weights from one clone to the next
+            merges = {key: branch.merge for key, branch in self.branches().items()}
+            if any(layer.patched.merge is not merges.get(key) for key, layer in self.packed_layers.items()):
+                self.unpatch_model(self.offload_device)
+        return super().partially_load(*args, **kwargs)
+
+    def patch_model(self, *args: Any, **kwargs: Any) -> Any:
+        branches = self.branches()
+        if any(branch.misfits for branch in branches.values()):
+            warn_once("parts of a LoRA are skipped, because they are for weights of another shape.")
+        self._use(branches)
+        return super().patch_model(*args, **kwargs)
+
+    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
+        super().unpatch_model(device_to, unpatch_weights)
+        if unpatch_weights:
+            self._use({})
+
+    def load(self, *args: Any, **kwargs: Any) -> Any:
+        with self._branches_hidden():
+            return super().load(*args, **kwargs)
+
+    def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
+        if self.current_hooks is not None:
+            self.unpatch_hooks()  # or a hooked weight would be pinned, and then freed
+        with self._branches_hidden():
+            return super().partially_unload(*args, **kwargs)
+
+    def cleanup(self) -> None:
+        super().cleanup()
+        if self.is_dynamic():  # between runs, dynamic VRAM can evict a weight but not its branch
+            for layer in self.packed_layers.values():
+                layer.patched.move(layer.weight.device)
+
+    # Hooks. ComfyUI's own way writes in place, which tears a quantized weight.
+
+    def get_combined_hook_patches(self, hooks: Any) -> Any:
+        patches = super().get_combined_hook_patches(hooks)
+        return {key: items for key, items in patches.items() if key not in self.packed_layers}
+
+    def patch_hooks(self, hooks: Any) -> None:
+        self._unhook()
+        super().patch_hooks(hooks)
+        for key, hooked in super().get_combined_hook_patches(hooks).items():
+            if layer := self.packed_layers.get(key):
+                own = self.model.w6a8_unhooked[key] = layer.patched.branch
+                branch = Branch(key, [*(own.patches if own else ()), *hooked], layer.unpatched_weight, own)
+                layer.patched.use(layer, branch, self.load_device)
+
+    def _unhook(self) -> None:
+        while self.model.w6a8_unhooked:
+            key, branch = self.model.w6a8_unhooked.popitem()
+            layer = self.packed_layers[key]
+            layer.patched.use(layer, branch, self.load_device)
+
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        self._unhook()
+        super().unpatch_hooks(*args, **kwargs)
+
+    # What other nodes read
+
+    def patch_weight_to_device(
+        self, key: str, device_to: Any = None, inplace_update: bool = False, return_weight: bool = False,
+        *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        if not (return_weight and (layer := self.packed_layers.get(key))):
+            return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, *args, **kwargs)
+        return patched_dense(layer.unpatched_weight, self.patches.get(key, ()), key, device_to or self.load_device)
+
+    def model_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """A quantized layer has one weight here, as a dense one does. Its scales follow from that."""
+        state = super().model_state_dict(*args, **kwargs)
+        for key, weight in self.model.named_parameters():
+            if isinstance(weight, QuantizedTensor) and key in state:
+                for part in (*weight.state_dict(key), key.removesuffix("weight") + "comfy_quant"):
+                    state.pop(part, None)
+                state[key] = weight
+        return _DenseOnRead(state, self)
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> Any:
         found = super().get_key_patches(*args, **kwargs)
-        return found | {key: [*found[key], *branch.patches] for key, branch in branches(self).items() if key in found}
+        for key in found.keys() & self.packed_layers.keys():
+            (_, convert), *patches = found[key]
+            found[key] = [(self.packed_layers[key].unpatched_weight, convert), *patches]
+        return found
 
     def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> Any:
         # ComfyUI's own way raises on an offloaded weight that is stored as integers, so it is not shown those.
         model = self.model if model is None else model
-        packed = [name for name, weight in model.named_parameters() if isinstance(weight, QuantizedTensor)]
+        packed = {name: weight for name, weight in model.named_parameters() if isinstance(weight, QuantizedTensor)}
 
         def hide(module: Any, state: dict[str, Any], *_: Any) -> None:
             for name in packed:
@@ -129,57 +227,37 @@ class _Additions(_Base):
 
         with model.register_state_dict_post_hook(hide):
             state = super().model_state_dict_for_saving(model, prefix)
-        branched = branches(self)
-        for name in packed:
+        for name, weight in packed.items():
             key = prefix + name
-            if key in branched and (layer := layer_of(self, key)):
-                warn_once(BAKING)
-                weight = layer.merged(unpatched_weight(self, key), patches_of(self, key), key, self.load_device)
-            elif key in self.backup:  # its patches are in it
-                weight = comfy.utils.get_attr(self.model, key)
-            else:
+            if layer := self.packed_layers.get(key):
+                weight = layer.unpatched_weight
+                if patches := self.patches.get(key):
+                    warn_once(BAKING)
+                    weight = merged(weight, patches, key, self.load_device)
+            elif key not in self.backup:  # or its patches are in it
                 weight = self.patch_weight_to_device(key, device_to=self.load_device, return_weight=True)
             state |= weight.to("cpu").state_dict(name)
         return state
 
-    def get_combined_hook_patches(self, hooks: Any) -> Any:
-        return {key: item for key, item in super().get_combined_hook_patches(hooks).items() if not layer_of(self, key)}
-
-    def patch_hooks(self, hooks: Any) -> None:
-        self._unhook()
-        super().patch_hooks(hooks)
-        for key, patches in super().get_combined_hook_patches(hooks).items():
-            if layer := layer_of(self, key):
-                layer.hook([Patch(*patch) for patch in patches], key, self.load_device)
-
-    def _unhook(self) -> None:
-        for layer in self._six_bit_layers():
-            layer.unhook()
-
-    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
-        self._unhook()
-        super().unpatch_hooks(*args, **kwargs)
-
-    def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
-        if self.current_hooks is not None:
-            self.unpatch_hooks()  # or a hooked weight would be pinned, and then freed
-        return super().partially_unload(*args, **kwargs)
-
-    def cleanup(self) -> None:
-        super().cleanup()
-        if self.is_dynamic():  # between runs, dynamic VRAM can evict a weight but not its branch
-            for layer in self._six_bit_layers():
-                layer.place_branch()
-
 
 @cache
-def _with_additions(base: type) -> type:
-    return type(base.__name__, (_Additions, base), {})
+def _with_mixin(base: type) -> type:
+    return type(base.__name__, (BranchingPatcher, base), {})
 
 
-def install_mixin(patcher: Any) -> Any:
-    """Add the above to a patcher of any class: stock, dynamic or another pack's."""
-    if not isinstance(patcher, _Additions):
+def install_mixin(patcher: Any, index: bool = True) -> Any:
+    """On a patcher of any class: stock, dynamic or another pack's. `index` looks for the model's layers afresh."""
+    if not isinstance(patcher, BranchingPatcher):
         kind: type = type(patcher)
-        patcher.__class__ = _with_additions(kind)
+        patcher.__class__ = _with_mixin(kind)
+    patcher._branches, patcher._branch_bytes = {}, (None, 0)
+    if index:
+        modules = patcher.model.named_modules()
+        patcher.model.w6a8_layers = {f"{name}.weight": m for name, m in modules if isinstance(m, W6A8Linear)}
+        patcher.model.w6a8_unhooked = {}  # the branches of the layers that are hooked now
     return patcher
+
+
+def branches_of(patcher: Any) -> dict[str, Branch]:
+    """By the key of their weight. Another loader's model has none."""
+    return patcher.branches() if isinstance(patcher, BranchingPatcher) else {}

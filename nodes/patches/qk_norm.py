@@ -22,11 +22,12 @@ def _fits(x: Tensor) -> bool:
 
 
 @cache
-def _quick(stock: Any) -> type:
+def _with_kernel(stock: Any) -> type:
     class HeadNorm(stock):
         def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             if args or kwargs or not _fits(x):
                 return super().forward(x, *args, **kwargs)
+            comfy.ops.run_every_op()
             if not (self.comfy_cast_weights or self.weight_function):
                 return kernels.head_norm(x, self.weight, self.eps)
             with comfy.ops.CastBiasWeightContext(self, x, offloadable=True) as (weight, _):
@@ -35,7 +36,7 @@ def _quick(stock: Any) -> type:
     return HeadNorm
 
 
-def quicken_head_norms(model: nn.Module) -> None:
+def use_head_norm_kernel(model: nn.Module) -> None:
     """Those of a diffusion model. A text encoder has too few tokens to gain."""
     if torch.version.hip or not hasattr(model, "diffusion_model"):
         return
@@ -43,4 +44,4 @@ def quicken_head_norms(model: nn.Module) -> None:
         stock = isinstance(module, nn.RMSNorm) and type(module).__module__ == comfy.ops.__name__
         if stock and module.elementwise_affine and module.normalized_shape in [(width,) for width in HEAD_WIDTHS]:
             kind: Any = type(module)
-            module.__class__ = _quick(kind)
+            module.__class__ = _with_kernel(kind)

@@ -1,1 +1,3 @@
-"""Packed weights and low-rank changes as tensors."""
+"""Packed weights and changes of weights, as tensors."""
+
+from . import aten_ops as aten_ops

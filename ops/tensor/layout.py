@@ -1,99 +1,74 @@
-"""The pack's 6-bit layout for comfy-kitchen's `QuantizedTensor`.
+"""The pack's layouts for comfy-kitchen's `QuantizedTensor`: W6A8, W4A8 and rotated INT8.
 
-It extends kitchen's grouped layout for its parameters only. Every method that touches the bits is
-the pack's own, because kitchen has no 6-bit code before 0.2.36.
+They extend kitchen's layouts for their parameters, and run on the pack's kernels. The 6-bit codec is
+the pack's own, because kitchen has none before 0.2.36.
 """
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import torch
-from comfy_kitchen.tensor import AsymW4A8Int8Layout, QuantizedTensor, register_layout_class, register_layout_op
-from comfy_kitchen.tensor.base import dequantize_args
+from comfy_kitchen.tensor import AsymW4A8Int8Layout, QuantizedTensor, TensorWiseINT8Layout, register_layout_class
 from torch import Tensor
 
 from ... import kernels
-from ...kernels import Fusion, Packed
-from ...kernels.log import warn_once
-from ...kernels.unfused import ACTIVATIONS
+from ...kernels import Packed
+from ...kernels.types import ROTATIONS
+from ...kernels.unfused import fusion_for
+from ..formats import INT8, W4A8, W6A8, Format
 from ..quantize import quantizer
 
-LAYOUT = "ComfyW6A8Layout"
-aten = torch.ops.aten
+FORMAT_NAMES = {4: W4A8, 6: W6A8, 8: INT8}  # by bits
+LAYOUT_NAMES = {4: "ComfyW4A8Layout", 6: "ComfyW6A8Layout", 8: "ComfyInt8Layout"}
 
 
 def _packed(codes: Tensor, params: Any) -> Packed:
-    return Packed(codes, params.scale, params.s_channel, params.group_size, params.convrot_groupsize)
+    if not hasattr(params, "s_channel"):
+        row_scales = params.scale.float().reshape(-1).expand(len(codes)).contiguous()
+        return Packed.of_int8(codes, row_scales, params.convrot_groupsize)
+    bits = 8 * codes.shape[1] // params.orig_shape[not params.transposed]
+    scales = params.scale
+    scales = scales.view(torch.uint8) if scales.element_size() == 1 else scales.float()  # Apple has no 8-bit floats
+    codebook = None if params.codebook is None else params.codebook.float()
+    return Packed(codes, scales, params.s_channel.float(), params.group_size, params.convrot_groupsize, bits, codebook)
 
 
 def _params(packed: Packed, dtype: torch.dtype) -> Any:
-    # Held as bytes: Apple GPUs cannot hold 8-bit floats.
-    scales = packed.group_scales
-    return W6A8Layout.Params(
-        scale=scales.view(torch.uint8) if scales.element_size() == 1 else scales.float(),
-        s_channel=packed.row_scales.float(),
+    shared = {"convrot_groupsize": packed.rotation, "orig_dtype": dtype, "orig_shape": packed.shape}
+    if packed.bits == 8:
+        return TensorWiseINT8Layout.Params(scale=packed.row_scales[:, None], convrot=True, **shared)
+    return AsymW4A8Int8Layout.Params(
+        scale=packed.group_scales,
+        s_channel=packed.row_scales,
+        codebook=packed.codebook,
         group_size=packed.group_size,
-        convrot_groupsize=packed.rotation,
-        orig_dtype=dtype,
-        orig_shape=packed.shape,
+        **shared,
     )
 
 
 def stored_tensors(packed: Packed) -> dict[str, Tensor]:
     """The tensors of a file, by what follows "weight" in their names."""
+    if packed.bits == 8:
+        return {"": packed.codes, "_scale": packed.row_scales[:, None]}
     scales = packed.group_scales
     if scales.dtype == torch.uint8 and scales.device.type != "mps":
         scales = scales.view(torch.float8_e4m3fn)
-    return {"": packed.codes, "_s_rel": scales, "_s_channel": packed.row_scales}
+    codebook = {} if packed.codebook is None else {"_codebook": packed.codebook}
+    return {"": packed.codes, "_s_rel": scales, "_s_channel": packed.row_scales} | codebook
 
 
-def fusion_for(
-    n: int, x: Tensor, act: str | None, act_weight: Tensor | None, eps: float,
-    residual: Tensor | None, residual_scale: Tensor | None,
-) -> Fusion | None:  # fmt: skip
-    """The arguments of `linear_input_act` for a layer of n outputs. None if the kernels cannot take them."""
-    act = None if act == "none" else act
-    if act not in (None, *ACTIVATIONS):
-        return None
-    if act_weight is not None and (act_weight.device != x.device or act_weight.shape != x.shape[-1:]):
-        return None
-    if residual is None:
-        return Fusion(act, act_weight, eps)
-    if residual_scale is None or residual_scale.shape[-1:] != (residual_scale.numel(),):
-        return None
-    if residual.shape != (*x.shape[:-1], n) or not residual.dtype == residual_scale.dtype == x.dtype:
-        return None
-    return Fusion(act, act_weight, eps, residual, residual_scale.reshape(-1).expand(n))
-
-
-class W6A8Layout(AsymW4A8Int8Layout):
+class _OnOwnKernels:
     MIN_SM_VERSION = None
 
     @classmethod
-    def quantize(
-        cls,
-        tensor: Tensor,
-        group_size: int = 16,
-        convrot_groupsize: int | None = None,
-        effort: str = "auto",
-        stochastic_rounding: int | None = 0,
-        **host_options: object,
-    ) -> tuple[Tensor, Any]:
-        seed = stochastic_rounding or None
-        packed, _ = quantizer.quantize(tensor, group_size, effort, rotation=convrot_groupsize, seed=seed)
-        return packed.codes, _params(packed, tensor.dtype)
+    def quantize(cls, tensor: Tensor, **options: Any) -> tuple[Tensor, Any]:
+        codes, params = super().quantize(tensor, **options)  # type: ignore[misc]
+        return codes, _params(_packed(codes, params), tensor.dtype)
 
     @classmethod
     def dequantize(cls, qdata: Tensor, params: Any) -> Tensor:
         return kernels.dequantize(_packed(qdata, params), params.orig_dtype)
-
-    @classmethod
-    def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, object]:
-        # Fast, because a streamed layer with a stock LoRA is requantized at every step.
-        params = qtensor._params
-        return {"group_size": params.group_size, "convrot_groupsize": params.convrot_groupsize, "effort": "fast"}
 
     @classmethod
     def state_dict_tensors(cls, qdata: Tensor, params: Any) -> dict[str, Tensor]:
@@ -101,7 +76,7 @@ class W6A8Layout(AsymW4A8Int8Layout):
 
     @classmethod
     def bits(cls, qtensor: QuantizedTensor) -> int:
-        return 6
+        return unwrap(qtensor).bits
 
     @classmethod
     def optimize_for_gemv(cls, weight: QuantizedTensor, storage: Tensor) -> QuantizedTensor:
@@ -127,77 +102,85 @@ class W6A8Layout(AsymW4A8Int8Layout):
         return kernels.linear(x, unwrap(weight), bias, fusion)
 
 
-register_layout_class(LAYOUT, W6A8Layout)
+class W6A8Layout(_OnOwnKernels, AsymW4A8Int8Layout):
+    @classmethod
+    def quantize(
+        cls,
+        tensor: Tensor,
+        group_size: int = 16,
+        convrot_groupsize: int | None = None,
+        effort: str = "auto",
+        stochastic_rounding: int | None = 0,
+        **host_options: object,
+    ) -> tuple[Tensor, Any]:
+        seed = stochastic_rounding or None
+        packed, _ = quantizer.quantize(tensor, group_size, effort, rotation=convrot_groupsize, seed=seed)
+        return packed.codes, _params(packed, tensor.dtype)
+
+    @classmethod
+    def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, object]:
+        # Fast, because a merge waits for every layer, and stochastic rounding undoes most of a longer search.
+        params = qtensor._params
+        return {"group_size": params.group_size, "convrot_groupsize": params.convrot_groupsize, "effort": "fast"}
+
+
+class W4A8Layout(_OnOwnKernels, AsymW4A8Int8Layout):
+    @classmethod
+    def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, object]:
+        packed = unwrap(qtensor)
+        return {
+            "group_size": packed.group_size,
+            "convrot_groupsize": packed.rotation,
+            "scale_dtype": torch.float32 if packed.group_scales.dtype == torch.float32 else torch.float8_e4m3fn,
+            "codebook": packed.codebook is not None,
+            "codebook_tensor": packed.codebook,
+        }
+
+
+class Int8Layout(_OnOwnKernels, TensorWiseINT8Layout):
+    @classmethod
+    def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, object]:
+        return {"per_channel": True, "convrot": True, "convrot_groupsize": qtensor._params.convrot_groupsize}
+
+
+LAYOUTS = {LAYOUT_NAMES[4]: W4A8Layout, LAYOUT_NAMES[6]: W6A8Layout, LAYOUT_NAMES[8]: Int8Layout}
+for _name, _layout in LAYOUTS.items():
+    register_layout_class(_name, _layout)
 
 
 def wrap(packed: Packed, dtype: torch.dtype) -> QuantizedTensor:
-    return QuantizedTensor(packed.codes, LAYOUT, _params(packed, dtype))
+    return QuantizedTensor(packed.codes, LAYOUT_NAMES[packed.bits], _params(packed, dtype))
 
 
 def unwrap(weight: QuantizedTensor) -> Packed:
     return _packed(weight._qdata, weight._params)
 
 
-def is_w6a8(weight: object) -> bool:
-    """Whether this is a weight in the pack's layout."""
-    return isinstance(weight, QuantizedTensor) and weight._layout_cls == LAYOUT
+def is_own(weight: object) -> bool:
+    """Whether this is a weight in one of the pack's layouts."""
+    return isinstance(weight, QuantizedTensor) and weight._layout_cls in LAYOUTS
 
 
-def is_six_bit(weight: object) -> bool:
-    """Whether this is a 6-bit weight, in the pack's layout or in kitchen's."""
-    return (
-        isinstance(weight, QuantizedTensor)
-        and issubclass(weight.layout_cls, AsymW4A8Int8Layout)
-        and weight._qdata.dim() == 2
-        and weight._qdata.shape[1] * 4 == weight.shape[-1] * 3
-    )
+def is_packed(weight: object) -> bool:
+    """Whether the pack's kernels can run this weight, in one of its layouts or in kitchen's."""
+    if not isinstance(weight, QuantizedTensor) or weight._qdata.dim() != 2:
+        return False
+    params = weight._params
+    if issubclass(weight.layout_cls, TensorWiseINT8Layout):
+        return params.convrot and params.convrot_groupsize in ROTATIONS and params.scale.numel() in (1, len(weight))
+    if not issubclass(weight.layout_cls, AsymW4A8Int8Layout) or getattr(params, "mma_packed", False):
+        return False
+    bits = 8 * weight._qdata.shape[1] / weight.shape[-1]
+    usual = params.correction is None and params.convrot_groupsize in ROTATIONS and not params.group_size % 16
+    return bits == 6 or (bits == 4 and usual)
+
+
+def format_of(weight: QuantizedTensor) -> Format:
+    """From the weight itself: a stock loader's marker may lack the sizes, or call 6 bits 4."""
+    packed = unwrap(weight)
+    return Format(FORMAT_NAMES[packed.bits], packed.group_size, packed.rotation)
 
 
 def quantize_weight(weight: Tensor, group_size: int = 16, effort: str = "auto") -> QuantizedTensor:
     """A 6-bit copy of a Linear's [N, K] weight, on which `torch.nn.functional.linear` runs the pack's kernels."""
-    return QuantizedTensor.from_float(weight, LAYOUT, group_size=group_size, effort=effort)
-
-
-def _dense(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    warn_once(f"{op} used a 6-bit weight other than as x @ weight.T + bias, so the weight was dequantized for it.")
-    return op(*dequantize_args(args), **dequantize_args(kwargs))
-
-
-def _fits(x: Tensor, weight: Any, bias: Tensor | None, transposed: bool) -> bool:
-    return (
-        is_w6a8(weight)
-        and weight._params.transposed == transposed
-        and not isinstance(x, QuantizedTensor)
-        and (bias is None or bias.dim() == 1)
-    )
-
-
-@register_layout_op(aten.t.default, W6A8Layout)
-def _t(weight: QuantizedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> QuantizedTensor:
-    params = weight._params
-    flipped = dataclasses.replace(params, orig_shape=params.orig_shape[::-1], transposed=not params.transposed)
-    return QuantizedTensor(weight._qdata, LAYOUT, flipped)
-
-
-@register_layout_op(aten.linear.default, W6A8Layout)
-def _linear(x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    weight, bias = args[1], args[2] if len(args) > 2 else None
-    if _fits(x, weight, bias, False):
-        return kernels.linear(x, unwrap(weight), bias)
-    return _dense(aten.linear.default, args, kwargs)
-
-
-@register_layout_op(aten.mm.default, W6A8Layout)
-@register_layout_op(aten.matmul.default, W6A8Layout)
-def _matmul(x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    if _fits(x, args[1], None, True):
-        return kernels.linear(x, unwrap(args[1]))
-    return _dense(aten.matmul.default, args, kwargs)
-
-
-@register_layout_op(aten.addmm.default, W6A8Layout)
-def _addmm(bias: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    _, x, weight = args
-    if _fits(x, weight, bias, True) and kwargs.get("alpha", 1) == kwargs.get("beta", 1) == 1:
-        return kernels.linear(x, unwrap(weight), bias)
-    return _dense(aten.addmm.default, args, kwargs)
+    return QuantizedTensor.from_float(weight, LAYOUT_NAMES[6], group_size=group_size, effort=effort)

@@ -8,9 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels import Fusion
-
-_RANK_STEP = 8  # the fused kernel reads rows of `up` 16 bytes at a time
+_RANK_STEP = 8  # the kernels read rows of `up` 16 bytes at a time
 
 
 class Term(NamedTuple):
@@ -29,6 +27,12 @@ class Term(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         return self.up.shape[0], self.down.shape[1]
+
+    def dense(self) -> Tensor:
+        return self.up.float() @ self.down.float() * self.scale
+
+    def scaled(self, rows: Tensor, columns: Tensor) -> Term:
+        return self._replace(up=self.up.float() * rows[:, None], down=self.down.float() * columns)
 
 
 def of_matrix(matrix: Tensor) -> Term:
@@ -54,8 +58,8 @@ def padded_rank(terms: Sequence[Term]) -> int:
     return -(-sum(term.rank for term in terms) // _RANK_STEP) * _RANK_STEP
 
 
-def stack(terms: Sequence[Term], shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Fusion:
-    """The sum of `terms` for a weight of `shape`, as the one branch that `kernels.linear` takes."""
+def stack(terms: Sequence[Term], shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Term:
+    """The sum of `terms` for a weight of `shape`, as one term."""
     rank, start = padded_rank(terms), 0
     up = torch.zeros(shape[0], rank, dtype=dtype, device=device)
     down = torch.zeros(rank, shape[1], dtype=dtype, device=device)
@@ -64,4 +68,4 @@ def stack(terms: Sequence[Term], shape: tuple[int, int], dtype: torch.dtype, dev
         up[term.row : term.row + rows, own] = term.up.float() * term.scale
         down[own, term.column : term.column + columns] = term.down
         start = own.stop
-    return Fusion(down=down, up=up)
+    return Term(up, down)

@@ -41,7 +41,10 @@ def test_node_ids_inputs_and_their_order_are_pinned():
         inputs = node.INPUT_TYPES()
         names = [f"{name}!" for name in inputs["required"]] + list(inputs.get("optional", ()))
         found[node.define_schema().node_id] = (" ".join(names), " ".join(node.RETURN_TYPES))
-    assert found == RELEASED
+    for node_id, (inputs, outputs) in RELEASED.items():
+        now, added = found[node_id][0][: len(inputs)], found[node_id][0][len(inputs) :]
+        assert (now, found[node_id][1]) == (inputs, outputs)
+        assert re.fullmatch(r"( \w+)*", added), f"{node_id} has a new input that is not optional"
 
 
 @pytest.mark.parametrize("node", NODES)

@@ -168,7 +168,7 @@ def test_apply_a_file(flux_file):
     name = saved_name(run(W6A8Save, model=stock_model("wan")))
     with pytest.raises(W6A8Error, match=r"layer blocks.0.ffn.0: it is \(512, 256\) in the file"):
         run(W6A8Apply, model=wider, file=f"diffusion_models/{name}")
-    with pytest.raises(W6A8Error, match="no 6-bit layers"):
+    with pytest.raises(W6A8Error, match="no W6A8, W4A8 or INT8"):
         run(W6A8Apply, model=stock_model())
 
 
@@ -176,7 +176,7 @@ def test_apply_with_no_file_adopts_what_a_stock_loader_made(flux_file):
     stock = comfy.sd.load_diffusion_model_state_dict(compat.relabel(load_file(flux_file)))
     model, _ = run(W6A8Apply, model=stock)
     assert torch.equal(sample(model), sample(run(W6A8ModelLoader, unet_name=flux_file.name)))
-    assert not layout.is_w6a8(stock.model.diffusion_model.get_submodule(LAYER).weight)
+    assert not layout.is_own(stock.model.diffusion_model.get_submodule(LAYER).weight)
 
 
 @needs_gpu

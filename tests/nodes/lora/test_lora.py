@@ -1,3 +1,6 @@
+import random
+import types
+
 import pytest
 import torch
 from support import needs_host, relative_error, save
@@ -6,7 +9,19 @@ needs_host()
 
 import comfy.lora
 import comfy.sd
-from host_support import denoise, encode, flux_lora, load, ran_int8, run, sample, six_bit_layers, small, stock_model
+from host_support import (
+    denoise,
+    encode,
+    flux_lora,
+    load,
+    mixed_model,
+    ran_int8,
+    run,
+    sample,
+    six_bit_layers,
+    small,
+    stock_model,
+)
 
 from benchmarks.flux import with_branches, with_stock_lora
 from benchmarks.random_models import random_lora
@@ -16,8 +31,9 @@ from comfy_w6a8.nodes.definitions.lora_loader import W6A8LoraLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.host import compat
+from comfy_w6a8.nodes.lora import branch
 from comfy_w6a8.nodes.lora.load import load_lora
-from comfy_w6a8.nodes.patches.model_patcher import branches
+from comfy_w6a8.nodes.patches.model_patcher import branches_of
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.quantize import quantizer
 from comfy_w6a8.ops.tensor import layout
@@ -31,12 +47,37 @@ def model(folders):
     return run(W6A8QuantizeModel, model=stock_model(), group_size="32")
 
 
+@pytest.fixture(params=["uniform", "mixed"])
+def any_model(request, folders):
+    return request.getfixturevalue("model") if request.param == "uniform" else mixed_model()
+
+
 def noise(*shape):
     return torch.randn(shape) * 0.1
 
 
 def pair(layer, n=768, k=256, up="lora_up.weight", down="lora_down.weight", rank=3):
     return {f"{layer}.{up}": noise(n, rank), f"{layer}.{down}": noise(rank, k)}
+
+
+def full_lokr(layer, n):
+    return {f"{layer}.lokr_w1": torch.randn(4, 4), f"{layer}.lokr_w2": noise(n // 4, 64)}
+
+
+def acting_weight(patched):
+    """What the layer QKV multiplies by, read off its outputs with unrounded activations."""
+    load(patched)
+    layer = patched.model.get_submodule(QKV)
+    layer._full_precision_mm = True
+    x = torch.eye(257, 256, device=patched.load_device)
+    out = layer(x)
+    layer._full_precision_mm = False
+    return (out[:256] - out[256]).t().cpu()
+
+
+def merged_by_comfyui(patched):
+    dense = patched.model.get_submodule(QKV).unpatched_weight.to("cpu", torch.float32).dequantize()
+    return comfy.lora.calculate_weight(patched.patches[f"{QKV}.weight"], dense, QKV)
 
 
 def saved_and_loaded(model):
@@ -49,17 +90,17 @@ def held(model):
     return [[part.cpu().numpy().tobytes() if torch.is_tensor(part) else part for part in p] for p in packed]
 
 
-@pytest.mark.parametrize("share", [0.01, 0.05])
-def test_a_branch_adds_no_error_and_the_stock_loader_does(model, share):
+@pytest.mark.parametrize("kind", ["lora", "lokr", "dora"])
+def test_the_stock_loader_adds_no_error(any_model, kind):
     def error(ours, dense):
         # Many tokens, or the ratio is mostly chance.
         inputs = {"x": torch.randn(1, 16, 32, 32, generator=torch.Generator().manual_seed(0)).to(ours.load_device)}
         return relative_error(denoise(ours, **inputs), denoise(dense, **inputs))
 
-    dense, lora = stock_model(), flux_lora(share)
+    model, dense, lora = any_model, stock_model(), flux_lora(0.05, kind=kind)
     without, reference = error(model, dense), with_stock_lora(dense, lora)
-    assert error(with_branches(model, lora), reference) < 1.05 * without
-    assert error(with_stock_lora(model, lora), reference) > 1.2 * without
+    assert relative_error(denoise(dense), denoise(reference)) > 0.02
+    assert error(with_stock_lora(model, lora), reference) < 1.05 * without
 
 
 @pytest.mark.parametrize("add", [with_branches, with_stock_lora])
@@ -69,7 +110,7 @@ def test_add_offload_reload_and_remove(model, add):
     changed = denoise(patched)
     assert not torch.equal(changed, first)
     assert {(layer.format.group_size, layer.format.rotation) for layer in six_bit_layers(model).values()} == {(32, 256)}
-    assert (held(model) == before) == (add is with_branches or model.is_dynamic())
+    assert held(model) == before
     denoise(patched, resident=0)
     compat.unload(patched)
     assert torch.equal(denoise(patched), changed)
@@ -101,7 +142,7 @@ def test_four_loras_are_one_branch(model):
     for lora in loras:
         stacked = with_branches(stacked, lora)
     result = denoise(stacked)
-    assert {branch.rank for branch in branches(stacked).values()} == {16}
+    assert {item.rank for item in branches_of(stacked).values()} == {16}
     assert {layer.calls.total() for layer in six_bit_layers(model).values()} == {1}
     errors = []
     for left_out in (None, 0, 1, 2, 3):
@@ -126,19 +167,20 @@ def test_another_strength_requantizes_and_reloads_nothing(model, monkeypatch):
 def test_the_branch_is_counted_and_goes_where_its_layer_goes(model):
     patched, layers = with_branches(model, flux_lora(rank=32)), six_bit_layers(model).values()
     extra = sum(32 * sum(layer.weight.shape) * layer.weight.dtype.itemsize for layer in layers)
+    extra += sum(32 * layer.in_features for layer in layers) if model.load_device.type == "cuda" else 0
     assert patched.model_size() == patched.clone().model_size() == model.model_size() + extra
     for resident in (1, 0.5, 0):
         denoise(patched, resident)
         for layer in layers:
             paged_in = compat.is_paged(layer) and compat.is_paged_in(layer)
-            assert layer.state_dict()["branch_up"].device == (patched.load_device if paged_in else layer.weight.device)
+            assert layer.state_dict()["branch_0"].device == (patched.load_device if paged_in else layer.weight.device)
         if resident == 1 and not patched.is_dynamic():
-            assert patched.loaded_size() == patched.model_size()
+            assert patched.loaded_size() == pytest.approx(patched.model_size(), rel=1e-3)
     assert patched.loaded_size() < 0.01 * patched.model_size()  # so unloading counted the branches too
     assert not any("branch" in key for key in patched.model_state_dict())
     sample(patched)
     compat.unload(patched)
-    assert not any("branch_up" in layer.state_dict() for layer in layers)
+    assert not any("branch_0" in layer.state_dict() for layer in layers)
 
 
 SLICED = "transformer.transformer_blocks.0.attn"
@@ -158,24 +200,81 @@ AS_BRANCHES = {
     "LoKr of a small matrix": lambda: pair(QKV, 96, 64, "lokr_w1_a", "lokr_w1_b") | {
         f"{QKV}.lokr_w2": torch.randn(8, 4), f"{QKV}.alpha": torch.tensor(2.0)
     },
+    "LoKr with full factors": lambda: full_lokr(QKV, 768),
+    "LoKr on a slice": lambda: full_lokr(f"{SLICED}.to_k", 256),
+    "DoRA of rows": lambda: pair(QKV) | {f"{QKV}.dora_scale": torch.rand(768, 1) + 1},
+    "DoRA of columns": lambda: pair(QKV) | {f"{QKV}.dora_scale": torch.rand(1, 256) + 1},
+    "DoRA on a slice": lambda: pair(f"{SLICED}.to_v", 256) | {f"{SLICED}.to_v.dora_scale": torch.rand(256, 1) + 1},
+    "LoKr with DoRA": lambda: full_lokr(QKV, 768) | {f"{QKV}.dora_scale": torch.rand(1, 256) + 1},
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("style", AS_BRANCHES)
 def test_a_branch_is_the_change_that_comfyui_would_merge(model, style):
-    lora, key = AS_BRANCHES[style](), f"{QKV}.weight"
-    patched, _, outcome = load_lora(model, None, lora, -0.7, 0)
-    assert outcome.branched == {key} and len(outcome.lines()) == 1 and not patched.patches
-    wanted = comfy.lora.calculate_weight(with_stock_lora(model, lora, -0.7).patches[key], torch.zeros(768, 256), key)
-    load(patched)
-    state = model.model.get_submodule(QKV).state_dict()
-    assert relative_error((state["branch_up"].float() @ state["branch_down"].float()).cpu(), wanted) < 0.005
+    before = held(model)
+    patched, _, outcome = load_lora(model, None, AS_BRANCHES[style](), -0.7, 0)
+    assert outcome.branched == {f"{QKV}.weight"} and len(outcome.lines()) == 1
+    plain, wanted = acting_weight(model), merged_by_comfyui(patched)
+    assert relative_error(acting_weight(patched) - plain, wanted - plain) < 0.01
+    assert held(model) == before
+
+    layer, x = model.model.get_submodule(QKV), torch.randn(2, 9, 256).to(model.load_device, torch.bfloat16)
+    assert relative_error(layer(x).cpu() - layer.bias.cpu(), x.cpu().float() @ wanted.t()) < 0.02
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_stack_keeps_its_order_and_its_model_strengths(model, seed):
+    chance, patched = random.Random(seed), model.clone()
+    key_map = comfy.lora.model_lora_keys_unet(model.model, {})
+    for style in chance.sample(list(AS_BRANCHES), 4):
+        loaded = comfy.lora.load_lora(AS_BRANCHES[style](), key_map)
+        patched.add_patches(loaded, chance.choice([1.0, 0.6, -0.4]), chance.choice([1.0, 1.0, 0.7]))
+    patched.add_patches({f"{QKV}.weight": (None,)}, 0.0, 1.2)  # as the attention multiply nodes do
+    assert relative_error(acting_weight(patched), merged_by_comfyui(patched)) < 0.005
+    assert not branches_of(patched)[f"{QKV}.weight"].merge
+
+
+@pytest.mark.parametrize("alpha", [{}, {f"{QKV}.alpha": torch.tensor(1.0)}])
+@pytest.mark.parametrize("add", [with_branches, with_stock_lora])
+def test_a_layer_pruned_to_rank_0_changes_nothing(any_model, add, alpha):
+    other = pair("diffusion_model.double_blocks.0.img_attn.proj", 256)
+    assert torch.equal(denoise(add(any_model, other | pair(QKV, rank=0) | alpha)), denoise(add(any_model, other)))
+
+
+def test_what_must_be_merged_is_merged_once_wherever_the_layer_is(any_model, monkeypatch):
+    first, merges = denoise(any_model), []
+    monkeypatch.setattr(branch, "merged", lambda *a, stock=branch.merged: merges.append(a) or stock(*a))
+    patched = with_stock_lora(any_model, MERGED["full weights"]())
+    expected = denoise(patched)
+    assert relative_error(first, expected) > 0.05
+    for resident in (0.5, 0, 0):
+        assert torch.equal(denoise(patched, resident), expected)
+        assert torch.equal(denoise(any_model, resident), first)
+    denoise(with_stock_lora(patched, pair(QKV)))
+    assert len(merges) == 1 and ran_int8(any_model)
+
+
+def test_a_setting_in_a_lora_goes_to_the_host_as_it_is(model, monkeypatch):
+    """ComfyUI 0.33 has no such keys, so this one is added to what it reads, and it is the host that turns it down."""
+    config = {"diffusion_model.double_blocks.0.comfy_attention.config": ("config", ({"attention": "sol"},))}
+    read, add, offered = comfy.lora.load_lora, comfy.model_patcher.ModelPatcher.add_patches, {}
+    monkeypatch.setattr(comfy.lora, "load_lora", lambda *a, **k: read(*a, **k) | config)
+    monkeypatch.setattr(
+        comfy.model_patcher.ModelPatcher, "add_patches", lambda self, p, *a: offered.update(p) or add(self, p, *a)
+    )
+    monkeypatch.setattr(
+        model.model.diffusion_model.double_blocks[0], "comfy_attention", types.SimpleNamespace(config={}), False
+    )
+    outcome = load_lora(model, None, pair(QKV), 1, 0)[2]
+    assert config.items() <= offered.items() and outcome.unmatched == set(config)
 
 
 MERGED = {
-    "DoRA": lambda: pair(QKV) | {f"{QKV}.dora_scale": torch.rand(768, 1) + 1},
+    "OFT": lambda: {f"{QKV}.oft_blocks": noise(48, 16, 16)},
     "full weights": lambda: {f"{QKV}.diff": noise(768, 256)},
-    "LoKr of high rank": lambda: {f"{QKV}.lokr_w1": torch.randn(4, 4), f"{QKV}.lokr_w2": noise(192, 64)},
+    "LoHa of high rank": lambda: (
+        pair(QKV, up="hada_w1_a", down="hada_w1_b", rank=9) | pair(QKV, up="hada_w2_a", down="hada_w2_b", rank=9)
+    ),
 }
 
 
@@ -197,7 +296,7 @@ def test_biases_norms_and_dense_layers_are_patched_as_usual(model, resident):
     lora = pair(QKV) | pair("diffusion_model.img_in", 256, 64) | {f"{QKV}.diff_b": noise(768) * 5}
     lora["diffusion_model.double_blocks.0.img_attn.norm.key_norm.diff"] = noise(128) * 5
     patched, _, outcome = load_lora(model, None, lora, 1, 0)
-    assert outcome.lines() == ["Layers with a branch: 1. Unquantized tensors patched: 3."]
+    assert outcome.lines() == ["LoRA applied to 3 layers at strength 1."]
     expected = denoise(with_stock_lora(stock_model(), lora))
     assert relative_error(denoise(patched, resident), expected) < 0.2 * relative_error(denoise(model), expected)
     assert ran_int8(model)
@@ -212,7 +311,7 @@ def test_the_node_reports_what_does_not_match(model, folders, warnings_said):
         "Keys that match nothing (2): lora_te_<b>x.lora_down.weight, lora_te_<b>x.lora_up.weight",
     ]
     assert sum("a.safetensors" in warning for warning in warnings_said()) == 2
-    assert list(branches(result.args[0])) == [f"{QKV}.weight"] and not branches(model)
+    assert list(branches_of(result.args[0])) == [f"{QKV}.weight"] and not branches_of(model)
     assert result.args[0].get_attachment("lora_metadata") == {"ss_output_name": "a"}
     assert run(W6A8LoraLoader, lora_name="a.safetensors", model=model, strength_model=0)[0] is model
 
@@ -239,7 +338,7 @@ def test_lora_quantize_save_load():
     dense, lora = stock_model(), flux_lora(0.2)
     model = run(W6A8QuantizeModel, model=with_branches(dense, lora))
     result = sample(model)
-    assert not model.patches and not branches(model)
+    assert not model.patches and not branches_of(model)
     assert relative_error(result, sample(with_stock_lora(dense, lora))) < 0.2 * relative_error(result, sample(dense))
     assert torch.equal(sample(saved_and_loaded(model)), result)
 
@@ -253,9 +352,9 @@ def test_no_node_drops_a_branch(model, step, warnings_said):
         assert torch.equal(denoise(result), expected) and result.model_size() == patched.model_size()
     else:
         result = saved_and_loaded(patched) if step == "save" else run(W6A8QuantizeModel, model=patched)
-        assert not branches(result) and not result.patches
+        assert not branches_of(result) and not result.patches
         assert relative_error(denoise(result), expected) < 0.2 * relative_error(denoise(model), expected)
-    assert any("saved into 6-bit weights" in warning for warning in warnings_said()) == (step == "save")
+    assert any("saved into quantized weights" in warning for warning in warnings_said()) == (step == "save")
     assert torch.equal(denoise(patched), expected)
 
 

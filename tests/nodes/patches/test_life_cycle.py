@@ -18,7 +18,7 @@ from comfy.ldm.modules.attention import attention_pytorch
 from comfy.patcher_extension import CallbacksMP
 from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSave
 from comfy_extras.nodes_torch_compile import TorchCompileModel
-from host_support import denoise, flux_lora, ran_int8, run, sample, six_bit_layers, stock_model
+from host_support import denoise, flux_lora, mixed_model, ran_int8, run, sample, six_bit_layers, stock_model
 
 from benchmarks.flux import with_branches, with_stock_lora
 from benchmarks.random_models import flux_module, randomise
@@ -26,24 +26,32 @@ from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.host import compat
-from comfy_w6a8.nodes.layers.linear import W6A8Linear, adopt
-from comfy_w6a8.nodes.lora.branch import Branch, Patch
+from comfy_w6a8.nodes.layers.kinds import adopted
+from comfy_w6a8.nodes.layers.linear import W6A8Linear
+from comfy_w6a8.nodes.lora.adapters import Patch
+from comfy_w6a8.nodes.lora.branch import Branch
+from comfy_w6a8.nodes.patches import linear_input_act
 from comfy_w6a8.ops import quantize_weight
-from comfy_w6a8.ops.formats import W6A8, parse_marker
+from comfy_w6a8.ops.formats import W4A8, W6A8, parse_marker
 from comfy_w6a8.ops.tensor import layout
 
 pytestmark = pytest.mark.usefixtures("folders")
 QKV = "diffusion_model.double_blocks.0.img_attn.qkv"
 
 
-@pytest.fixture
-def model(folders):
-    return run(W6A8QuantizeModel, model=stock_model(), group_size="32")
+@pytest.fixture(params=["uniform", "mixed"])
+def model(request, folders):
+    return run(W6A8QuantizeModel, model=stock_model(), group_size="32") if request.param == "uniform" else mixed_model()
 
 
 @pytest.fixture
 def lora():
     return flux_lora(0.3)
+
+
+def rounding(model):
+    """The share of a LoRA's effect that rounding the weights again may cost, against 6 bits. W4A8 is coarser."""
+    return 2.5 if any(layer.format.name == W4A8 for layer in six_bit_layers(model).values()) else 1
 
 
 @pytest.mark.parametrize("ours_first", [True, False])
@@ -54,10 +62,10 @@ def test_merging_weighs_the_branch_with_its_model(model, lora, ours_first):
     other = comfy.sd.load_diffusion_model_state_dict(randomise(flux_module(), torch.bfloat16, seed=1))
     expected, merged = denoise(merge(with_stock_lora(stock_model(), lora))), merge(with_branches(model, lora))
     effect = relative_error(denoise(merge(stock_model())), expected)
-    assert relative_error(denoise(merged), expected) < 0.2 * effect
+    assert relative_error(denoise(merged), expected) < 0.2 * rounding(model) * effect
     assert ran_int8(merged) == ours_first
     name = run(W6A8Save, model=run(W6A8QuantizeModel, model=merged))["text"][0].partition("/")[2]
-    assert relative_error(denoise(run(W6A8ModelLoader, unet_name=name)), expected) < 0.2 * effect
+    assert relative_error(denoise(run(W6A8ModelLoader, unet_name=name)), expected) < 0.2 * rounding(model) * effect
 
 
 @pytest.mark.parametrize("kind", ["LoRA", "DoRA"])
@@ -99,8 +107,11 @@ def test_stock_model_save(model, lora, add, offloaded):
     patched.remove_callbacks_with_key(CallbacksMP.ON_LOAD, None)
     compat.unload(patched)
     loaded = run(W6A8ModelLoader, unet_name="stock_00001_.safetensors")
-    assert relative_error(denoise(loaded), expected) < 0.002 + 0.15 * relative_error(denoise(model), expected)
-    assert {layer.format.group_size for layer in six_bit_layers(loaded).values()} == {32}
+    effect = relative_error(denoise(model), expected)
+    assert relative_error(denoise(loaded), expected) < 0.002 + 0.15 * rounding(model) * effect
+    assert [layer.format for layer in six_bit_layers(loaded).values()] == [
+        layer.format for layer in six_bit_layers(model).values()
+    ]
     assert torch.equal(denoise(patched), expected)
 
 
@@ -163,7 +174,7 @@ def test_a_lora_and_then_its_model_are_freed_without_the_collector(lora):
     model = run(W6A8QuantizeModel, model=stock_model())
     patched = with_branches(model, lora)
     denoise(patched)
-    alive = [weakref.ref(item) for item in (patched, model.model.get_submodule(QKV).branch, model.model)]
+    alive = [weakref.ref(item) for item in (patched, model.model.get_submodule(QKV).patched.branch, model.model)]
     gc.disable()
     try:
         del patched
@@ -178,9 +189,11 @@ def test_a_lora_and_then_its_model_are_freed_without_the_collector(lora):
 def test_a_weight_wrapper_dequantizes_keeps_the_branch_and_says_so(model, lora, warnings_said):
     ours, dense = with_branches(model, lora), with_stock_lora(stock_model(), lora)
     ours.add_weight_wrapper(f"{QKV}.weight", lambda weight: weight)
-    assert relative_error(denoise(ours), denoise(dense)) < 0.03
+    assert relative_error(denoise(ours), denoise(dense)) < 1.2 * relative_error(denoise(model), denoise(stock_model()))
+    model.model.get_submodule(QKV).calls.clear()
+    denoise(ours)
     assert model.model.get_submodule(QKV).calls == {"dequantized": 1}
-    assert sum("wraps 6-bit weights" in warning for warning in warnings_said()) == 1
+    assert sum("another node wraps them" in warning for warning in warnings_said()) == 1
 
 
 def branched_layer(weight_only=False):
@@ -188,7 +201,8 @@ def branched_layer(weight_only=False):
     weight, up, down = (torch.randn(shape, device=DEVICE) for shape in ((96, 256), (96, 4), (4, 256)))
     layer = W6A8Linear(quantize_weight(weight), None, weight_only)
     adapter = comfy.weight_adapter.LoRAAdapter(set(), (up, down, None, None, None, None))
-    layer.branch = Branch([Patch(1.0, adapter)], weight.shape, weight.dtype)
+    layer.patched.use(layer, Branch("layer.weight", [Patch(1.0, adapter)], layer.weight), DEVICE)
+    linear_input_act.install()
     return layer, weight + up @ down
 
 
@@ -229,13 +243,13 @@ def test_a_bank_of_experts(weight_only):
     bank.weight = torch.nn.Parameter(quantize_weight(dense.flatten(0, 1).bfloat16(), 32), requires_grad=False)
     bank.bias = torch.nn.Parameter(torch.randn(3, 70) * 10, requires_grad=False)
     holder, x = torch.nn.ModuleDict({"experts": bank}), torch.randn(5, 256)
-    assert adopt(holder, weight_only) == 1
+    holder.update(adopted(holder, weight_only))
     ours = holder.experts
     with ours.bank_resident(x.to(DEVICE)):
         outputs = [ours.expert_linear(x.to(DEVICE), i) for i in (0, 1)]
     outputs.append(ours.to(DEVICE).expert_linear(x.to(DEVICE), 2))
     assert relative_error(torch.stack(outputs).cpu(), x @ dense.mT + bank.bias[:, None]) < 0.03
     assert ours.calls.total() == 3 and ("dequantized" in ours.calls) == weight_only
-    assert layout.is_w6a8(ours.expert_weight(1)) and ours.expert_weight(1).shape == (70, 256)
+    assert layout.is_own(ours.expert_weight(1)) and ours.expert_weight(1).shape == (70, 256)
     marker = parse_marker(holder.state_dict()["experts.comfy_quant"].numpy().tobytes())
     assert (marker["format"], marker["group_size"], marker["num_experts"]) == (W6A8, 32, 3)

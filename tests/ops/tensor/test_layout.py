@@ -37,13 +37,18 @@ def test_other_uses_dequantize_and_say_so_once(dense, warnings_said):
 def test_requantizing_keeps_bits_group_size_and_rotation():
     dense = torch.randn(64, 640)
     again = quantize_weight(dense, 32).requantize_from_float(dense, scale="recalculate", stochastic_rounding=7)
-    assert layout.is_w6a8(again) and layout.is_six_bit(again)
-    assert layout.unwrap(again)[3:] == (32, 64)
+    assert layout.is_own(again)
+    assert layout.unwrap(again)[3:6] == (32, 64, 6)
     assert relative_error(again.dequantize(), dense) < 0.04
 
 
 def test_the_custom_op_passes_torchs_own_checks(dense):
-    arguments = (torch.randn(2, 3, 512, device=DEVICE), *layout.unwrap(quantize_weight(dense)), None, *kernels.Fusion())
+    arguments = (
+        torch.randn(2, 3, 512, device=DEVICE),
+        *layout.unwrap(quantize_weight(dense)),
+        None,
+        *kernels.Fusion()[:8],
+    )
     assert set(torch.library.opcheck(torch.ops.comfy_w6a8.linear, arguments).values()) == {"SUCCESS"}
 
 

@@ -1,0 +1,69 @@
+"""What every module with a packed weight shares."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+
+from ...ops.formats import MARKER, Format, marker_tensor
+from ...ops.tensor import layout
+from ..host import compat
+
+
+def _stored(name: str) -> property:
+    def read(layer: PackedLayer) -> Tensor:
+        if (tensor := layer.state_dict().get(name)) is None:
+            raise AttributeError(name)
+        return tensor
+
+    return property(read)
+
+
+class PackedLayer(nn.Module):
+    """It goes before one of ComfyUI's mixed-precision classes. `kinds.KINDS` lists the results."""
+
+    weight: QuantizedTensor
+    bias: Tensor | None
+
+    # Nodes look up every key of the state dict as an attribute.
+    weight_s_rel = _stored("weight_s_rel")
+    weight_s_channel = _stored("weight_s_channel")
+    weight_codebook = _stored("weight_codebook")
+    weight_scale = _stored("weight_scale")
+    comfy_quant = _stored(MARKER)
+
+    @classmethod
+    def replaces(cls, module: nn.Module) -> bool:
+        """Whether `module` is of this kind, and has a weight that the pack's kernels run."""
+        raise NotImplementedError
+
+    @classmethod
+    def like(cls, module: Any, weight_only: bool) -> PackedLayer:
+        """The pack's module in place of one that it `replaces`. They share the packed bytes."""
+        raise NotImplementedError
+
+    def _hold(self, weight: QuantizedTensor, bias: Tensor | None, weight_only: bool) -> None:
+        self.factory_kwargs = {"device": None, "dtype": weight.dtype}
+        self.weight = nn.Parameter(layout.wrap(layout.unwrap(weight), weight.dtype), requires_grad=False)
+        self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
+        self.weight_function: list[Any] = []
+        self.bias_function: list[Any] = []
+        # Newer hosts switch the first while they generate text, and take the second for the user's wish.
+        self._full_precision_mm = self._full_precision_mm_config = weight_only
+        self.layout_type, self.quant_format = self.weight._layout_cls, compat.loadable_name(self.format)
+        self.calls: Counter[str] = Counter()  # by the name of the kernel that ran
+
+    @property
+    def format(self) -> Format:
+        return layout.format_of(self.weight)
+
+    def marker(self) -> dict[str, Any]:
+        return self.format.marker()
+
+    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
+        state = super().state_dict(*args, prefix=prefix, **kwargs)
+        state[prefix + MARKER] = marker_tensor(self.marker())  # the label of ComfyUI 0.33 would call 6 bits 4
+        return state

@@ -1,0 +1,28 @@
+"""Put the patches that are switched on onto a model of the pack."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..layers.linear import W6A8Linear
+from . import linear_input_act, model_patcher
+from .activations import defer_activations
+from .casts import skip_needless_casts
+from .qk_norm import use_head_norm_kernel
+from .registry import is_on
+
+
+def install_patches(patcher: Any) -> Any:
+    """Nobody else may hold the patcher's model, and it must be unloaded."""
+    model = patcher.model
+    if is_on("model_patcher"):
+        model_patcher.install_mixin(patcher)
+    if is_on("linear_input_act"):
+        linear_input_act.install()
+    if is_on("casts"):
+        skip_needless_casts(model)
+    if is_on("qk_norm"):
+        use_head_norm_kernel(model)
+    if is_on("activations"):
+        defer_activations(model, lambda layer: isinstance(layer, W6A8Linear))
+    return patcher

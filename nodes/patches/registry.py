@@ -1,0 +1,63 @@
+"""Every change to ComfyUI's behaviour, and the switch that turns it off.
+
+Each acts on the pack's own models only. This imports nothing from ComfyUI, so that `--doctor` can list them.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+from ...kernels.log import warn_once
+
+SWITCH = "COMFY_W6A8_DISABLE_PATCHES"  # names with commas between them, or "all"
+
+
+class HostPatch(NamedTuple):
+    change: str
+    why: str
+
+
+# By the name of the module.
+PATCHES = {
+    "model_patcher": HostPatch(
+        "The model's patcher runs LoRAs as branches, and merges, hooks and saves packed weights itself",
+        "ComfyUI would round each LoRA into the weights, at every step for an offloaded layer",
+    ),
+    "linear_input_act": HostPatch(
+        "comfy.ops.linear_input_act hands the pack's layers their activation, and calls recorded layers as modules",
+        "ComfyUI fuses the activation for its own layouts only, and then never calls the module",
+    ),
+    "activations": HostPatch(
+        "The activation before a packed layer is left to that layer's kernel",
+        "It saves two passes over the largest tensor of a Flux block",
+    ),
+    "qk_norm": HostPatch(
+        "The RMSNorm of attention heads runs on the pack's kernel",
+        "Torch's kernel is slow on many short rows",
+    ),
+    "casts": HostPatch(
+        "Norms that are in the model's dtype are not cast",
+        "ComfyUI casts every layer of a quantized model, which costs host time",
+    ),
+}
+
+_unfit: dict[str, str] = {}  # patches that do not fit this ComfyUI, with the cause
+
+
+def switch_off(name: str, cause: str) -> None:
+    _unfit[name] = cause
+    warn_once(f"the patch {name} is off, because {cause}. Models still run, but may be slower. Update the pack.")
+
+
+def why_off(name: str) -> str:
+    """Empty if the patch is on."""
+    listed = set(re.findall(r"[\w-]+", os.environ.get(SWITCH, "").lower().replace("-", "_")))
+    for unknown in sorted(listed - {*PATCHES, "all"}):
+        warn_once(f"{SWITCH} names {unknown!r}, which is no patch. Use all, or some of: {', '.join(PATCHES)}.")
+    return f"{SWITCH} names it" if listed & {name, "all"} else _unfit.get(name, "")
+
+
+def is_on(name: str) -> bool:
+    return not why_off(name)
