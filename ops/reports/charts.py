@@ -1,14 +1,17 @@
-"""The charts of a report, as inline SVG."""
+"""The charts of a report, as inline SVG. web/inspect_view.js groups the layers on the node in the same way."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..sizes import human_size
-from .report import error_of, format_of
+from .report import format_of
 
 Rows = Sequence[Mapping[str, Any]]
 _WIDTH, _LEFT, _RIGHT, _TOP = 860, 56, 20, 14
@@ -16,7 +19,17 @@ _COLOURS = {
     "W6A8 group 16": "#2f7ed8", "W6A8 group 32": "#1aa39a", "W6A8 group 64": "#7a9a1b", "W4A8": "#e0662b",
     "INT8 convrot": "#9a62d0", "other tensors": "#c3c7ce",
 }  # fmt: skip
-_OTHER = "#8a8f98"
+_OWN, _OTHER = "#2f7ed8", "#8a8f98"
+_LABEL_WIDTH, _LABEL_LENGTH, _ROW = 380, 56, 20
+_MOST_ROWS = 10
+_STANDS_OUT = 1.25  # times the median error of the layers in the same format
+
+
+class Bar(NamedTuple):
+    label: str
+    value: float
+    text: str
+    coloured: bool = True
 
 
 def _figure(caption: str, height: float, shapes: Sequence[str]) -> str:
@@ -28,9 +41,9 @@ def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
 
 
-def _bar(x: float, y: float, width: float, height: float, label: str, title: str) -> str:
+def _bar(x: float, y: float, width: float, height: float, colour: str, title: str) -> str:
     box = f'x="{x:.2f}" y="{y:.2f}" width="{width:.2f}" height="{height:.2f}"'
-    return f'<rect {box} fill="{_COLOURS.get(label, _OTHER)}"><title>{escape(title)}</title></rect>'
+    return f'<rect {box} fill="{colour}"><title>{escape(title)}</title></rect>'
 
 
 def _gridline(y: float, error: float) -> str:
@@ -38,17 +51,67 @@ def _gridline(y: float, error: float) -> str:
     return line + _text(_LEFT - 6, y + 4, f"{error * 100:.3g}%", "end")
 
 
+def bars(caption: str, rows: Sequence[Bar]) -> str:
+    """Bars from zero, on one scale."""
+    scale, shapes = (_WIDTH - _LABEL_WIDTH - 150) / (max(row.value for row in rows) or 1), []
+    for index, row in enumerate(rows):
+        y, width = 4 + index * _ROW, row.value * scale
+        label = row.label if len(row.label) <= _LABEL_LENGTH else f"{row.label[:20]}…{row.label[21 - _LABEL_LENGTH :]}"
+        shapes += [
+            _text(_LABEL_WIDTH - 8, y + 11, label, "end"),
+            _bar(_LABEL_WIDTH, y, width, 14, _OWN if row.coloured else _OTHER, row.label),
+            _text(_LABEL_WIDTH + width + 6, y + 11, row.text),
+        ]
+    return _figure(caption, 4 + len(rows) * _ROW, shapes)
+
+
+def _shares(caption: str, layers: Rows, key: str, unit: Callable[[Any], str], outside: int = 0) -> str:
+    """The sum of `key` over the same layer of every block, such as blocks.*.ffn.0. `outside` is in no layer."""
+    groups = defaultdict(list)
+    for row in layers:
+        groups[re.sub(r"\.\d+\.", ".*.", row["layer"], count=1)].append(row)
+    rows = [
+        Bar(name, sum(row.get(key) or 0 for row in members), "", any(map(_is_packed, members)))
+        for name, members in groups.items()
+    ]
+    rows.sort(key=lambda row: -row.value)
+    rest = rows[_MOST_ROWS:]
+    rows[_MOST_ROWS:] = [
+        Bar("other Linear layers", sum(row.value for row in rest), "", any(row.coloured for row in rest)),
+        Bar("embeddings, norms, the rest", outside, "", coloured=False),
+    ]
+    whole = sum(row.value for row in rows)
+    shown = [row._replace(text=f"{unit(row.value)}, {row.value / whole:.0%}") for row in rows if row.value > 0]
+    return bars(caption, shown) if shown else ""
+
+
+def _is_packed(row: Mapping[str, Any]) -> bool:
+    return bool(row["quantized"] or row["rotation"])  # the second: it was quantized in the source already
+
+
 def sizes(report: Mapping[str, Any]) -> str:
-    """The model before and after, the second bar split by format. It is also the legend of the other charts."""
+    """The size before and after, where the bytes are and, where layers were timed, where the time goes."""
+    layers = report["layers"]
+    outside = report["bytes"] - sum(row["bytes"] for row in layers)
+    return (
+        _before_and_after(report)
+        + _shares("Where the bytes are; grey is not quantized", layers, "bytes", human_size, outside)
+        + _shares("Where the time goes", layers, "seconds", lambda seconds: f"{1e3 * seconds:,.1f} ms")
+    )
+
+
+def _before_and_after(report: Mapping[str, Any]) -> str:
+    """The second bar is split by format."""
     parts: dict[str, int] = {}
     for row in report["layers"]:
         parts[format_of(row)] = parts.get(format_of(row), 0) + row["bytes"]
     parts["other tensors"] = report["bytes"] - sum(parts.values())
     scale = (_WIDTH - _LEFT - 100) / max(report["bytes_before"], report["bytes"], 1)
-    shapes, x = [_bar(_LEFT, 4, report["bytes_before"] * scale, 20, "", "before")], float(_LEFT)
+    shapes, x = [_bar(_LEFT, 4, report["bytes_before"] * scale, 20, _OTHER, "before")], float(_LEFT)
     for index, (label, size) in enumerate(parts.items()):
         text, left, top = f"{label}: {human_size(size)}", _LEFT + index % 4 * 200, 68 + index // 4 * 20
-        shapes += [_bar(x, 32, size * scale, 20, label, text), _bar(left, top, 10, 10, label, text)]
+        colour = _COLOURS.get(label, _OTHER)
+        shapes += [_bar(x, 32, size * scale, 20, colour, text), _bar(left, top, 10, 10, colour, text)]
         shapes.append(_text(left + 15, top + 9, text))
         x += size * scale
     for y, name, size in ((18, "Before", report["bytes_before"]), (46, "After", report["bytes"])):
@@ -57,16 +120,21 @@ def sizes(report: Mapping[str, Any]) -> str:
 
 
 def layer_errors(layers: Rows) -> str:
-    measured = [row for row in layers if row["error"]]
-    if not measured:
-        return ""
-    most, height, step = max(row["error"] for row in measured), 160, (_WIDTH - _LEFT - _RIGHT) / len(measured)
-    shapes = [_gridline(_TOP + height * (1 - share), most * share) for share in (0, 0.5, 1)]
-    for index, row in enumerate(measured):
-        size, label = height * row["error"] / most, format_of(row)
-        title = f"{row['layer']}: {label}, {error_of(row)}"
-        shapes.append(_bar(_LEFT + index * step, _TOP + height - size, step * 0.85, size, label, title))
-    return _figure("Error of each quantized layer", _TOP + height + 10, shapes)
+    """The median error of each format, and the layers well above it. Where all are alike, a sentence."""
+    formats = defaultdict(list)
+    for row in layers:
+        if row["error"] is not None:
+            formats[f"{format_of(row)}, {'output' if row['calibrated'] else 'weight'} error"].append(row)
+    typical, outliers = [], []
+    for label, members in formats.items():
+        median = statistics.median_low(row["error"] for row in members)
+        typical.append(Bar(label, median, f"{median:.2%} in {len(members)} layer{'s' * (len(members) > 1)}", False))
+        above = [row for row in members if row["error"] > _STANDS_OUT * median]
+        outliers += [Bar(row["layer"], row["error"], f"{row['error']:.2%}") for row in above]
+    if len(typical) < 2 and not outliers:
+        return "".join(f"<p>{escape(row.label)}: {row.text}. None stands out.</p>" for row in typical)
+    worst = sorted(outliers, key=lambda row: -row.value)[:_MOST_ROWS]
+    return bars("Median error" + f", and the worst of {len(outliers)} above it" * bool(worst), [*typical, *worst])
 
 
 def error_against_size(ranking: Rows) -> str:

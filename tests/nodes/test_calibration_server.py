@@ -47,7 +47,7 @@ def test_calibrate_quantize_save_load_compare(server):
         server.run(**recording(TEXTS[1]), **saving())
     outputs = server.run(**recording(TEXTS[2]), **saving(after=["text", 0]))
     assert "24 of 24 calibrated" in outputs["quantize"]["text"][0]
-    inputs = {"clip_a": ["dense", 0], "text": TEXTS[3]}
+    inputs = {"clip_a": ["dense", 0], "text": TEXTS[3], "references": False}
     outputs = server.run(
         **DENSE,
         loaded=("W6A8TextEncoderLoader", {"clip_name": "calibrated_00001_.safetensors"} | KIND),
