@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -13,9 +14,11 @@ import torch
 
 from benchmarks import ROOT, comfyui
 
-# Stock ComfyUI cannot read or write a conditioning. The split name keeps these from ComfyUI-Manager's scan.
-_DUMP_NODE = """
-import torch
+# Stock ComfyUI cannot read or write a conditioning. Sampler stands for one that is slow, or that meets a slower path.
+# The split name keeps these from ComfyUI-Manager's scan.
+_TEST_NODES = """
+import os, time, torch
+from server import PromptServer
 class Dump:
     INPUT_TYPES = classmethod(lambda cls: {"required": {"value": ("*",), "path": ("STRING",)}})
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "dump", True
@@ -27,7 +30,19 @@ class Fetch:
     RETURN_TYPES, FUNCTION = ("CONDITIONING",), "fetch"
     def fetch(self, path):
         return (torch.load(path),)
-globals()["NODE_CLASS_" + "MAPPINGS"] = {"Dump": Dump, "Fetch": Fetch}
+class Sampler:
+    INPUT_TYPES = classmethod(lambda cls: {"required": {
+        "model": ("MODEL",), **dict.fromkeys(("hold_while", "notice", "about"), ("STRING", {"default": ""}))}})
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = ("MODEL",), "sample", True
+    def sample(self, model, hold_while, notice, about):
+        while os.path.exists(hold_while):
+            time.sleep(0.05)
+        server = PromptServer.instance
+        for step in range(2 if notice else 0):
+            message = {"node": about, "prompt_id": server.last_prompt_id, "text": notice}
+            server.send_sync("comfy_w6a8.notice", message, server.client_id)
+        return (model,)
+globals()["NODE_CLASS_" + "MAPPINGS"] = {"Dump": Dump, "Fetch": Fetch, "TestSampler": Sampler}
 """
 
 
@@ -46,9 +61,11 @@ class Server:
 
     def run(self, **nodes):
         """Queue `name=(node id, inputs)` and wait. Returns the outputs by name."""
-        prompt = {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()}
+        return self.run_prompt({name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()})
+
+    def run_prompt(self, prompt):
         queued = self.request("/prompt", {"prompt": prompt})
-        assert not queued["node_errors"]
+        assert not queued["node_errors"], queued["node_errors"]
         for _ in range(1500):
             if entry := self.request(f"/history/{queued['prompt_id']}").get(queued["prompt_id"]):
                 assert entry["status"]["status_str"] == "success", entry["status"]["messages"][-1]
@@ -59,10 +76,11 @@ class Server:
 
 @contextlib.contextmanager
 def serve(base):
+    """W6A8_TEST_FRONTEND may name the `static` folder of another comfyui-frontend-package."""
     for folder in ("custom_nodes", "user", "models/text_encoders", "models/diffusion_models", "models/loras"):
         (base / folder).mkdir(parents=True, exist_ok=True)
     (base / "custom_nodes" / "comfy-w6a8").symlink_to(ROOT, target_is_directory=True)
-    (base / "custom_nodes" / "dump.py").write_text(_DUMP_NODE)
+    (base / "custom_nodes" / "test_nodes.py").write_text(_TEST_NODES)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -70,6 +88,8 @@ def serve(base):
     command += ["--disable-api-nodes", "--database-url", "sqlite:///:memory:"] + ["--cpu"] * (
         not torch.cuda.is_available()
     )
+    if frontend := os.environ.get("W6A8_TEST_FRONTEND"):
+        command += ["--front-end-root", frontend]
     server, log = Server(base, port), base / "server.log"
     with (
         log.open("w") as output,

@@ -1,4 +1,5 @@
 // Small pieces of the views. Strings always become text nodes, so a layer name is never markup.
+import { api } from "../../scripts/api.js";
 
 export function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -12,38 +13,38 @@ export function size(bytes) {
   return `${(bytes / scale).toFixed(2)} ${unit}`;
 }
 
+export const duration = (seconds) => (seconds >= 1 ? `${seconds.toFixed(2)} s` : `${(1e3 * seconds).toFixed(1)} ms`);
+
 export const percent = (share) => (share == null ? "not a number" : `${(100 * share).toFixed(2)}%`);
 
-export const section = (title, ...children) => element("section", "", element("h4", "", title), ...children);
+export const heading = (text) => element("h3", "", text);
+
+export const note = (text) => element("p", "w6a8-note", text);
 
 export const warning = (text) => element("p", "w6a8-warning", `⚠ ${text}`);
 
-// Rows of { label, value, text, plain }, as bars from zero. A plain bar is the one to compare against.
+export const section = (title, ...children) => element("section", "", element("h4", "", title), ...children);
+
+// `path` is inside ComfyUI's "output" or "temp" folder.
+export function fileUrl(path, type) {
+  const folders = path.split("/");
+  return api.apiURL(`/view?${new URLSearchParams({ filename: folders.pop(), subfolder: folders.join("/"), type })}`);
+}
+
+export function savedReport(path) {
+  if (!path) return null;
+  const link = Object.assign(element("a", "", path), { href: fileUrl(path, "output"), download: path.split("/").pop() });
+  return element("p", "", "Saved as ", link);
+}
+
+// Rows of { label, value, text, tone }, as bars from zero on one scale. The tones are "plain", "mixed" and "alert".
 export function bars(rows) {
-  const largest = Math.max(...rows.map((row) => row.value ?? 0));
-  const cells = rows.flatMap(({ label, value, text, plain }) => {
-    const bar = element("div", plain ? "w6a8-bar w6a8-plain" : "w6a8-bar");
-    bar.style.width = `${largest ? (100 * (value ?? 0)) / largest : 0}%`;
+  const full = Math.max(...rows.map((row) => row.value ?? 0));
+  const cells = rows.flatMap(({ label, value, text, tone }) => {
+    const bar = element("div", tone ? `w6a8-bar w6a8-${tone}` : "w6a8-bar");
+    bar.style.width = `${full ? (100 * (value ?? 0)) / full : 0}%`;
     const name = Object.assign(element("span", "w6a8-name", label), { title: label });
     return [name, element("div", "", bar), element("span", "w6a8-number", text)];
   });
   return element("div", "w6a8-bars", ...cells);
-}
-
-const MOST_COLUMNS = 120;
-
-// Items of { label, value, marked }, as columns from zero. Where they are many, a column is the worst of several.
-export function columns(items, from, to) {
-  const perColumn = Math.ceil(items.length / MOST_COLUMNS);
-  const largest = Math.max(...items.map((item) => item.value));
-  const plot = element("div", "w6a8-columns");
-  for (let start = 0; start < items.length; start += perColumn) {
-    const worst = items.slice(start, start + perColumn).reduce((a, b) => (b.value > a.value ? b : a));
-    const column = element("div", worst.marked ? "w6a8-marked" : "");
-    column.style.height = `${largest ? (100 * worst.value) / largest : 0}%`;
-    column.title = `${worst.label}: ${percent(worst.value)}`;
-    plot.append(column);
-  }
-  const ends = (className, ...labels) => element("div", className, ...labels.map((text) => element("span", "", text)));
-  return element("div", "w6a8-chart", ends("w6a8-y", percent(largest), "0"), plot, ends("w6a8-x", from, to));
 }

@@ -1,0 +1,119 @@
+"""ComfyUI's editor in a browser tab, and what a user does in it."""
+
+import os
+from urllib.parse import quote
+
+_BUILD = """(nodes) => {
+    const made = {};
+    for (const [index, [name, [type, inputs]]] of Object.entries(nodes).entries()) {
+        const node = (made[name] = LiteGraph.createNode(type, name));
+        node.pos = [40 + 430 * index - 30 * (index > 0), 60];
+        app.graph.add(node);
+        for (const [input, value] of Object.entries(inputs)) {
+            if (Array.isArray(value)) made[value[0]].connect(value[1], node, input);
+            else node.widgets.find((widget) => widget.name === input).value = value;
+        }
+    }
+    app.canvas.ds.scale = 1;
+    app.canvas.ds.offset = [40, 60];
+}"""
+_QUEUE = """async () => {
+    const ends = ["execution_success", "execution_error"];
+    window.ended = new Promise((done) => ends.forEach((end) => app.api.addEventListener(end, done, { once: true })));
+    await app.queuePrompt(0);
+}"""
+# In graph units. `room` is added below the nodes that quantize, for their results and for inputs yet to come.
+_OVERLAPS = """(room) => {
+    const boxes = app.graph.nodes.map((node) => {
+        const drawn = document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
+        const [x, y, width, height] = node.getBounding();
+        const grows = node.widgets?.some((widget) => widget.name === "group_size");
+        const bottom = y + (drawn?.offsetHeight ?? height) + (grows ? room : 0);
+        return { title: node.title, x, y, right: x + (drawn?.offsetWidth ?? width), bottom };
+    });
+    const meet = (a, b) => a.x < b.right && b.x < a.right && a.y < b.bottom && b.y < a.bottom;
+    return boxes.flatMap((a, i) => boxes.slice(i + 1).filter((b) => meet(a, b)).map((b) => [a.title, b.title]));
+}"""
+
+
+class Editor:
+    def __init__(self, page, url):
+        self.page, self.url, self.js = page, url, page.evaluate
+
+    def visit(self):
+        self.page.goto(self.url)
+        self.page.wait_for_function("!!window.app?.extensionManager?.workflow.activeWorkflow")
+        self.page.locator("#splash-loader").wait_for(state="hidden")
+
+    def look(self, vue=False, theme="dark"):
+        for setting in {"Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": theme}.items():
+            self.js("([name, value]) => app.extensionManager.setting.set(name, value)", setting)
+
+    def command(self, name):
+        self.js("(name) => app.extensionManager.command.execute(name)", name)
+
+    def open(self, workflow, name):
+        """As the template browser does."""
+        self.js(
+            "async ([graph, name]) => { await app.loadGraphData(graph, true, true, name, {openSource: 'template'}) }",
+            [workflow, name],
+        )
+
+    def fetch_template(self, file):
+        return self.page.request.get(f"{self.url}/api/workflow_templates/comfy-w6a8/{quote(file)}")
+
+    def build(self, **nodes):
+        """A new tab with `title=(node id, inputs)`, numbered from 1. Returns the name of the tab."""
+        self.command("Comfy.NewBlankWorkflow")
+        self.js(_BUILD, nodes)
+        self.commit()
+        return self.js("app.extensionManager.workflow.activeWorkflow.filename")
+
+    def commit(self):
+        """The editor notes a change, for undo and reload, when the mouse button goes up."""
+        self.js("window.dispatchEvent(new MouseEvent('mouseup'))")
+
+    def switch_to(self, tab):
+        self.page.locator(".workflow-tabs").get_by_text(tab, exact=True).click()
+        self.page.wait_for_function("(tab) => app.extensionManager.workflow.activeWorkflow.filename == tab", arg=tab)
+
+    def close_other_tabs(self):
+        self.js("""async () => { const store = app.extensionManager.workflow;
+            for (const tab of [...store.openWorkflows]) if (!store.isActive(tab)) await store.closeWorkflow(tab) }""")
+
+    def on_node(self, title, script):
+        """The value of a JavaScript expression about `node`."""
+        return self.js(f"(title) => ((node) => {script})(app.graph.nodes.find((n) => n.title == title))", title)
+
+    def set(self, title, **values):
+        self.js(
+            """([title, values]) => app.graph.nodes.find((n) => n.title == title).widgets.forEach((widget) => {
+                if (widget.name in values) widget.value = values[widget.name] })""",
+            [title, values],
+        )
+        self.commit()
+
+    def queue(self):
+        self.js(_QUEUE)
+
+    def wait(self):
+        self.js("window.ended.then(() => {})")
+
+    def run(self):
+        self.queue()
+        self.wait()
+
+    def settle(self):
+        self.js("async () => { for (let frame = 0; frame < 4; frame++) await new Promise(requestAnimationFrame) }")
+
+    def shown(self, selector=".w6a8-panel", text=None):
+        return self.page.locator(f"{selector}:visible", has_text=text)
+
+    def overlaps(self, room=0):
+        self.settle()
+        return self.js(_OVERLAPS, room)
+
+    def screenshot(self, name):
+        if folder := os.environ.get("W6A8_SCREENSHOTS"):
+            self.page.wait_for_timeout(800)
+            self.page.screenshot(path=f"{folder}/{name}.png")

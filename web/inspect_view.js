@@ -1,0 +1,101 @@
+// The report of Inspect. ops/reports/charts.py groups the layers of a saved report in the same way.
+import { bars, duration, element, heading, note, percent, savedReport, section, size, warning } from "./parts.js";
+
+const MOST_ROWS = 5;
+const STANDS_OUT = 1.25; // times the median error of the layers in the same format
+
+const total = (rows, key) => rows.reduce((sum, row) => sum + (row[key] ?? 0), 0);
+const count = (layers) => `${layers} layer${layers === 1 ? "" : "s"}`;
+const shortName = (layer) => layer.layer.replace(/^(\w+)\.transformer\.(encoder\.|text_model\.encoder\.)?/, "$1: ");
+
+// The same layer of every block, such as blocks.*.ffn.0, from the largest sum of `key`.
+function largestGroups(layers, key) {
+  const groups = Map.groupBy(layers, (layer) => shortName(layer).replace(/\.\d+\./, ".*."));
+  const rows = [...groups].map(([label, members]) => ({
+    label,
+    value: total(members, key),
+    tone: members.some((layer) => layer.quantized) ? null : "plain",
+  }));
+  rows.sort((a, b) => b.value - a.value);
+  const rest = total(rows.slice(MOST_ROWS), "value");
+  return [...rows.slice(0, MOST_ROWS), { label: "other Linear layers", value: rest, tone: "mixed" }];
+}
+
+function shares(title, rows, format) {
+  const whole = total(rows, "value");
+  const withText = (row) => ({ ...row, text: `${format(row.value)}, ${Math.round((100 * row.value) / whole)}%` });
+  return whole > 0 && section(title, bars(rows.filter((row) => row.value > 0).map(withText)));
+}
+
+function whereTheBytesAre({ layers, bytes }) {
+  const rest = { label: "embeddings, norms, the rest", value: bytes - total(layers, "bytes"), tone: "plain" };
+  return shares("Where the bytes are (grey is not quantized)", [...largestGroups(layers, "bytes"), rest], size);
+}
+
+function layerErrors(layers) {
+  const measured = layers.filter((layer) => layer.error != null).sort((a, b) => b.error - a.error);
+  if (!measured.length) {
+    const packed = layers.some((layer) => layer.quantized);
+    return packed && section("Error", note("Known only for layers that were quantized in this graph."));
+  }
+  const formats = Map.groupBy(measured, (layer) => `${layer.label}, ${layer.calibrated ? "output" : "weight"} error`);
+  const typical = [];
+  const outliers = [];
+  for (const [label, members] of formats) {
+    const median = members[Math.floor(members.length / 2)].error;
+    typical.push({ label, value: median, text: `${percent(median)} in ${count(members.length)}` });
+    outliers.push(...members.filter((layer) => layer.error > STANDS_OUT * median));
+  }
+  if (typical.length === 1 && !outliers.length) {
+    return section("Error", element("p", "", `${typical[0].label}: ${typical[0].text}. None stands out.`));
+  }
+  const worst = outliers
+    .sort((a, b) => b.error - a.error)
+    .slice(0, MOST_ROWS)
+    .map((layer) => ({ label: shortName(layer), value: layer.error, text: percent(layer.error), tone: "alert" }));
+  const title = worst.length ? `Median error, and the worst of ${count(outliers.length)} above it` : "Median error";
+  return section(title, bars([...typical, ...worst]));
+}
+
+function ranking(rows) {
+  if (!rows.length) return note("Formats are ranked on the original model, and this one is quantized already.");
+  return bars(
+    rows.map(({ format, bits, error }) => ({
+      label: `${format}, ${bits.toFixed(2)} bits`,
+      value: error,
+      text: percent(error),
+      tone: format.includes("W6A8") ? null : "plain",
+    })),
+  );
+}
+
+const loraLine = ({ name, strength, how, layers }) =>
+  element("p", "", `${name} at strength ${Number(strength.toFixed(3))} on ${count(layers)}: ${how}`);
+
+export function inspectView(report) {
+  const { backend, card, layers } = report;
+  const quantized = layers.filter((layer) => layer.quantized).length;
+  const share = Math.round((100 * report.bytes) / report.bytes_before);
+  const sizes = bars([
+    { label: "Before", value: report.bytes_before, text: size(report.bytes_before), tone: "plain" },
+    { label: "Now", value: report.bytes, text: `${size(report.bytes)}, ${share}%` },
+  ]);
+  const failed = report.checks.filter((check) => !check.passed && check.name !== "fast kernels");
+  return element(
+    "article",
+    "",
+    heading(`${report.families.join(" + ") || report.source}: ${quantized} of ${layers.length} Linear layers quantized`),
+    backend.slow && warning(`Running on a slow fallback (${backend.cause}).`),
+    ...failed.map((check) => warning(`${check.name}: ${check.detail}`)),
+    ...report.notes.map(note),
+    section("Size", sizes),
+    whereTheBytesAre(report),
+    shares("Where the time goes", largestGroups(layers, "seconds"), duration),
+    layerErrors(layers),
+    report.loras?.length && section("LoRAs", ...report.loras.map(loraLine)),
+    report.ranking && section("Weight error by format", ranking(report.ranking)),
+    section(`Backend on ${card.name}`, element("p", "", backend.text)),
+    section("Advice", element("p", "", report.recommendation)),
+    savedReport(report.report_file),
+  );
+}
