@@ -1,0 +1,50 @@
+"""Where a pass spends its time, from torch.profiler's kernel names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+# The first pattern that a name matches gives its part.
+_PARTS = {
+    "gemm": r"^(gemm_wgmma|gemm_mma|dequant_gemm|fused(_wgmma)?$|gemv(?![a-z\d])|(portable|tma)_kernel)",
+    "prepare": r"^prepare",
+    "attention": r"flash|fmha|sdpa|attn|attention|sage|qk_int|quant_(qk?|k|v)_",
+    "rest": r"conv|fprop|cudnn",  # convolutions have "gemm" in their names too
+    "dense": r"nvjet|gemm|gemv|cublas|splitk|^aten::(add)?mm$",
+}
+PARTS = tuple(_PARTS)
+
+
+class KernelTime(NamedTuple):
+    name: str
+    part: str
+    ms: float
+    launches: int
+
+
+def part_of(kernel: str) -> str:
+    return next((part for part, pattern in _PARTS.items() if re.search(pattern, kernel, re.IGNORECASE)), "rest")
+
+
+def kernel_times(work: Callable[[], object]) -> list[KernelTime]:
+    """Of one call, the largest first. Without a GPU, torch's operators stand in for kernels."""
+    on_gpu = torch.cuda.is_available()
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+        work()
+        if on_gpu:
+            torch.cuda.synchronize()
+
+    times = []
+    for event in profiler.key_averages():
+        if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU):
+            microseconds = event.self_device_time_total if on_gpu else event.self_cpu_time_total
+            times.append(KernelTime(event.key, part_of(event.key), microseconds / 1e3, event.count))
+    if not times:
+        raise RuntimeError("torch.profiler saw no kernel")
+    return sorted(times, key=lambda kernel: -kernel.ms)

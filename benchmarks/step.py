@@ -1,0 +1,206 @@
+"""One whole pass of each model family in ComfyUI: the pack against BF16, the stock formats and ComfyUI-GGUF.
+
+Weights are random and resident. All compute in BF16, with the same attention, and none is compiled.
+GGUF's Q6_K blocks are valid but unrelated to the others' weights, so it has a time and no error.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import gc
+import json
+import statistics
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from comfy_w6a8 import kernels
+from comfy_w6a8.kernels.log import cause
+
+from . import comfyui, step_tables
+from .contestants import OURS, TITLES, Contestants, find_gguf
+from .families import FAMILIES, Family
+from .kernel_times import kernel_times
+from .step_tables import Result
+from .timing import machine, relative_error
+
+Pass = Callable[[], Tensor]
+
+_LONG_PASS_MS = 150  # from here on, three rounds are enough
+
+
+class _Sample(NamedTuple):
+    wall_ms: float
+    host_ms: float
+    peak_mib: float
+
+
+@contextlib.contextmanager
+def _as_gap(*results: Result) -> Iterator[None]:
+    """A failure leaves a gap in the table, and the others go on."""
+    try:
+        yield
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        for result in results:
+            result.failure = f"{type(error).__name__}: {cause(error)} ({Path(place.filename).name}:{place.lineno})"
+
+
+def _pass_of(patcher: Any, inputs: dict[str, Any], backend: str) -> Pass:
+    """`apply_model` with the options and wrappers that a sampler would hand it."""
+    import comfy.model_patcher
+    import comfy.sampler_helpers
+
+    options = comfy.model_patcher.create_model_options_clone(patcher.model_options)
+    comfy.sampler_helpers.prepare_model_patcher(patcher, {}, options)
+    patcher.pre_run()
+
+    def run() -> Tensor:
+        with kernels.use_backend(backend) if backend else contextlib.nullcontext():
+            return patcher.model.apply_model(**inputs, transformer_options=dict(options["transformer_options"]))
+
+    return run
+
+
+def _sample(work: Pass) -> _Sample:
+    on_gpu, held = torch.cuda.is_available(), 0
+    if on_gpu:
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+
+    began = time.perf_counter()
+    work()
+    returned = time.perf_counter()
+    if on_gpu:
+        torch.cuda.synchronize()
+    ended = time.perf_counter()
+
+    peak = torch.cuda.max_memory_allocated() - held if on_gpu else 0
+    return _Sample((ended - began) * 1e3, (returned - began) * 1e3, peak / 2**20)
+
+
+def _race(entries: list[tuple[Result, Pass]], rounds: int) -> None:
+    """Contestants take turns, so that all meet the same clocks and heat."""
+    reference = None
+    for result, work in entries:
+        with _as_gap(result):
+            output = work()
+            if result.contestant in OURS:
+                output = work()  # in the first pass, the pack checks its kernels and blocks
+            if result.contestant == "bf16":
+                reference = output
+            elif reference is not None and result.contestant != "gguf":
+                result.error = relative_error(output, reference)
+
+    samples: list[list[_Sample]] = [[] for _ in entries]
+    for done in range(rounds):
+        if done >= 3 and all(taken[-1].wall_ms > _LONG_PASS_MS for taken in samples if taken):
+            break
+        for (result, work), taken in zip(entries, samples, strict=True):
+            if not result.failure:
+                with _as_gap(result):
+                    taken.append(_sample(work))
+
+    for (result, work), taken in zip(entries, samples, strict=True):
+        if not result.failure:
+            result.wall_ms = statistics.median(sample.wall_ms for sample in taken)
+            result.host_ms = statistics.median(sample.host_ms for sample in taken)
+            result.peak_mib = max(sample.peak_mib for sample in taken) or None
+            with _as_gap(result):
+                result.kernels = kernel_times(work)
+
+
+def _enter(family: Family, results: list[Result], flags: argparse.Namespace) -> list[tuple[Result, Pass]]:
+    import comfy.model_management
+
+    contestants = Contestants(family, flags.size, comfy.model_management.get_torch_device(), flags.gguf)
+    entries = []
+    for name in dict.fromkeys(result.contestant for result in results):
+        rows = [result for result in results if result.contestant == name]
+        with _as_gap(*rows):
+            patcher = contestants.load(name)
+            comfy.model_management.load_models_gpu([patcher], force_full_load=True)
+            inputs = family.inputs(patcher, flags.size)
+            entries += [(row, _pass_of(patcher, inputs, row.backend)) for row in rows]
+    return entries
+
+
+def measure(family: Family, flags: argparse.Namespace) -> list[Result]:
+    import comfy.model_management
+
+    results = [
+        Result(name, backend)
+        for name in TITLES
+        if name in flags.contestants
+        for backend in ("", *(flags.backend if name in OURS else ()))
+    ]
+    with _as_gap(*results), torch.inference_mode():
+        _race(_enter(family, results, flags), flags.rounds)
+        comfy.model_management.unload_all_models()
+    gc.collect()
+    return results
+
+
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--families", nargs="+", choices=FAMILIES, help="default: all that come in the size")
+    add("--contestants", nargs="+", choices=TITLES, help="default: all, and gguf only where it is found")
+    add("--size", choices=("real", "small"), default="real", help="small runs on a CPU, and its times mean nothing")
+    add("--backend", nargs="+", default=[], help="also run the pack with these kernels forced, such as cuda/mma")
+    add("--gguf", type=Path, default=find_gguf(), help="ComfyUI-GGUF's folder, if it is not under custom_nodes")
+    add("--rounds", type=int, default=7, help=f"timed passes of each; 3 where all take over {_LONG_PASS_MS} ms")
+    add("--profile", type=int, nargs="?", const=20, default=0, metavar="N", help="list the pack's N largest kernels")
+    add("--json", type=Path, help="write every figure and kernel here, after each family")
+    flags = parser.parse_args(arguments)
+
+    sized = [name for name, family in FAMILIES.items() if flags.size in family.sizes]
+    flags.families = flags.families or sized
+    flags.contestants = flags.contestants or [name for name in TITLES if name != "gguf" or flags.gguf]
+    if lacking := [name for name in flags.families if name not in sized]:
+        parser.error(f"{', '.join(lacking)} needs --size small")
+    if flags.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    if flags.size == "real" and not torch.cuda.is_available():
+        parser.error("the real size needs a CUDA GPU; try --size small")
+    return flags
+
+
+def run(flags: argparse.Namespace) -> dict[str, list[Result]]:
+    by_family: dict[str, list[Result]] = {}
+    for name in flags.families:
+        began = time.perf_counter()
+        results = by_family[name] = measure(FAMILIES[name], flags)
+        step_tables.print_family(f"{FAMILIES[name].title} (took {time.perf_counter() - began:.0f} s)", results)
+        for result in results:
+            if flags.profile and result.contestant == "pack":
+                step_tables.print_kernels(result, flags.profile)
+        if flags.json:
+            families = {family: list(map(dataclasses.asdict, rows)) for family, rows in by_family.items()}
+            record = {"machine": machine(), "families": families, "ratios": step_tables.summary(by_family)}
+            flags.json.write_text(json.dumps(record), encoding="utf-8")
+    step_tables.print_summary(by_family)
+    return by_family
+
+
+def main() -> None:
+    flags = parse()
+    comfyui.start()
+    import comfy.model_management
+
+    if torch.cuda.is_available():  # as --highvram does: weights never move to RAM
+        comfy.model_management.vram_state = comfy.model_management.VRAMState.HIGH_VRAM
+    print(machine(), end="\n\n")
+    run(flags)
+
+
+if __name__ == "__main__":
+    main()
