@@ -17,6 +17,10 @@ from .quantize.quantizer import check_group_size
 W6A8 = "w6a8_int8"
 W4A8 = "asym_w4a8_int8"
 INT8 = "int8_tensorwise"
+W4A4 = "convrot_w4a4"
+# What the format option takes. AUTO is W6A8, but leaves a finished model as it is.
+AUTO = "auto"
+TARGETS = {AUTO: W6A8, "int8": INT8, "w6a8": W6A8, "w4a8": W4A8}
 MARKER = "comfy_quant"
 REDOWNLOAD = "Download the file again, or convert it again from the original model"
 
@@ -62,6 +66,10 @@ class Format:
             raise W6A8Error(f"its {MARKER} marker has a size that is no number", REDOWNLOAD) from None
         return cls(fields["format"], group_size, rotation)
 
+    @classmethod
+    def dense(cls, dtype: torch.dtype) -> Format:
+        return cls(str(dtype).removeprefix("torch."))
+
     def marker(self) -> dict[str, Any]:
         marker: dict[str, Any] = {"format": self.name}
         if self.group_size:
@@ -89,9 +97,21 @@ class Format:
     def nbytes(self, n: int, k: int) -> int:
         return sum(spec.nbytes for spec in self.specs(n, k).values())
 
+    @property
+    def label(self) -> str:
+        """Its short name."""
+        if self.name == W6A8:
+            return f"W6A8 group {self.group_size}"
+        return {W4A8: "W4A8", INT8: "INT8 convrot" if self.rotation else "INT8"}.get(self.name, self.name)
+
     def __str__(self) -> str:
         sizes = [f"{word} {size}" for word, size in (("group", self.group_size), ("rotation", self.rotation)) if size]
         return ", ".join([self.name, *sizes])
+
+
+def check_rotation(stored: Format, k: int) -> None:
+    if stored.rotation not in (4, 16, 64, 256, 1024, 4096) or k % stored.rotation:
+        raise W6A8Error(f"rotation {stored.rotation} is not a power of 4 that divides the {k} columns", REDOWNLOAD)
 
 
 def check_w6a8(stored: Format, tensors: Mapping[str, Spec]) -> tuple[int, int]:
@@ -104,8 +124,7 @@ def check_w6a8(stored: Format, tensors: Mapping[str, Spec]) -> tuple[int, int]:
         raise W6A8Error(f"its weight, {dtype} of shape {shape}, is not packed 6-bit data", REDOWNLOAD)
     n, k = shape[0], shape[1] // 3 * 4
     check_group_size(stored.group_size, k)
-    if stored.rotation not in (4, 16, 64, 256, 1024, 4096) or k % stored.rotation:
-        raise W6A8Error(f"rotation {stored.rotation} is not a power of 4 that divides the {k} columns", REDOWNLOAD)
+    check_rotation(stored, k)
     readable = {"weight_s_rel": (torch.uint8, torch.float32), "weight_s_channel": (torch.float16, torch.bfloat16)}
     for name, others in readable.items():
         wanted, found = stored.specs(n, k)[name], tensors[name]

@@ -19,8 +19,9 @@ def parse_size(text: str) -> int:
     if not (match := _SIZE.fullmatch(plain)):
         raise W6A8Error(f"the budget {text[:40]!r} is not a size", _EXAMPLES)
     number, prefix, binary, in_bytes = match.groups()
-    if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", number):
-        raise W6A8Error(f"the comma in the budget {text!r} may mark thousands or decimals", _EXAMPLES)
+    if ambiguous := re.fullmatch(r"[1-9][0-9]{0,2}([.,])[0-9]{3}", number):
+        mark = "comma" if ambiguous[1] == "," else "point"
+        raise W6A8Error(f"the {mark} in the budget {text!r} may mark thousands or decimals", _EXAMPLES)
     value = Decimal(number.replace(",", "" if number.count(",") > 1 else "."))
     if not prefix and not in_bytes and value < 100_000:
         raise W6A8Error(f"the budget {text!r} has no unit", _EXAMPLES)

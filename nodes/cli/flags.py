@@ -8,6 +8,7 @@ from typing import Any
 
 from ...ops.calibration.stats_file import CalibrationFile, Statistics
 from ...ops.errors import W6A8Error, printable
+from ...ops.formats import AUTO, TARGETS
 from ...ops.planning.options import Options
 from ...ops.quantize.quantizer import EFFORTS, GROUP_SIZES
 from ...ops.reports import format_comparison, report, report_file
@@ -17,19 +18,23 @@ from ...ops.sources import open_source
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add(
+        "--format", choices=TARGETS, default=AUTO,
+        help="one format for all layers; auto is w6a8, but leaves a finished file as it is",
+    )  # fmt: skip
     add("--group-size", type=int, choices=GROUP_SIZES, default=16, help="weights per scale; 16 has the least error")
     add("--effort", choices=EFFORTS, default="auto", help="auto is best on a GPU and fast on the CPU")
     add("--device", default="auto", help="where to quantize: auto, cpu, cuda, cuda:1, mps")
     add("--keep", action="append", default=[], metavar="REGEX", help="leave matching layers as they are")
     add("--include", action="append", default=[], metavar="REGEX", help="also quantize matching layers")
-    add("--portable", action="store_true", help="store as INT8 the layers that stock ComfyUI runs slowly at 6 bits")
+    add("--portable", action="store_true", help="store as INT8 the layers that stock ComfyUI runs slowly at fewer bits")
     add("--budget", metavar="SIZE", help="choose each layer's format so that a file fits, such as 11GB or 10.5GiB")
     add(
         "--calibration", action="append", default=[], type=Path, metavar="FILE",
         help="statistics from the Calibrate node; repeat it for a checkpoint with several networks",
     )  # fmt: skip
     add("--rank", action="store_true", help="compare W6A8 with other formats on these weights: error against size")
-    add("--report", type=Path, metavar="FILE", help="write each layer's format and error to a .json or .html file")
+    add("--report", type=Path, metavar="FILE", help="write formats and errors as .json, .html or a .md model card")
 
 
 def options_from(arguments: argparse.Namespace) -> Options:
@@ -45,11 +50,12 @@ def options_from(arguments: argparse.Namespace) -> Options:
         arguments.portable,
         None if arguments.budget is None else parse_size(arguments.budget),
         tuple(map(CalibrationFile.at, arguments.calibration)),
+        arguments.format,
     )
     options.work_device()
     if arguments.report:
         if arguments.report.suffix.lower() not in report_file.KINDS or arguments.report.is_dir():
-            raise W6A8Error("a report is a .json or .html file", "Change its name", file=arguments.report)
+            raise W6A8Error("a report is a .json, .html or .md file", "Change its name", file=arguments.report)
         arguments.report.parent.mkdir(parents=True, exist_ok=True)
     return options
 

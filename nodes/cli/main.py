@@ -14,7 +14,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...ops.convert import batch, safetensors_io
+from ...ops.convert import batch
 from ...ops.convert.pipeline import Progress
 from ...ops.convert.verify import verify
 from ...ops.errors import W6A8Error, printable
@@ -62,16 +62,26 @@ def _verify(path: Path, source: Path | None) -> dict[str, Any]:
     for note in verdict.notes:
         print(printable(f"note: {path}: {note}"))
     print(printable(f"{path}: {verdict}"))
-    return {"source": source and str(source), "output": str(path), "status": "verified", "errors": verdict.errors}
+    made = verdict.made.summary() if verdict.made else None
+    for name, text in report.provenance(made).items():
+        print(f"  {name}: {text}")
+    return {
+        "source": source and str(source),
+        "output": str(path),
+        "status": "verified",
+        "errors": verdict.errors,
+        "verdict": str(verdict),
+        "notes": verdict.notes,
+        "record": made,
+    }
 
 
 def _convert(job: batch.Job, options: Options, arguments: argparse.Namespace) -> dict[str, Any]:
     prepared = batch.prepare(job, options)
     head = {"source": str(job.source), "output": str(job.output), "file_bytes": prepared.size()}
-    if not (arguments.force or arguments.dry_run) and prepared.is_finished():
-        safetensors_io.clear_leftovers(job.output)
+    if not (arguments.force or arguments.dry_run) and (earlier := prepared.finished_earlier()):
         print(f"{job.output}: finished earlier, skipped")
-        return head | {"status": "skipped"} | prepared.preview()
+        return head | {"status": "skipped", "file_bytes": job.output.stat().st_size} | earlier
     for note in prepared.plan.notes:
         print(printable(f"note: {job.source}: {note}"), flush=True)
     if arguments.dry_run:
@@ -88,10 +98,10 @@ def _tasks(
     found: list[Found], options: Options, arguments: argparse.Namespace
 ) -> list[tuple[Path, Callable[[], dict[str, Any]]]]:
     if not arguments.verify:
-        jobs = batch.assign_outputs(found, arguments.output or Path())
+        jobs = batch.assign_outputs(found, arguments.output or Path(), options.format)
         return [(job.source, partial(_convert, job, options, arguments)) for job in jobs]
     if arguments.sources:
-        jobs = batch.assign_outputs(found, arguments.verify)
+        jobs = batch.assign_outputs(found, arguments.verify, options.format)
         return [(job.output, partial(_verify, job.output, job.source)) for job in jobs]
     return [(item.path, partial(_verify, item.path, None)) for item in find(str(arguments.verify))]
 

@@ -11,11 +11,13 @@ from comfy_api.latest import io
 from ...kernels.log import log
 from ...ops.convert.pipeline import Conversion
 from ...ops.errors import W6A8Error
+from ...ops.formats import AUTO, TARGETS
 from ...ops.planning.options import Options
 from ...ops.planning.planner import make_plan
 from ...ops.quantize.quantizer import EFFORTS, GROUP_SIZES
 from ...ops.reports import report
 from ...ops.sources.base import Source
+from ..host.model_origin import Origin
 
 CATEGORY = "W6A8"
 NONE = "(none)"
@@ -40,9 +42,17 @@ def quantize_inputs() -> list[Any]:
         text("include", "A regular expression. Layers whose names match are quantized although they are usually kept."),
         io.Boolean.Input(
             "portable", default=False, optional=True, advanced=True,
-            tooltip="Store as INT8 the layers that ComfyUI without this pack runs slowly at 6 bits.",
+            tooltip="Store as INT8 the layers that ComfyUI without this pack runs slowly at fewer bits.",
         ),
     ]  # fmt: skip
+
+
+def format_input() -> Any:
+    return io.Combo.Input(
+        "format", list(TARGETS), default=AUTO, optional=True,
+        tooltip="auto gives 6 bits, and leaves a W6A8 model or one made by this pack as it is. int8 is the largest, "
+        "fastest and most exact, and leaves an INT8 convrot or W4A8 model as it is. w4a8 is the smallest.",
+    )  # fmt: skip
 
 
 def weight_only_input() -> Any:
@@ -85,6 +95,14 @@ def start_conversion(source: Source, options: Options) -> Conversion:
         bar.update_absolute(1000 * done // max(total, 1))
 
     return Conversion(source, plan, options, show)
+
+
+def origin_after(conversion: Conversion, chosen: bool = False) -> Origin:
+    """Of the model that a finished conversion gave."""
+    source, plan = conversion.source, conversion.plan
+    passed_through = source.stored and not plan.conversions()
+    made = source.record if passed_through else plan.record_of(source, conversion.errors)
+    return Origin(source.file_name, source.metadata, plan.specs(source), made, chosen)
 
 
 def finish(conversion: Conversion) -> dict[str, Any]:

@@ -14,16 +14,18 @@ from comfy_api.latest import io
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
+from ...ops.convert.record import Record
 from ...ops.errors import W6A8Error, printable
-from ...ops.formats import MARKER, W6A8, Format, parse_marker
+from ...ops.formats import MARKER, Format, parse_marker
 from ...ops.layer_names import match_layers
 from ...ops.planning.options import Options
+from ...ops.planning.plan import LayerPlan
 from ...ops.planning.planner import make_plan, size_range
 from ...ops.reports import advice, format_comparison, report, report_file
 from ...ops.sources.base import Source
 from ...ops.tensor import layout
 from ..host import card, compat
-from ..host.model_source import model_source
+from ..host.model_source import source_and_origin
 from ..layers.base import PackedLayer
 from ..layers.kinds import kind_of
 from . import common
@@ -31,14 +33,15 @@ from .quantizers import compute_dtype
 
 _SLOW = ("eager", "dequantized")
 _NO_REPORT = "none"
+_WIDTHS = {"float32": 4, "FP8": 1}
 
 
-def _format(module: Any) -> Format:
+def _format(module: Any, dtype: torch.dtype) -> Format:
     if layout.is_packed(module.weight):
         return layout.format_of(module.weight)
     if isinstance(module.weight, QuantizedTensor):
         return Format.from_marker(parse_marker(module.state_dict()[MARKER].numpy().tobytes()))
-    return Format(str(module.weight.dtype).removeprefix("torch."))
+    return Format.dense(module.weight.dtype if module.weight.dtype.itemsize == 1 else dtype)
 
 
 def _nbytes(module: nn.Module) -> int:
@@ -55,38 +58,30 @@ def _history(patcher: Any, shapes: dict[str, Any]) -> dict[str, Any]:
     return best
 
 
-def _rows(patcher: Any, prefix: str, network: nn.Module, reasons: dict[str, str]) -> list[dict[str, Any]]:
+def _rows(
+    patcher: Any, prefix: str, network: nn.Module, source: Source, reasons: dict[str, str]
+) -> list[dict[str, Any]]:
     modules: dict[str, Any] = {
         name: module
         for name, module in network.named_modules()
         if (compat.is_linear(module) and module.weight is not None) or kind_of(module)
     }
     history, rows = _history(patcher, {name: module.weight.shape for name, module in modules.items()}), []
+    parts, made = source.by_layer(), source.record or Record()
+    width = _WIDTHS.get(made.source_precision, 2)  # without a record: models are published in 16 bits
     for name, module in modules.items():
-        held, then = _format(module), history.get(name, {})
+        held, then = _format(module, parts[name]["weight"].spec.dtype), history.get(name, {})
         packed = isinstance(module.weight, QuantizedTensor)
-        size = _nbytes(module) - (0 if module.bias is None else module.bias.nbytes)
-        # What a file was made from is not known. Models are published in 16 bits.
-        before = then["bytes_before"] if then.get("quantized") else 2 * module.weight.numel() if packed else size
-        calls = dict(module.calls.most_common()) if isinstance(module, PackedLayer) else None
-        rows.append(
-            {
-                "layer": prefix.removeprefix("diffusion_model.") + name,
-                "shape": list(module.weight.shape),
-                "format": held.name,
-                "group_size": held.group_size or None,
-                "rotation": held.rotation or None,
-                "quantized": packed,
-                "reason": then.get("reason") or ("quantized in its file" if packed else reasons.get(name, "")),
-                "bytes_before": before,
-                "bytes": size,
-                "calibrated": then.get("calibrated", False),
-                "error": then.get("error"),
-                "backend": "ComfyUI" if calls is None else ", ".join(calls) or "not run yet",
-                "calls": calls,
-            }
+        size = sum(entry.source_bytes for part, entry in parts[name].items() if part != "bias")
+        before = then["bytes_before"] if then.get("quantized") else width * module.weight.numel() if packed else size
+        reason = then.get("reason") or ("quantized in its file" if packed else reasons.get(name, ""))
+        row = report.layer_row(
+            LayerPlan(name, tuple(module.weight.shape), None, reason), held, before, size, made, packed
         )
-        rows[-1]["label"] = report.format_of(rows[-1])
+        calls = dict(module.calls.most_common()) if isinstance(module, PackedLayer) else None
+        backend = "ComfyUI" if calls is None else ", ".join(calls) or "not run yet"
+        layer = prefix.removeprefix("diffusion_model.") + name
+        rows.append(row | {"layer": layer, "label": held.label, "backend": backend, "calls": calls})
     return rows
 
 
@@ -114,7 +109,7 @@ def _backend(rows: list[dict[str, Any]], gpu: dict[str, Any]) -> dict[str, Any]:
     if ran:
         text = ", ".join(f"{name} ({count:,} calls)" for name, count in ran.most_common())
     elif any(row["calls"] is not None for row in rows):
-        text = "no 6-bit layer has run yet; to see the kernels, connect a sampler to the input 'after'"
+        text = "no quantized layer has run yet; to see the kernels, connect a sampler to the input 'after'"
     else:
         text = "ComfyUI's own; no layer is on the pack's kernels"
     slow = any(name in ran for name in _SLOW)
@@ -133,39 +128,49 @@ def inspect_loaded(subject: Any, rank_formats: bool = False) -> dict[str, Any]:
     patcher = compat.patcher_of(subject)
     if rank_formats:  # only then are weights read; otherwise the model stays where it is
         compat.unload(patcher)
-    rows, families, parts, sources = [], [], [], []
+    rows, families, parts, sources, before, in_memory = [], [], [], [], 0, 0
     for prefix, network in compat.networks(patcher):
-        sources.append(model_source(patcher, prefix, network))
-        reasons, found, *sizes = _outlook(sources[-1], size := _nbytes(network))
-        rows += _rows(patcher, prefix, network, reasons)
+        source, origin = source_and_origin(patcher, prefix, network)
+        size = sum(entry.source_bytes for entry in source.tensors.values())  # as in a file, whatever this device runs
+        reasons, found, *sizes = _outlook(source, size)
+        own = _rows(patcher, prefix, network, source, reasons)
+        estimate = size + sum(row["bytes_before"] - row["bytes"] for row in own)
+        before += origin.made.source_bytes if origin.made and origin.whole else estimate
+        in_memory += _nbytes(network)
+        rows += own
         families += found
         parts.append((size, *sizes))
+        sources.append(source)
     if not rows:
         raise common.no_network()
     size, six_bit_size, smallest = map(sum, zip(*parts, strict=True))
     any_layer = next(module for module in patcher.model.modules() if compat.is_linear(module))
     gpu = card.describe(patcher.load_device, torch.float32 if patcher.is_clip else compute_dtype(patcher, any_layer))
     backend, earlier = _backend(rows, gpu), patcher.get_attachment(common.REPORTS) or []
-    six_bit = [row for row in rows if row["format"] == W6A8]
-    stock = sum(row["calls"] is None for row in six_bit)
+    runnable = [module for module in patcher.model.modules() if kind_of(module)]
+    stock = sum(not isinstance(module, PackedLayer) for module in runnable)
+    largest = max(zip(parts, sources, strict=True), key=lambda pair: pair[0])[1]
     errors = report.mean_error(rows, False), report.mean_error(rows, True)
     facts = advice.Situation(
-        gpu["memory"], size, six_bit_size, smallest, bool(six_bit), errors[0] is not None and errors[1] is None, stock,
-        backend["cause"],
+        gpu["memory"], min(size, in_memory), min(six_bit_size, in_memory), smallest, bool(runnable),
+        errors[0] is not None and errors[1] is None, stock, backend["cause"],
     )  # fmt: skip
     checks = [check for made in earlier for check in made["checks"]]
     if backend["ran"]:
         checks.append(report.check("fast kernels", not backend["slow"], backend["cause"] or backend["text"]))
+    made = largest.record.summary() if largest.record else None
     result = {
         "kind": "inspect",
         "source": "CLIP" if patcher.is_clip else "MODEL",
         "status": "inspected",
         "families": list(dict.fromkeys(families)),
         "notes": list(dict.fromkeys(note for made in earlier for note in made["notes"])),
-        "bytes_before": size + sum(row["bytes_before"] - row["bytes"] for row in rows),
+        "bytes_before": before,
         "bytes": size,
         "mean_error": errors[0],
         "mean_output_error": errors[1],
+        "record": made,
+        "provenance": report.provenance(made),
         "formats": _formats(rows),
         "backend": backend,
         "card": gpu,
@@ -174,7 +179,6 @@ def inspect_loaded(subject: Any, rank_formats: bool = False) -> dict[str, Any]:
         "layers": rows,
     }
     if rank_formats:
-        largest = max(zip(parts, sources, strict=True), key=lambda pair: pair[0])[1]
         cancel = comfy.model_management.throw_exception_if_processing_interrupted
         result["ranking"] = format_comparison.rank(largest, common.options_from(), cancel)
     return result | {"summary": report.summary(result)}

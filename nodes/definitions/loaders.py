@@ -1,4 +1,4 @@
-"""The three loaders. They open W6A8 files, and quantize any other model while they read it."""
+"""The three loaders. They open finished files, and quantize any other model while they read it."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from ...ops.errors import W6A8Error
 from ...ops.formats import MARKER
 from ...ops.planning.options import Options
 from ...ops.reports import report
-from ...ops.sources import open_source, shards
+from ...ops.sources import Source, open_source, shards
 from ..host import compat
 from ..host.model_copy import take_over
-from ..host.model_source import HEADER
+from ..host.model_origin import HEADER, Origin
 from . import common
 
 
 class _Read(NamedTuple):
     path: Path
     state: dict[str, Tensor]
-    metadata: dict[str, str]
+    origin: Origin
     report: dict[str, Any]
 
 
@@ -40,25 +40,35 @@ def _model_files(folder: str) -> list[str]:
     return sorted([*shards.models_among(names), *others])
 
 
+def mapped_state(source: Source) -> dict[str, Tensor]:
+    """The file mapped, so that dynamic VRAM streams it from the disk, with its markers as the pack has read them."""
+    state = comfy.utils.load_torch_file(str(source.files[0]))
+    state |= {name: entry.read() for name, entry in source.tensors.items() if name.endswith(f".{MARKER}")}
+    source.require_unchanged()
+    return state
+
+
 def _read(folder: str, name: str, options: Options) -> _Read:
     path = Path(folder_paths.get_full_path_or_raise(folder, name))
-    source = open_source(path)
+    source = open_source(path, target=options.format)
     conversion = common.start_conversion(source, options)
-    if source.native and not conversion.plan.conversions():
-        state = comfy.utils.load_torch_file(str(path))  # mapped, so dynamic VRAM streams it from the disk
-    else:
-        state = dict(conversion.tensors())
-    return _Read(path, compat.relabel(state), source.metadata, common.finish(conversion))
+    as_it_is = source.native and not conversion.plan.conversions()
+    state = mapped_state(source) if as_it_is else dict(conversion.tensors())
+    return _Read(path, compat.relabel(state), common.origin_after(conversion), common.finish(conversion))
 
 
 def _finish(patcher: Any, files: list[_Read], weight_only: bool = False) -> None:
     take_over(patcher, weight_only)
-    patcher.set_attachments(HEADER, files[0].metadata if len(files) == 1 else {})
+    patcher.set_attachments(HEADER, tuple(file.origin for file in files))
     patcher.set_attachments(common.REPORTS, [file.report for file in files])
 
 
 def _result(files: list[_Read]) -> dict[str, list[str]]:
-    return {"text": [report.summary(file.report) for file in files]}
+    lines = []
+    for file in files:
+        was_int8 = "INT8 convrot" in file.report["requantized"]
+        lines.append(report.summary(file.report) + (". Set format to int8 to load it as it is" if was_int8 else ""))
+    return {"text": lines}
 
 
 def _unknown_model(path: Path) -> W6A8Error:
@@ -78,14 +88,18 @@ class W6A8ModelLoader(io.ComfyNode):
             display_name="Load Diffusion Model (W6A8)",
             category=common.CATEGORY,
             description="Loads a W6A8 diffusion model, or quantizes any other while it loads.",
-            inputs=[io.Combo.Input("unet_name", files, tooltip="The model file."), *common.quantize_inputs()],
+            inputs=[
+                io.Combo.Input("unet_name", files, tooltip="The model file."),
+                *common.quantize_inputs(),
+                common.format_input(),
+            ],
             outputs=[io.Model.Output()],
         )
 
     @classmethod
     def execute(cls, unet_name: str, **settings: Any) -> io.NodeOutput:
         file = _read("diffusion_models", unet_name, common.options_from(**settings))
-        model = comfy.sd.load_diffusion_model_state_dict(file.state, metadata=file.metadata)
+        model = comfy.sd.load_diffusion_model_state_dict(file.state, metadata=file.origin.metadata)
         if model is None:
             raise _unknown_model(file.path)
         _finish(model, [file])
@@ -117,6 +131,7 @@ class W6A8TextEncoderLoader(io.ComfyNode):
                 ),
                 common.weight_only_input(),
                 *common.quantize_inputs(),
+                common.format_input(),
             ],
             outputs=[io.Clip.Output()],
         )
@@ -153,6 +168,7 @@ class W6A8CheckpointLoader(io.ComfyNode):
                 io.Combo.Input("ckpt_name", _model_files("checkpoints"), tooltip="The checkpoint."),
                 common.weight_only_input(),
                 *common.quantize_inputs(),
+                common.format_input(),
             ],
             outputs=[io.Model.Output(), io.Clip.Output(), io.Vae.Output()],
         )
@@ -165,7 +181,7 @@ class W6A8CheckpointLoader(io.ComfyNode):
             file.state,
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
             te_model_options=compat.text_encoder_options() if bundled else {},
-            metadata=file.metadata,
+            metadata=file.origin.metadata,
         )
         if loaded is None:
             raise _unknown_model(file.path)

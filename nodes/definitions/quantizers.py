@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import comfy.utils
 import torch
 from comfy_api.latest import io
+from comfy_kitchen.tensor import QuantizedTensor
 
 from ...ops.calibration.stats_file import CalibrationFile
 from ...ops.errors import W6A8Error
@@ -17,7 +19,8 @@ from ...ops.sizes import parse_size
 from ...ops.sources.base import Source, group_by_layer
 from ..host import compat, execution_order
 from ..host.model_copy import rebuild
-from ..host.model_source import HEADER, header_of, model_source
+from ..host.model_origin import HEADER, Origin
+from ..host.model_source import model_source, source_and_origin
 from ..host.shared_budget import SharedBudget
 from ..layers.kinds import adopted, from_tensors
 from ..lora import bypass
@@ -36,7 +39,7 @@ def _sources(patcher: Any, options: Options) -> dict[str, Source]:
     refusal = common.no_network()
     for prefix, network in compat.networks(patcher):
         try:
-            source = model_source(patcher, prefix, network)
+            source = model_source(patcher, prefix, network, options.format)
             make_plan(source, replace(options, budget=None))
             sources[prefix] = source
         except W6A8Error as error:  # `keep` may cover one of several encoders
@@ -44,6 +47,16 @@ def _sources(patcher: Any, options: Options) -> dict[str, Source]:
     if not sources:
         raise refusal
     return dict(sorted(sources.items(), key=lambda item: sum(e.spec.nbytes for e in item[1].tensors.values())))
+
+
+def _round_merged(before: Any, after: Any, sources: dict[str, Source]) -> None:
+    """Give what was merged into unquantized tensors the precision that Save will write, so that both run alike."""
+    for prefix, source in sources.items():
+        for name, entry in source.tensors.items():
+            if prefix + name in before.patches and prefix + name not in after.patches:
+                merged = comfy.utils.get_attr(after.model, prefix + name)
+                if not isinstance(merged, QuantizedTensor):
+                    comfy.utils.set_attr_param(after.model, prefix + name, merged.to(entry.spec.dtype).to(merged.dtype))
 
 
 def quantize_loaded(subject: Any, options: Options, weight_only: bool = False, calibration: str = "") -> Any:
@@ -55,6 +68,7 @@ def quantize_loaded(subject: Any, options: Options, weight_only: bool = False, c
     networks, sources = dict(compat.networks(patcher)), _sources(patcher, options)
     shared = None if options.budget is None else SharedBudget(subject, sources, options, options.budget)
     replacements, merged, reports = adopted(patcher.model, weight_only), [], {}
+    origins: dict[str, Origin] = {}
     for prefix, source in sources.items():
         network, recorded = networks[prefix], (CalibrationFile.at(files[prefix]),) if prefix in files else ()
         if files and not recorded:
@@ -71,9 +85,13 @@ def quantize_loaded(subject: Any, options: Options, weight_only: bool = False, c
             dtype = compute_dtype(patcher, old)
             replacements[prefix + name] = from_tensors(tensors, layer_plans[name].shape, old.bias, dtype, weight_only)
             merged.append(f"{prefix}{name}.weight")
-        reports[prefix] = common.finish(conversion)
+        conversion.plan.provenance = replace(conversion.plan.provenance, options=options.recorded())  # not its share
+        reports[prefix], origins[prefix] = common.finish(conversion), common.origin_after(conversion, chosen=True)
+    for prefix in networks.keys() - sources.keys():
+        origins[prefix] = replace(source_and_origin(patcher, prefix, networks[prefix])[1], chosen=True)
     result = rebuild(subject, replacements, merged)
-    compat.patcher_of(result).set_attachments(HEADER, header_of(patcher))
+    _round_merged(patcher, compat.patcher_of(result), sources)
+    compat.patcher_of(result).set_attachments(HEADER, tuple(origins[prefix] for prefix in networks))
     compat.patcher_of(result).set_attachments(common.REPORTS, [reports[p] for p in networks if p in reports])
     if calibration:  # or using the result would change the statistics, and so quantize again at every run
         calibrate.stop_recording(compat.patcher_of(result))
@@ -85,13 +103,14 @@ def _further_inputs() -> list[Any]:
         io.String.Input(
             "budget", default="", optional=True,
             tooltip="The size to fit in, such as 11GB or 10.5GiB. Each layer then gets from 4 to 16 bits, whatever "
-            "gives the least error. Leave your card 2 GB or more for working memory. Empty: 6 bits throughout.",
+            "gives the least error. Leave your card 2 GB or more for working memory. Empty: one format throughout.",
         ),
         io.String.Input(
             "calibration", default="", optional=True,
             tooltip="The name that you gave to Calibrate (W6A8). Its statistics lower the error at the same size.",
         ),
         common.after_input("Only when Calibrate is in this workflow: the output of the last sampler that it records."),
+        common.format_input(),
     ]  # fmt: skip
 
 
@@ -118,7 +137,7 @@ class W6A8QuantizeModel(io.ComfyNode):
             has_intermediate_output=True,
             display_name="Quantize Model (W6A8)",
             category=common.CATEGORY,
-            description="Makes a 6-bit copy of a model. LoRAs already on it are merged first, in full precision.",
+            description="Makes a quantized copy of a model. LoRAs on it are merged first, in full precision.",
             inputs=[
                 io.Model.Input("model", tooltip="It stays as it is."),
                 *common.quantize_inputs(),
@@ -146,7 +165,7 @@ class W6A8QuantizeTextEncoder(io.ComfyNode):
             has_intermediate_output=True,
             display_name="Quantize Text Encoder (W6A8)",
             category=common.CATEGORY,
-            description="Makes a 6-bit copy of a text encoder. LoRAs on it are merged first, in full precision.",
+            description="Makes a quantized copy of a text encoder. LoRAs on it are merged first, in full precision.",
             inputs=[
                 io.Clip.Input("clip", tooltip="It stays as it is."),
                 common.weight_only_input(),

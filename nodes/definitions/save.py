@@ -1,30 +1,25 @@
-"""The node that writes a MODEL or CLIP where the loaders find it."""
+"""The node that writes a MODEL, a CLIP or an all-in-one checkpoint where the loaders find it."""
 
 from __future__ import annotations
 
-import dataclasses
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import comfy.model_base
 import folder_paths
-import torch
 from comfy_api.latest import io
-from torch import nn
 
-from ...kernels.log import warn_once
-from ...ops.convert.batch import STAMP
 from ...ops.convert.pipeline import Conversion
 from ...ops.errors import W6A8Error
-from ...ops.formats import W6A8
-from ...ops.sources.base import Entry
-from ...ops.tensor import layout
-from ..host import compat, text_encoder_names
-from ..host.model_source import model_source, settle_copies
+from ...ops.sources.base import Source
+from ..host import compat, model_files
 from ..lora import bypass
-from ..patches.model_patcher import BAKING
 from . import common
+
+# By filename_prefix: the files that cached results name, and how often one of them has gone.
+_saved: dict[str, list[Path]] = {}
+_losses: Counter[str] = Counter()
 
 
 def _target(folder: str, filename_prefix: str) -> Path:
@@ -39,61 +34,26 @@ def _target(folder: str, filename_prefix: str) -> Path:
     return Path(directory, f"{stem}_{counter:05}_.safetensors")
 
 
-def _conversion(patcher: Any, prefix: str, network: nn.Module) -> Conversion:
-    conversion = common.start_conversion(model_source(patcher, prefix, network), common.options_from())
-    layer_plans = conversion.plan.layers
-    for index, planned in enumerate(layer_plans):
-        # A patched 6-bit layer is quantized again just as it was, whatever the defaults say.
-        if conversion.source.tensors[f"{planned.name}.weight"].origin == W6A8:
-            warn_once(BAKING)
-            layer: Any = network.get_submodule(planned.name)
-            layer_plans[index] = dataclasses.replace(planned, format=layout.format_of(layer.weight))
-    settle_copies(conversion.source, patcher, prefix, set(conversion.plan.conversions()))
-    return conversion
+def _start(source: Source) -> Conversion:
+    return common.start_conversion(source, common.options_from())
 
 
-def _write(conversion: Conversion, names: dict[str, str], extras: dict[str, Any], path: Path) -> Path:
-    source, plan = conversion.source, conversion.plan
+def _write(conversion: Conversion, folder: str, name: str) -> Path:
+    conversion.write(path := _target(folder, name))
     common.finish(conversion)
-    plan.layers = [
-        dataclasses.replace(planned, name=names[f"{planned.name}.weight"].removesuffix(".weight"))
-        for planned in plan.layers
-    ]
-    source.tensors = {names[name]: entry for name, entry in source.tensors.items()}
-    source.tensors |= {name: Entry.of(tensor) for name, tensor in extras.items()}
-    conversion.write(path, {key: value for key, value in source.metadata.items() if key != STAMP})
     return path
 
 
-def _prediction_markers(patcher: Any) -> dict[str, torch.Tensor]:
-    """The tensors by which ComfyUI knows an SDXL finetune that does not predict noise."""
-    sampling, kinds = patcher.model.model_sampling, comfy.model_base.ModelType
-    if patcher.model.model_type == kinds.V_PREDICTION:
-        return {name: torch.empty(0) for name in ("v_pred", "ztsnr") if name == "v_pred" or sampling.zsnr}
-    if patcher.model.model_type == kinds.V_PREDICTION_EDM:
-        return {f"edm_vpred.{name}": getattr(sampling, name).float() for name in ("sigma_max", "sigma_min")}
-    return {}
-
-
-def save_model(patcher: Any, filename_prefix: str) -> list[Path]:
-    compat.unload(patcher)
-    ((prefix, network),) = compat.networks(patcher)
-    conversion = _conversion(patcher, prefix, network)
-    # Bare names: ComfyUI drops everything outside a prefix, the prediction markers too.
-    names = {name: name for name in conversion.source.tensors}
-    return [_write(conversion, names, _prediction_markers(patcher), _target("diffusion_models", filename_prefix))]
-
-
-def save_clip(clip: Any, filename_prefix: str) -> list[Path]:
-    """One file for each encoder, as the loaders take them."""
-    compat.unload(clip.patcher)
-    networks, paths = list(compat.networks(clip.patcher)), []
-    for prefix, network in networks:
-        conversion = _conversion(clip.patcher, prefix, network)
-        names = text_encoder_names.file_names(list(conversion.source.tensors))
-        tokenizer = {} if conversion.plan.families == ["CLIP"] else clip.tokenizer.state_dict()
-        stem = f"{filename_prefix}_{prefix.partition('.')[0]}" if len(networks) > 1 else filename_prefix
-        paths.append(_write(conversion, names, tokenizer, _target("clip", stem)))
+def _save(filename_prefix: str, model: Any, clip: Any, vae: Any) -> list[Path]:
+    if vae is not None:
+        return [_write(model_files.checkpoint(_start, model, clip, vae), "checkpoints", filename_prefix)]
+    paths = []
+    if model is not None:
+        paths.append(_write(model_files.diffusion_model(_start, model), "diffusion_models", filename_prefix))
+    if clip is not None:
+        several = len(list(compat.networks(clip.patcher))) > 1
+        for encoder, conversion in model_files.text_encoders(_start, clip):
+            paths.append(_write(conversion, "clip", f"{filename_prefix}_{encoder}" if several else filename_prefix))
     return paths
 
 
@@ -106,19 +66,35 @@ class W6A8Save(io.ComfyNode):
             display_name="Save W6A8",
             category=common.CATEGORY,
             description="Saves a model to output/diffusion_models and a text encoder to output/clip, where the "
-            "loaders find them. LoRAs are merged in. An input that is not 6-bit yet is quantized.",
+            "loaders find them. With a VAE, it saves one checkpoint to output/checkpoints. LoRAs are merged in. "
+            "An input that is not quantized yet gets 6 bits.",
             inputs=[
                 io.String.Input("filename_prefix", default="w6a8", tooltip="The name, to which a counter is added."),
                 io.Model.Input("model", optional=True, tooltip="Connect a model, a text encoder or both."),
                 io.Clip.Input("clip", optional=True, tooltip="Connect a model, a text encoder or both."),
+                io.Vae.Input("vae", optional=True, tooltip="With it, all inputs go into one all-in-one checkpoint."),
             ],
             is_output_node=True,
         )
 
     @classmethod
-    def execute(cls, filename_prefix: str = "w6a8", model: Any = None, clip: Any = None) -> io.NodeOutput:
+    def fingerprint_inputs(cls, filename_prefix: str | None = None, **inputs: Any) -> int:
+        """It changes when a saved file has gone, and only then: every other run would write gigabytes again."""
+        for prefix, paths in _saved.items():
+            if not all(path.exists() for path in paths):
+                _losses[prefix] += 1
+                paths.clear()
+        return _losses.total() if filename_prefix is None else _losses[filename_prefix]  # None: it is linked
+
+    @classmethod
+    def execute(
+        cls, filename_prefix: str = "w6a8", model: Any = None, clip: Any = None, vae: Any = None
+    ) -> io.NodeOutput:
+        if vae is not None and model is None:
+            raise W6A8Error("a VAE is saved only in a checkpoint, with its model", "Connect the model too")
         common.require_input("Save W6A8", model, clip)
-        paths = save_model(bypass.as_patches(model), filename_prefix) if model is not None else []
-        paths += save_clip(bypass.as_patches(clip), filename_prefix) if clip is not None else []
+        model, clip = (None if subject is None else bypass.as_patches(subject) for subject in (model, clip))
+        paths = _save(filename_prefix, model, clip, vae)
+        _saved.setdefault(filename_prefix, []).extend(paths)
         root = folder_paths.get_output_directory()
         return io.NodeOutput(ui={"text": [path.relative_to(root).as_posix() for path in paths]})

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import comfy.lora
@@ -12,29 +12,17 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from ...ops.convert import safetensors_io
-from ...ops.errors import W6A8Error
-from ...ops.formats import MARKER, W4A8, W6A8, Format, Spec, marker_tensor, parse_marker
+from ...ops.convert import record
+from ...ops.formats import AUTO, MARKER, W6A8, Format, Spec, marker_tensor, parse_marker
 from ...ops.sources.base import Entry, Source, StoredLayer, group_by_layer
+from ...ops.sources.decoding import DECODED, DENSE, FP8
+from ...ops.sources.finished import is_finished, passes_through
 from ...ops.tensor import layout
 from ..layers.linear import W6A8Linear
 from . import compat
-
-HEADER = "w6a8_header"  # the attachment that holds the header of the file that a model came from
-_STAYS_PACKED = (W6A8, W4A8, "convrot_w4a4", "nvfp4")  # 6 bits would only make these larger or worse
-
-
-def header_of(patcher: Any) -> dict[str, str]:
-    """The header of the model's file. Its `config` decides the architecture of LTX, Wan and MiniMax."""
-    if (known := patcher.get_attachment(HEADER)) is not None:
-        return dict(known)
-    origin = patcher.cached_patcher_init[1][0] if patcher.cached_patcher_init else None  # a stock loader's path
-    try:
-        header = safetensors_io.read_header(Path(origin)).metadata if isinstance(origin, str) else {}
-    except (W6A8Error, OSError):
-        header = {}  # a .ckpt has none
-    header.pop("_quantization_metadata", None)
-    return header
+from .model_origin import HEADER as HEADER
+from .model_origin import Origin, narrowest_type, origin_of
+from .model_origin import header_of as header_of
 
 
 def _dense_weight(patcher: Any, key: str, module: Any) -> Tensor:
@@ -50,16 +38,8 @@ def _dense_weight(patcher: Any, key: str, module: Any) -> Tensor:
     return comfy.lora.calculate_weight(patches, weight, key)
 
 
-def _as_host_patches_it(patcher: Any, key: str, dtype: torch.dtype) -> Tensor:
-    return patcher.patch_weight_to_device(key, device_to=patcher.load_device, return_weight=True).to(dtype)
-
-
 def _cast(read: Any, dtype: torch.dtype) -> Tensor:
     return read().to(dtype)
-
-
-def _is_six_bit(module: Any) -> bool:
-    return W6A8Linear.replaces(module) and layout.format_of(module.weight).name == W6A8
 
 
 def _stored_format(module: nn.Module, state: dict[str, Tensor], layer: str) -> Format | None:
@@ -69,48 +49,80 @@ def _stored_format(module: nn.Module, state: dict[str, Tensor], layer: str) -> F
     return None if marker is None else Format.from_marker(parse_marker(marker.numpy().tobytes()))
 
 
-def model_source(patcher: Any, prefix: str, network: nn.Module) -> Source:
-    """One of `host.networks(patcher)`. The patcher must be unloaded."""
-    state = network.state_dict()
-    source = Source(f"the connected {'CLIP' if patcher.is_clip else 'MODEL'}", {}, header_of(patcher))
-    modules = dict(network.named_modules())
-    finished = any(isinstance(module, W6A8Linear) or _is_six_bit(module) for module in modules.values())
-    for layer, parts in group_by_layer((name, Entry.of(tensor)) for name, tensor in state.items()).items():
-        module, dot = modules.get(layer), "." if layer else ""
+def _as_in_its_file(tensor: Tensor, in_file: Spec | None) -> Entry:
+    """A tensor that is not packed. Its spec has the source's precision, whatever type this device computes in."""
+    entry = Entry.of(tensor)
+    if tensor.dtype in FP8 or (in_file and in_file.dtype in FP8):  # as a file is read: see `widen_fp8`
+        return replace(entry, spec=Spec(entry.spec.shape, DECODED), packed_share=1 / DECODED.itemsize)
+    if tensor.dtype not in DENSE:
+        return entry
+    dtype = in_file.dtype if in_file and in_file.dtype in DENSE else narrowest_type(tensor)
+    return replace(entry, spec=Spec(entry.spec.shape, dtype))
+
+
+def _dense_linear(
+    patcher: Any, key: str, module: Any, parts: dict[str, Entry], stored: Format | None, stays: bool
+) -> Entry:
+    """The weight of a Linear that is not packed, or cannot stay as it is packed."""
+    shape = tuple(comfy.lora.calculate_shape(patcher.patches.get(key, []), module.weight, key))
+    read = partial(_dense_weight, patcher, key, module)
+    if not stored:
+        return replace(parts["weight"], spec=Spec(shape, parts["weight"].spec.dtype), read=read)
+    spec, packed = Spec(shape, DECODED), sum(entry.spec.nbytes for name, entry in parts.items() if name != "bias")
+    return Entry(spec, read, stored.name, stays and W6A8Linear.replaces(module), packed_share=packed / spec.nbytes)
+
+
+def source_and_origin(
+    patcher: Any, prefix: str, network: nn.Module, target: str = AUTO, saving: bool = False, as_it_is: bool = False
+) -> tuple[Source, Origin]:
+    """`target` is the format option. When `saving`, what a quantize node chose stands."""
+    state, modules = network.state_dict(), dict(network.named_modules())
+    origin = origin_of(patcher, state)
+    formats = {layer: held for layer, module in modules.items() if (held := _stored_format(module, state, layer))}
+    ours = record.KEY in origin.metadata or any(isinstance(module, W6A8Linear) for module in modules.values())
+    source = Source(f"the connected {'CLIP' if patcher.is_clip else 'MODEL'}", {}, dict(origin.metadata))
+    source.file_name, source.record = origin.name, origin.made
+    source.finished = as_it_is or (saving and origin.chosen) or is_finished(formats.values(), ours, target)
+    source.merged_patches = sum(key.startswith(prefix) for key in patcher.patches)
+    for layer, tensors in group_by_layer(state.items()).items():
+        module, dot, stored = modules.get(layer), "." if layer else "", formats.get(layer)
         key = f"{prefix}{layer}{dot}weight"
-        stored = None if module is None else _stored_format(module, state, layer)
+        parts = {
+            name: Entry.of(tensor)
+            if stored and name != "bias"
+            else _as_in_its_file(tensor, origin.specs.get(f"{layer}{dot}{name}"))
+            for name, tensor in tensors.items()
+        }
         if module is not None and "weight" in parts and compat.is_linear(module):
-            patches = patcher.patches.get(key, [])
-            if stored and (finished or stored.name in _STAYS_PACKED) and not patches:
+            stays = stored is not None and passes_through(stored, source.finished, target)
+            if stored and stays and key not in patcher.patches:
                 source.stored[layer] = StoredLayer(stored, tuple(module.weight.shape))
                 if stored.name == W6A8:
                     parts[MARKER] = Entry.of(marker_tensor(stored.marker()))
             else:
-                shape = comfy.lora.calculate_shape(patches, module.weight, key)
-                read = partial(_dense_weight, patcher, key, module)
-                was_six_bit = bool(stored and stored.name == W6A8)
-                weight = Entry(
-                    Spec(tuple(shape), module.weight.dtype), read, stored.name if stored else "", was_six_bit
-                )
+                weight = _dense_linear(patcher, key, module, parts, stored, stays)
                 parts = {"weight": weight} | ({"bias": parts["bias"]} if "bias" in parts else {})
         elif stored:
             source.stored[layer] = StoredLayer(stored, parts["weight"].spec.shape)
         elif "weight" in parts:
-            parts["weight"] = Entry(parts["weight"].spec, parts["weight"].read, linear=False)
+            parts["weight"] = replace(parts["weight"], linear=False)
         source.tensors |= {f"{layer}{dot}{name}": entry for name, entry in parts.items()}
-    return source
+    return source, origin
+
+
+def model_source(patcher: Any, prefix: str, network: nn.Module, target: str = AUTO) -> Source:
+    """One of `compat.networks(patcher)`. The patcher must be unloaded."""
+    return source_and_origin(patcher, prefix, network, target)[0]
 
 
 def settle_copies(source: Source, patcher: Any, prefix: str, converted: set[str]) -> None:
-    """Before saving: give the tensors that are not quantized the values and types that the model runs with."""
+    """Before saving: give the tensors that are not quantized the values that the model runs with, in their specs."""
     for name, entry in source.tensors.items():
         if name in converted:
             continue
-        spec, key = entry.spec, prefix + name
-        if entry.origin:
-            source.tensors[name] = Entry(spec, partial(_cast, entry.read, spec.dtype))
-        elif key in patcher.patches:
+        spec, key, read = entry.spec, prefix + name, entry.read
+        if key in patcher.patches and not entry.origin:
             shape = comfy.lora.calculate_shape(patcher.patches[key], torch.empty(spec.shape, device="meta"), key)
-            source.tensors[name] = Entry(
-                Spec(tuple(shape), spec.dtype), partial(_as_host_patches_it, patcher, key, spec.dtype)
-            )
+            spec = Spec(tuple(shape), spec.dtype)
+            read = partial(patcher.patch_weight_to_device, key, device_to=patcher.load_device, return_weight=True)
+        source.tensors[name] = replace(entry, spec=spec, read=partial(_cast, read, spec.dtype))

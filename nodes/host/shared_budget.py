@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from ...ops.planning.budget import too_small
@@ -10,23 +9,25 @@ from ...ops.planning.options import Options
 from ...ops.planning.planner import size_range
 from ...ops.sources.base import Source
 from . import compat, text_encoder_names
+from .model_source import model_source
+
+# In a header: a tensor's entry and checksum, a record without those, and how often a packed layer is named.
+_ENTRY_BYTES, _RECORD_BYTES, _MENTIONS = 160, 4096, 11
 
 
 def _outside_plans(subject: Any, sources: dict[str, Source]) -> int:
-    """The most bytes that saving adds to the planned files: tokenizers, longer names, wider biases, whole networks."""
+    """The most bytes that saving adds to the planned files: tokenizers, longer names, markers, whole networks."""
     tokenizer = subject.tokenizer.state_dict() if hasattr(subject, "tokenizer") else {}
-    total = 0
-    for prefix, network in compat.networks(compat.patcher_of(subject)):
-        total += sum(tensor.nbytes + 128 for tensor in tokenizer.values())
+    total = 3 * _ENTRY_BYTES  # the markers of a model that does not predict noise
+    patcher = compat.patcher_of(subject)
+    for prefix, network in compat.networks(patcher):
+        total += sum(tensor.nbytes + _ENTRY_BYTES for tensor in tokenizer.values())
         if prefix not in sources:
-            total += sum(tensor.nbytes + 128 + len(name) for name, tensor in network.state_dict().items())
+            tensors = model_source(patcher, prefix, network).tensors
+            total += _RECORD_BYTES + sum(entry.source_bytes + _ENTRY_BYTES + 2 * len(n) for n, entry in tensors.items())
             continue
-        tensors = sources[prefix].tensors
-        total += sum(
-            5 * max(len(new) - len(old), 0) for old, new in text_encoder_names.file_names(list(tensors)).items()
-        )
-        biases = [entry.spec for name, entry in tensors.items() if name.endswith(".bias")]
-        total += sum(4 * math.prod(bias.shape) - bias.nbytes for bias in biases)  # a layer may compute in float32
+        names = text_encoder_names.file_names(list(sources[prefix].tensors))
+        total += sum(_MENTIONS * max(len(new) - len(old), 0) for old, new in names.items())
     return total
 
 

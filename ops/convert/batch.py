@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import W6A8Error
+from ..formats import AUTO
 from ..planning.options import Options
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..reports import report
 from ..sources import Source, open_source
-from ..sources.base import STAMP
 from ..sources.find import Found
 from ..sources.shards import SAFETENSORS, whole_name
-from . import safetensors_io
+from . import checksums, output_file, record, reruns, safetensors_io
 from .pipeline import Conversion, Progress
 
-_ENDING = "_w6a8.safetensors"
+_NOT_HASHED_YET = "0" * 64  # holds the room in the header
 
 
 class Job(NamedTuple):
@@ -32,7 +30,7 @@ def _model_of(path: Path) -> Path:
     return path.with_name(whole_name(path.name).name).resolve()
 
 
-def assign_outputs(found: list[Found], output: Path) -> list[Job]:
+def assign_outputs(found: list[Found], output: Path, target: str = AUTO) -> list[Job]:
     """`output` is one .safetensors file, or a folder that mirrors the folders of the sources."""
     # The shards of one model, as a shell's * gives them, are one source.
     found = list({_model_of(item.path): item for item in found}.values())
@@ -40,10 +38,11 @@ def assign_outputs(found: list[Found], output: Path) -> list[Job]:
         if len(found) > 1:
             raise W6A8Error(f"{len(found)} sources cannot go into one file", "Give a folder as the output", file=output)
         return [Job(item.path, output) for item in found]
-    jobs = [Job(item.path, output / f"{item.name}{_ENDING}") for item in found]
+    ending = f"_{'w6a8' if target == AUTO else target}.safetensors"
+    jobs = [Job(item.path, output / f"{item.name}{ending}") for item in found]
     # A rerun finds its own results when the output folder lies inside a source folder.
     made = {job.output.resolve() for job in jobs}
-    jobs = [job for job in jobs if job.source.resolve() not in made or not _stamp_of(job.source)]
+    jobs = [job for job in jobs if job.source.resolve() not in made or not _is_ours(job.source)]
     claimed = {str(job.source.resolve()).casefold(): job.source for job in jobs}
     for job in jobs:
         other = claimed.setdefault(str(job.output.resolve()).casefold(), job.source)
@@ -54,19 +53,11 @@ def assign_outputs(found: list[Found], output: Path) -> list[Job]:
     return jobs
 
 
-def _stamp(source: Source, plan: Plan, options: Options) -> str:
-    files = [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, source.files)]
-    layers = [(planned.name, planned.shape, str(planned.format)) for planned in plan.layers]
-    settings = {name: value for name, value in dataclasses.asdict(options).items() if name != "device"}
-    digest = hashlib.sha256(repr((files, layers, settings)).encode())
-    return json.dumps({"version": 1, "job": digest.hexdigest()[:32]})
-
-
-def _stamp_of(path: Path) -> str | None:
+def _is_ours(path: Path) -> bool:
     try:
-        return safetensors_io.read_header(path).metadata.get(STAMP)
+        return record.KEY in safetensors_io.read_header(path).metadata
     except (W6A8Error, OSError):
-        return None
+        return False
 
 
 @dataclasses.dataclass
@@ -77,16 +68,20 @@ class Prepared:
     options: Options
     source: Source
     plan: Plan
-    metadata: dict[str, str]
 
     def size(self) -> int:
-        return safetensors_io.file_size(self.plan.specs(self.source), self.metadata)
-
-    def is_finished(self) -> bool:
-        return _stamp_of(self.job.output) == self.metadata[STAMP]
+        return safetensors_io.file_size(self.plan.specs(self.source), self.plan.widest_header(self.source))
 
     def preview(self) -> dict[str, Any]:
-        return report.describe(self.source, self.plan, {})
+        planned = dataclasses.replace(self.plan.record_of(self.source, {}), source_sha256=[], calibration_sha256=[])
+        return report.describe(self.source, self.plan, {}, planned)
+
+    def finished_earlier(self) -> dict[str, Any] | None:
+        """The report of the output, if it was made from this source with these options."""
+        if not (made := reruns.finished_record(self.job.output, self.source, self.plan, self.options)):
+            return None
+        output_file.clear_leftovers(self.job.output)
+        return report.describe(self.source, self.plan, made.weight_errors | made.output_errors, made)
 
     def run(self, force: bool = False, progress: Progress | None = None) -> dict[str, Any]:
         if self.job.output.exists() and not force:
@@ -95,15 +90,31 @@ class Prepared:
                 "Choose another output, or pass --force to replace it",
                 file=self.job.output,
             )
-        safetensors_io.make_room(self.job.output, self.size())
-        conversion = Conversion(self.source, self.plan, self.options, progress)
-        conversion.write(self.job.output, self.metadata)
-        return report.describe(self.source, self.plan, conversion.errors)
+        output_file.make_room(self.job.output, self.size())
+        if self.source.record and len(self.source.files) == 1:  # or new checksums would vouch for old damage
+            checksums.check_tensors(self.job.source, self.source.record)
+        conversion, count = Conversion(self.source, self.plan, self.options, progress), len(self.source.files)
+        with checksums.hashing(
+            [*self.source.files, *(Path(file.path) for file in self.options.calibration)]
+        ) as digests:
+            made = conversion.write(
+                self.job.output,
+                force,
+                lambda: {"source_sha256": digests()[:count], "calibration_sha256": digests()[count:]},
+            )
+        return report.describe(self.source, self.plan, conversion.errors, made)
 
 
 def prepare(job: Job, options: Options) -> Prepared:
-    source = open_source(job.source)
+    source = open_source(job.source, target=options.format)
     if job.output.exists() and any(map(job.output.samefile, source.files)):
         raise W6A8Error("the output is the source itself", "Choose another output", file=job.source)
     plan = make_plan(source, options)
-    return Prepared(job, options, source, plan, source.metadata | {STAMP: _stamp(source, plan, options)})
+    plan.provenance = dataclasses.replace(
+        plan.provenance,
+        source_sha256=[_NOT_HASHED_YET] * len(source.files),
+        calibration_sha256=[_NOT_HASHED_YET] * len(options.calibration),
+    )
+    if dropped := record.not_carried(source.metadata):
+        plan.notes.append(f"Header entries that only fit the source are left out: {', '.join(dropped)}.")
+    return Prepared(job, options, source, plan)

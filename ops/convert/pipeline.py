@@ -6,7 +6,9 @@ import contextlib
 import math
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +19,7 @@ from ..planning.plan import Plan
 from ..planning.recordings import Hessians
 from ..quantize.encoders import Task, encode
 from ..sources.base import Source
-from . import safetensors_io
+from . import record, safetensors_io
 
 Progress = Callable[[int, int], None]  # work done and work in all; it may raise to cancel
 _COPY_SHARE = 16  # quantizing a weight takes about this many times as long as copying it
@@ -49,6 +51,8 @@ class Conversion:
                     return self.source.tensors[name].read()
             except OSError as error:
                 raise W6A8Error(f"reading it failed ({error})", "Check the drive", file=self.source.name) from None
+            finally:  # also after an error, which may be only a symptom
+                self.source.require_unchanged()
 
         with ThreadPoolExecutor(1, "w6a8-read") as reader:
             pending = [reader.submit(read, name) for name in names[:1]]
@@ -88,6 +92,20 @@ class Conversion:
                 for part, value in encoded.tensors.items():
                     yield f"{planned.name}.{part}", value.cpu()
 
-    def write(self, path: Path, metadata: dict[str, str]) -> None:
-        """Write the result while the next tensors are read and quantized."""
-        safetensors_io.write_behind(path, self.plan.specs(self.source), metadata, self.tensors())
+    def write(
+        self, path: Path, overwrite: bool = False, last_facts: Callable[[], dict[str, Any]] = dict
+    ) -> record.Record:
+        """Write the result while the next tensors are read and quantized.
+
+        `last_facts` gives fields of the record that are known only at the end. The plan holds their room.
+        """
+        written = []
+
+        def final_metadata(checksums: dict[str, str]) -> dict[str, str]:
+            written.append(replace(self.plan.record_of(self.source, self.errors), crc32=checksums, **last_facts()))
+            self.source.require_unchanged()
+            return record.header(self.source.metadata, written[0])
+
+        specs, room = self.plan.specs(self.source), self.plan.widest_header(self.source)
+        safetensors_io.write_behind(path, specs, room, self.tensors(), replace=overwrite, final_metadata=final_metadata)
+        return written[0]

@@ -7,14 +7,11 @@ has no incremental writer.
 from __future__ import annotations
 
 import contextlib
-import glob
 import json
 import math
-import os
 import queue
-import shutil
-import uuid
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,9 +22,11 @@ from torch import Tensor
 from ..bounded_json import PAST_LIMIT, parse_object
 from ..errors import DOWNLOAD, W6A8Error
 from ..formats import Spec
+from . import output_file
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 100_000
+_ALIGNMENT = 64  # that of an allocated tensor, which a mapped one then has too
 
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -110,7 +109,7 @@ def read_header(path: Path) -> Header:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def read_tensor(path: Path, spec: Spec, offset: int) -> Tensor:
@@ -122,81 +121,74 @@ def read_tensor(path: Path, spec: Spec, offset: int) -> Tensor:
     return tensor
 
 
-def _lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int], int]:
-    """The header, each tensor's offset in the file, and the size of the file."""
+def checksum(tensor: Tensor) -> str:
+    return f"{zlib.crc32(_bytes_of(tensor) if tensor.numel() else b''):08x}"
+
+
+def _file_order(specs: Mapping[str, Spec]) -> list[str]:
+    """As they are made, but the format allows no gaps: those that would misalign the next go last, widest first."""
+    return sorted(specs, key=lambda name: 16 - specs[name].dtype.itemsize if specs[name].nbytes % _ALIGNMENT else 0)
+
+
+def _header_text(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
     entries: dict[str, Any] = {"__metadata__": dict(metadata)}
-    starts, end = {}, 0
-    # Widest types first: every tensor is then aligned, with none of the gaps that the format forbids.
-    for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
-        starts[name], end = end, end + spec.nbytes
-        entries[name] = {"dtype": _DTYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": [starts[name], end]}
+    end = 0
+    for name in _file_order(specs):
+        spec, start, end = specs[name], end, end + specs[name].nbytes
+        entries[name] = {"dtype": _DTYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % 64)  # a mapped tensor is then aligned like an allocated one
-    header = len(text).to_bytes(8, "little") + text
-    return header, {name: len(header) + start for name, start in starts.items()}, len(header) + end
+    return text + b" " * (-(8 + len(text)) % _ALIGNMENT)
 
 
 def file_size(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> int:
-    return _lay_out(specs, metadata)[2]
+    return 8 + len(_header_text(specs, metadata)) + sum(spec.nbytes for spec in specs.values())
 
 
-def clear_leftovers(path: Path) -> None:
-    """Remove what a killed run left of `path`."""
-    for leftover in path.parent.glob(f"{glob.escape(path.name)}.????????.partial"):
-        leftover.unlink()
+def _in_file_order(specs: Mapping[str, Spec], tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """A tensor that comes before its turn waits in RAM."""
+    due, early = _file_order(specs)[::-1], {}
+    for name, tensor in tensors:
+        if (tensor.shape, tensor.dtype) != specs[name]:
+            raise RuntimeError(f"{name} was planned as {specs[name]}: got {tensor.shape}, {tensor.dtype}")
+        early[name] = tensor.detach().cpu()
+        while due and due[-1] in early:
+            yield due[-1], early.pop(due.pop())
+    if due:
+        raise RuntimeError(f"{due[-1]} was planned but never made")
 
 
-def _unwritable(path: Path, error: OSError) -> W6A8Error:
-    remedy = "Check the free space and permissions, and close programs that use it"
-    return W6A8Error(f"writing it failed ({error})", remedy, file=path)
-
-
-def make_room(path: Path, size: int) -> None:
-    """Make the folder of `path`, and refuse if its disk cannot take `size` bytes."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        clear_leftovers(path)
-        free = shutil.disk_usage(path.parent).free
-    except OSError as error:
-        raise _unwritable(path, error) from None
-    if free < size:
-        problem = f"it needs {size:,} bytes and the disk has {free:,} free"
-        raise W6A8Error(problem, "Free some space or choose another disk", file=path)
+FinalMetadata = Callable[[dict[str, str]], Mapping[str, str]]  # from the checksum of each tensor
 
 
 def write(
-    path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str], tensors: Iterable[tuple[str, Tensor]]
-) -> None:
-    """Write `tensors`, which may come in any order. `path` appears only once it is whole."""
-    header, offsets, size = _lay_out(specs, metadata)
-    if len(header) > MAX_HEADER_BYTES:
+    path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str], tensors: Iterable[tuple[str, Tensor]],
+    replace: bool = True, final_metadata: FinalMetadata | None = None,
+) -> None:  # fmt: skip
+    """Write front to back: NTFS would fill a gap with zeros first. `path` appears only once it is whole.
+
+    `tensors` should come in the order of `specs`. With `final_metadata`, `metadata` only reserves the room.
+    """
+    room = len(_header_text(specs, metadata))
+    if room > MAX_HEADER_BYTES:
         raise W6A8Error("its header would pass the 100 MB that safetensors allows", "Remove metadata", file=path)
-    make_room(path, size)
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        try:
-            with partial.open("wb") as file:
-                file.write(header)
-                for name, tensor in tensors:
-                    if (tensor.shape, tensor.dtype) != specs[name]:
-                        raise RuntimeError(f"{name} was planned as {specs[name]}: got {tensor.shape}, {tensor.dtype}")
-                    file.seek(offsets.pop(name))
-                    if tensor.numel():
-                        file.write(_bytes_of(tensor.detach().cpu()))
-                if offsets:
-                    raise RuntimeError(f"{next(iter(offsets))} was planned but never made")
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise _unwritable(path, error) from None
+    with output_file.create(path, file_size(specs, metadata), replace) as file:
+        file.write(bytes(8 + room))
+        checksums = {}
+        for name, tensor in _in_file_order(specs, tensors):
+            if final_metadata:
+                checksums[name] = checksum(tensor)
+            if tensor.numel():
+                file.write(_bytes_of(tensor))
+        text = _header_text(specs, final_metadata(checksums) if final_metadata else metadata)
+        if len(text) > room:
+            raise RuntimeError(f"the header was planned as {room} bytes: got {len(text)}")
+        file.seek(0)
+        file.write(room.to_bytes(8, "little") + text.ljust(room))
 
 
 def write_behind(
     path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str], tensors: Generator[tuple[str, Tensor]],
-    ahead: int = 1,
+    ahead: int = 1, replace: bool = True, final_metadata: FinalMetadata | None = None,
 ) -> None:  # fmt: skip
     """`write` on another thread, while up to `ahead` more tensors are made on the CPU."""
     handover: queue.Queue[tuple[str, Tensor] | Exception | None] = queue.Queue(maxsize=ahead)
@@ -216,7 +208,7 @@ def write_behind(
 
     # Making them stays on the caller's thread: Ctrl-C and ComfyUI's Cancel arrive there.
     with ThreadPoolExecutor(1, "w6a8-write") as writer, contextlib.closing(tensors) as made:
-        writing = writer.submit(write, path, specs, metadata, received())
+        writing = writer.submit(write, path, specs, metadata, received(), replace, final_metadata)
         try:
             if all(hand(item) for item in made):
                 hand(None)

@@ -1,38 +1,46 @@
-"""Check a W6A8 file from any converter: its structure, its values, and how far it is from its source."""
+"""Check a quantized file from any converter: checksums, structure, values, and the distance from its source."""
 
 from __future__ import annotations
 
 import math
 import re
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import Tensor
 
 from ..errors import W6A8Error
-from ..formats import MARKER, REDOWNLOAD, W4A8, W6A8
+from ..formats import INT8, MARKER, REDOWNLOAD, W4A8, W6A8
 from ..planning.policy import unloadable
-from ..sources import Entry, Source, markers, open_source, rename
-from ..sources.base import STAMP
+from ..sources import Entry, Source, markers, open_source, rename, shards
+from ..sources.base import file_state
+from ..sources.finished import bits
 from ..sources.packings import role
+from ..sources.side_files import refuse_stand_ins
+from . import checksums, record, safetensors_io
 from .pipeline import Progress
 
 # Relative L2. Sound layers have about 0.02 to 0.03 at 6 bits and 0.1 at 4; a misread packing gives 1 or more.
 MAX_ERROR = 0.08
 MAX_ERROR_4_BITS = 0.25
-_FOUR_BITS = (W4A8, markers.W4A4, "nvfp4")
 _PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "model.", "net.")
 _SHOWN = 5
+_CHECKSUM_SHARE = 0.1  # of the time
 
 
 @dataclass
 class Verdict:
-    six_bit_layers: int
-    errors: dict[str, float] = field(default_factory=dict)  # of each 6-bit layer against the source
+    formats: Counter[str]  # packed layers, by the label of their format
+    made: record.Record | None
+    errors: dict[str, float] = field(default_factory=dict)  # of each packed layer against the source
     notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        text = f"{self.six_bit_layers} W6A8 layers, sound structure, finite values"
+        layers = " and ".join(f"{count} {label} layers" for label, count in self.formats.most_common())
+        checked = f"all {len(self.made.crc32)} checksums match" if self.made else "no checksums"
+        text = f"{layers or 'no quantized layer'}, sound structure, finite values, {checked}"
         if not self.errors:
             return text
         worst = max(self.errors, key=self.errors.__getitem__)
@@ -67,18 +75,36 @@ def _distance(tensor: Tensor, original: Tensor) -> float:
     for piece, wanted in zip(tensor.reshape(-1).split(1 << 20), original.reshape(-1).split(1 << 20), strict=True):
         missed += float((piece.double() - wanted.double()).nan_to_num(0).square().sum())
         whole += float(wanted.double().nan_to_num(0, 0, 0).square().sum())
-    return math.sqrt(missed / whole) if whole else float(missed > 1e-12)
+    return math.sqrt(missed / whole) if whole else float(missed > 0)
+
+
+def _check_bytes(path: Path, advance: Callable[[int], None]) -> record.Record | None:
+    """Before anything is decoded, so that damage is called by its name. Shards and GGUF have no record."""
+    if path.suffix.lower() not in shards.SAFETENSORS:
+        return None
+    refuse_stand_ins(path)
+    header = safetensors_io.read_header(path)
+    end = max((offset + spec.nbytes for spec, offset in header.tensors.values()), default=0)
+    if end and (extra := path.stat().st_size - end):
+        raise W6A8Error(f"it has {extra:,} bytes after its last tensor, which safetensors forbids", REDOWNLOAD)
+    if made := record.read(header.metadata):
+        checksums.check_tensors(path, made, advance)
+    return made
 
 
 def _check_structure(file: Source) -> list[str]:
-    layers = [layer for layer, stored in file.stored.items() if stored.format.name == W6A8]
-    if not layers and STAMP not in file.metadata:  # a budget may have chosen other formats throughout
-        raise W6A8Error("it has no W6A8 layer", "Give --verify the converted file, and its source before that")
+    """Returns the packed layers."""
+    layers = [layer for layer in file.stored if f"{layer}.{MARKER}" in file.tensors]
+    known = any(file.stored[layer].format.name in (W6A8, W4A8, INT8) for layer in layers)
+    if not known and record.KEY not in file.metadata:  # a large budget leaves every layer as it is
+        problem = "it has no W6A8 layer, and none in W4A8 or INT8 convrot"
+        raise W6A8Error(problem, "Give --verify the converted file, and its source before that")
     if found := rename.foreign_naming(file):
         problem = f"it has {found[0].name} names, so stock ComfyUI drops its scales or does not recognise it"
         raise W6A8Error(problem, "Give it to this converter as a source, which renames it")
     for layer in layers:
-        if "config" not in file.metadata and (reason := unloadable(layer)):  # a config overrides what shapes say
+        narrowed = file.tensors[f"{layer}.weight"].spec.shape != file.stored[layer].shape
+        if narrowed and "config" not in file.metadata and (reason := unloadable(layer)):  # a config overrides shapes
             raise W6A8Error(f"it must not be packed: {reason}", "Convert the original model again", layer=layer)
     return layers
 
@@ -94,14 +120,41 @@ def _check_complete(held: dict[str, Entry], original: dict[str, Entry], layers: 
     return [f"It leaves out {len(lost)} of the source's tensors, such as {lost[0]}."] if lost else []
 
 
+def _unchecked(made: record.Record | None, compared: bool) -> list[str]:
+    if made:
+        return []
+    if compared:
+        return ["It has no checksums, so damage that leaves a tensor close to the source's could not be found."]
+    return [
+        "It has no checksums, so its values could not be checked: zeroed or changed weights look like any others. "
+        "Give its source before --verify to compare with that."
+    ]
+
+
 def _verify(path: Path, source: Path | None, progress: Progress) -> Verdict:
-    file = open_source(path, rename=False)
-    layers = _check_structure(file)
-    verdict, held = Verdict(len(layers)), _values(file)
-    original = _aligned(_values(open_source(source)), held) if source else {}
-    if source:
+    state, size, done = file_state(path), path.stat().st_size, 0
+
+    def advance(nbytes: float) -> None:
+        nonlocal done
+        done += round(nbytes)
+        progress(done, size)
+
+    made = _check_bytes(path, lambda nbytes: advance(nbytes * _CHECKSUM_SHARE))
+    file = open_source(path, rename=False, target="int8")  # the widest, so that every packed layer stays as it is
+    file.states[path] = state
+    layers, held = _check_structure(file), _values(file)
+    verdict = Verdict(Counter(file.stored[layer].format.label for layer in layers), made)
+    origin = open_source(source) if source else None
+    original = _aligned(_values(origin), held) if origin else {}
+    if origin:
         verdict.notes = _check_complete(held, original, layers)
-    done, total, far = 0, sum(entry.spec.nbytes for entry in held.values()), {}
+    verdict.notes += _unchecked(made, bool(origin))
+    if file.mislabelled:
+        verdict.notes.append(
+            f"{file.mislabelled} 6-bit layers are labelled {W4A8}, which ComfyUI 0.38 and later refuse without this "
+            "pack. Give the file to this converter as a source, which corrects the labels."
+        )
+    share, far = (size - done) / max(sum(entry.spec.nbytes for entry in held.values()), 1), {}
     for name, entry in held.items():
         layer, _, part = name.rpartition(".")
         stored = file.stored[layer].format.name if layer in file.stored and part == "weight" else ""
@@ -116,12 +169,13 @@ def _verify(path: Path, source: Path | None, progress: Progress) -> Verdict:
                 problem = f"its {part} has shape {tuple(tensor.shape)}, and {shape} in the source"
                 raise W6A8Error(problem, "Give the model that this file was made from", layer=layer)
             error = _distance(tensor, original[name].read())
-            if stored == W6A8:
+            if stored and layer in layers:
                 verdict.errors[layer] = error
-            if error > (MAX_ERROR_4_BITS if stored in _FOUR_BITS else MAX_ERROR):
+            if error > (MAX_ERROR_4_BITS if bits(stored) == 4 else MAX_ERROR):
                 far[name] = error
-        done += entry.spec.nbytes
-        progress(done, total)
+        advance(entry.spec.nbytes * share)
+    for opened in filter(None, (file, origin)):
+        opened.require_unchanged()
     if far:
         worst = sorted(far, key=far.__getitem__, reverse=True)[:_SHOWN]
         raise W6A8Error(

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..calibration import hessian
 from ..errors import W6A8Error
 from ..formats import INT8, W4A8, W6A8, Format
+from ..quantize.quantizer import row_scales
 from ..sizes import human_size
 from .importance import importance
 
@@ -39,6 +40,7 @@ Candidates = Sequence[Choice]  # from the smallest, and each better than the one
 
 def exposure(rows: Tensor, inputs: Tensor, rotation: int) -> Exposure:
     """From some float32 rows of a weight and the Hessian of its inputs, for rounding with GPTQ."""
+    rows = rows / row_scales(rows).max()  # or the squares of tiny weights would vanish
     output = float(hessian.energy(rows, hessian.normalised(inputs)))
     if not output > 0:
         return Exposure()
@@ -52,8 +54,7 @@ def candidates(
     depth: float | None = None,
 ) -> Candidates:  # fmt: skip
     share = importance(layer, shape, depth)
-    # Off rotation 256, stock ComfyUI is slow on both grouped formats, and the pack speeds up only 6 bits.
-    slow = () if rotation == 256 else (W4A8, W6A8) if portable else (W4A8,)
+    slow = (W4A8, W6A8) if portable and rotation != 256 else ()  # in stock ComfyUI
     choices = [Choice(None, original_bytes, 0.0)]
     for (name, group_size), error in TYPICAL_ERROR.items():
         if name not in slow:
@@ -93,7 +94,7 @@ def _climb(by_layer: Sequence[Candidates], start: Sequence[Choice], room: int) -
 
 
 def allocate(by_layer: Sequence[Candidates], room: int, spare: float) -> list[Choice]:
-    """A choice from each choices, within `room` bytes and, if there is a way, leaving at most `spare` of them."""
+    """A choice for each layer, within `room` bytes and, if there is a way, leaving at most `spare` of them."""
     smallest = [choices[0] for choices in by_layer]
 
     def left(chosen: Sequence[Choice]) -> int:
@@ -117,7 +118,8 @@ def too_small(budget: int, smallest: int) -> W6A8Error:
     )
 
 
-def _fit(by_layer: Sequence[Candidates], budget: int, file_size: Callable[[Sequence[Choice]], int]) -> list[Choice]:
+def fit(by_layer: Sequence[Candidates], budget: int, file_size: Callable[[Sequence[Choice]], int]) -> list[Choice]:
+    """The best choices whose `file_size`, which also counts the header and all other tensors, is within `budget`."""
     chosen = [choices[0] for choices in by_layer]
     if (smallest := file_size(chosen)) > budget:
         raise too_small(budget, smallest)
@@ -129,20 +131,3 @@ def _fit(by_layer: Sequence[Candidates], budget: int, file_size: Callable[[Seque
         if (excess := file_size(chosen) - budget) <= 0:
             return chosen
         room = sum(choice.nbytes for choice in chosen) - excess
-
-
-def _six_bit(choices: Sequence[Choice]) -> list[Choice]:
-    return [choice for choice in choices if choice.format and choice.format.name == W6A8]
-
-
-def fit(by_layer: Sequence[Candidates], budget: int, file_size: Callable[[Sequence[Choice]], int]) -> list[Choice]:
-    """The best choices whose `file_size`, which also counts the header and all other tensors, is within `budget`."""
-    chosen = _fit(by_layer, budget, file_size)
-    above = [
-        i for i, choices in enumerate(by_layer) if _six_bit(choices) and chosen[i].cost < _six_bit(choices)[-1].cost
-    ]
-    if _six_bit(chosen) or not above or not any(choice.format for choice in chosen):
-        return chosen
-    # A 6-bit layer is how the loaders know a finished file. Without one, they would quantize it again.
-    layer = min(above, key=lambda i: _six_bit(by_layer[i])[-1].cost - chosen[i].cost)
-    return _fit([*by_layer[:layer], _six_bit(by_layer[layer]), *by_layer[layer + 1 :]], budget, file_size)

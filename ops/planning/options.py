@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ..calibration.stats_file import CalibrationFile
 from ..errors import W6A8Error
+from ..formats import AUTO, TARGETS
 from ..quantize.quantizer import GROUP_SIZES, resolve_effort
 
 
@@ -22,10 +24,16 @@ class Options:
     portable: bool = False
     budget: int | None = None  # the most bytes that the file may have. It overrides `group_size`
     calibration: tuple[CalibrationFile, ...] = ()  # one for each network that was recorded
+    format: str = AUTO  # one of TARGETS
 
     def __post_init__(self) -> None:
         if self.group_size not in GROUP_SIZES:
             raise W6A8Error(f"the pack does not write group size {self.group_size}", "Use 16, 32 or 64")
+        if self.format not in TARGETS:
+            raise W6A8Error(f"there is no format {self.format!r}", f"Use one of {', '.join(TARGETS)}")
+        if self.format != AUTO and self.budget is not None:
+            problem = f"a budget chooses each layer's format, so it cannot go with the format {self.format}"
+            raise W6A8Error(problem, "Leave the format at auto, or give no budget")
         resolve_effort(self.effort, torch.device("cpu"))
         for name, pattern in (("keep", self.keep), ("include", self.include)):
             try:
@@ -35,6 +43,10 @@ class Options:
                     f"the {name} pattern {pattern!r} is not a regular expression ({error})",
                     r"Write .* for any text and \. for a dot",
                 ) from None
+
+    def recorded(self) -> dict[str, Any]:
+        """Those that decide the result, for its header. Calibration files are recorded by their content."""
+        return {name: value for name, value in vars(self).items() if name not in ("device", "calibration")}
 
     def work_device(self) -> torch.device:
         if self.device == "auto":

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..calibration.stats_file import CalibrationFile
-from ..convert import safetensors_io
-from ..formats import Format, Spec
+from ..convert import record, safetensors_io
+from ..formats import W6A8, Format, Spec
 from ..sources.base import Source
 
-_STAMP_BYTES = 256  # room in a budget for what the writer adds to the header
+_SHA256_BYTES = 72  # in a header
+_SPARE_BYTES = 128  # for the budget's own digits, and the padding of the header
+# The first ComfyUI that loads W6A8, and the first that is known to load the pack's other formats.
+_SIX_BIT_HOST, _OLDEST_HOST = "0.38.0", "0.33.0"
 
 
 class Recording(NamedTuple):
@@ -44,19 +48,58 @@ class Plan:
     families: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     budget: int | None = None
-    calibrating: bool = False
+    calibration_files: int = 0
+    provenance: record.Record = field(default_factory=record.Record)  # what is known before any weight is read
+    needs_pack: bool = False  # stock loaders would not notice that it is quantized
+
+    @property
+    def calibrating(self) -> bool:
+        return bool(self.calibration_files)
 
     def conversions(self) -> dict[str, tuple[LayerPlan, Format]]:
         """The layers to quantize, by the name of their weight."""
         return {f"{planned.name}.weight": (planned, planned.format) for planned in self.layers if planned.format}
 
     def specs(self, source: Source) -> dict[str, Spec]:
-        """Every tensor of the result."""
-        specs = {name: entry.spec for name, entry in source.tensors.items()}
-        for planned, chosen in self.conversions().values():
-            specs |= {f"{planned.name}.{name}": spec for name, spec in chosen.specs(*planned.shape).items()}
+        """Every tensor of the result, in the order in which they are made."""
+        conversions, specs = self.conversions(), dict[str, Spec]()
+        for name, entry in source.tensors.items():
+            if name in conversions:
+                planned, chosen = conversions[name]
+                specs |= {f"{planned.name}.{part}": spec for part, spec in chosen.specs(*planned.shape).items()}
+            else:
+                specs[name] = entry.spec
         return specs
+
+    def record_of(self, source: Source, errors: Mapping[str, float]) -> record.Record:
+        """The record of the result, but for its checksums. Layers that pass through keep the errors that they had."""
+        earlier, converted = source.record or record.Record(), [planned for planned, _ in self.conversions().values()]
+
+        def measured(before: Mapping[str, float], calibrated: bool) -> dict[str, float]:
+            now = [planned.name for planned in converted if planned.calibrated == calibrated and planned.name in errors]
+            kept = {layer: before[layer] for layer in source.stored if layer in before}
+            return kept | {layer: round(errors[layer], 6) for layer in now}
+
+        formats = [stored.format for stored in source.stored.values()] + [planned.format for planned in converted]
+        host = _SIX_BIT_HOST if any(held and held.name == W6A8 for held in formats) else _OLDEST_HOST
+        return replace(
+            self.provenance,
+            weight_errors=measured(earlier.weight_errors, False),
+            output_errors=measured(earlier.output_errors, True),
+            pack=record.PACK_VERSION,
+            oldest_comfyui="" if self.needs_pack else host,
+        )
+
+    def widest_header(self, source: Source) -> dict[str, str]:
+        """Metadata that takes as much room as that of the result can."""
+        errors = dict.fromkeys((planned.name for planned in self.layers), record.WIDEST_ERROR)
+        checksums = dict.fromkeys(self.specs(source), "0" * 8)
+        return record.header(source.metadata, replace(self.record_of(source, errors), crc32=checksums))
 
     def file_size(self, source: Source) -> int:
         """The most that the result takes as a file."""
-        return safetensors_io.file_size(self.specs(source), source.metadata) + _STAMP_BYTES
+        hashes = len(source.files) + self.calibration_files
+        # The digits of a budget must not move the size that has to meet it.
+        bare = replace(self, provenance=replace(self.provenance, options=self.provenance.options | {"budget": None}))
+        size = safetensors_io.file_size(self.specs(source), bare.widest_header(source))
+        return size + _SPARE_BYTES + hashes * _SHA256_BYTES

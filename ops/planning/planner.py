@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
+from ..convert.record import Record
 from ..errors import W6A8Error
-from ..formats import INT8, W6A8, Format
+from ..formats import AUTO, INT8, MARKER, TARGETS, W4A8, W6A8, Format
 from ..quantize.quantizer import rotation_for
 from ..sources.base import Source
+from ..sources.finished import is_finished
 from .budget_plan import fit_budget, size_limits
 from .options import Options
 from .plan import LayerPlan, Plan
@@ -32,29 +36,61 @@ def _plan_layer(layer: str, source: Source, policy: Policy, options: Options, fi
     if finished and not (included or entry.origin):
         return LayerPlan(layer, shape, None, "left unquantized by the source")
     rotation = rotation_for(shape[1]) or 0
-    if finished and entry.origin == INT8 and not included:
-        return LayerPlan(layer, shape, Format(INT8, 0, rotation), f"already {INT8}")
-    if options.portable and rotation != 256:
-        return LayerPlan(layer, shape, Format(INT8, 0, rotation), "stock ComfyUI is slow on 6 bits at this width")
-    reason = "matches the include pattern" if included else "Linear in a block"
-    return LayerPlan(layer, shape, Format(W6A8, options.group_size, rotation), reason)
+    name, reason = TARGETS[options.format], "matches the include pattern" if included else "Linear in a block"
+    if entry.patched or (finished and entry.origin == INT8 and options.format == AUTO and not included):
+        name, reason = entry.origin, f"already {entry.origin}"
+    elif options.portable and rotation != 256 and name != INT8:
+        name, reason = INT8, "stock ComfyUI is slow on fewer bits at this width"
+    group_size = {W6A8: options.group_size, W4A8: 16, INT8: 0}[name]
+    return LayerPlan(layer, shape, Format(name, group_size, rotation), reason)
 
 
-def _notes(layer_plans: list[LayerPlan], families: list[str], options: Options) -> list[str]:
+def _precision(source: Source) -> str:
+    """The format that most of the source's weights have."""
+    weights: Counter[str] = Counter()
+    for name, entry in source.tensors.items():
+        if stored := source.stored.get(name.removesuffix(".weight")):
+            weights[stored.format.name] += math.prod(stored.shape)
+        else:
+            weights[entry.origin or Format.dense(entry.spec.dtype).name] += math.prod(entry.spec.shape)
+    return weights.most_common(1)[0][0]
+
+
+def _provenance(source: Source, options: Options) -> Record:
+    earlier = source.record or Record()
+    still_calibrated = any(layer in earlier.output_errors for layer in source.stored)
+    return Record(
+        source=source.file_name,
+        source_precision=_precision(source),
+        source_bytes=sum(entry.source_bytes for entry in source.tensors.values()),
+        merged_patches=earlier.merged_patches + source.merged_patches,
+        options=options.recorded(),
+        device=options.work_device().type,
+        calibration=list(earlier.calibration) if still_calibrated else [],
+    )
+
+
+def _needs_pack(plan: Plan, source: Source, policy: Policy) -> bool:
+    """ComfyUI never looks for markers in a CLIP, and in a T5 only when it has the XXL size."""
+    for prefix, family in policy.families.items():
+        layers = [planned for planned in plan.layers if planned.name.startswith(prefix)]
+        rows = max((planned.shape[0] for planned in layers if ".block." in planned.name), default=0)
+        unseen = family.name == "CLIP" or (family.name == "T5/UMT5" and rows < 10240)
+        if unseen and any(planned.format or f"{planned.name}.{MARKER}" in source.tensors for planned in layers):
+            return True
+    return False
+
+
+def _notes(plan: Plan, options: Options) -> list[str]:
     notes = [
         f"The {name} pattern {pattern!r} matches no layer."
         for name, pattern in (("keep", options.keep), ("include", options.include))
-        if pattern and not any(re.search(pattern, planned.name) for planned in layer_plans)
+        if pattern and not any(re.search(pattern, planned.name) for planned in plan.layers)
     ]
-    if narrow := sum(bool(f.format and f.format.name == W6A8 and f.format.rotation != 256) for f in layer_plans):
+    if narrow := sum(bool(f.format and f.format.name != INT8 and f.format.rotation != 256) for f in plan.layers):
         notes.append(f"{narrow} layers are slow in ComfyUI without this pack. The portable option stores them as INT8.")
-    # ComfyUI looks for markers in a T5 only when it has the XXL size.
-    small_t5 = (
-        families == ["T5/UMT5"]
-        and max(planned.shape[0] for planned in layer_plans if ".block." in planned.name) < 10240
-    )
-    if small_t5 or families == ["CLIP"]:
-        notes.append("Stock loaders do not notice quantization in this encoder. Load it with the W6A8 loader.")
+    if plan.needs_pack:
+        notes.append("Stock loaders do not notice quantization in its text encoder. Load it with the W6A8 loader.")
     return notes
 
 
@@ -67,26 +103,31 @@ def make_plan(source: Source, options: Options, tick: Callable[[], None] | None 
         or (layer and "weight" in parts and len(parts["weight"].spec.shape) == 2 and parts["weight"].spec.nbytes)
     ]
     policy = Policy(list(source.tensors), layers)
-    # Whoever made a 6-bit model chose which layers to leave, and that choice stands.
-    finished = any(stored.format.name == W6A8 for stored in source.stored.values())
-    finished = finished or any(entry.patched for entry in source.tensors.values())
+    finished = (
+        source.finished
+        or is_finished((stored.format for stored in source.stored.values()), False, options.format)
+        or any(entry.patched for entry in source.tensors.values())
+    )
     layer_plans = [_plan_layer(layer, source, policy, options, finished) for layer in layers]
-    if not source.stored and not any(planned.format for planned in layer_plans):
+    if not (source.stored or source.finished) and not any(planned.format for planned in layer_plans):
         raise W6A8Error(
             "it has no layer to quantize",
             "Give a diffusion model or a text encoder, or change the keep and include patterns",
             file=source.name,
         )
     families = list(dict.fromkeys(family.name for family in policy.families.values()))
-    plan = Plan(layer_plans, families, list(source.notes), calibrating=bool(options.calibration))
+    plan = Plan(layer_plans, families, list(source.notes), calibration_files=len(options.calibration))
+    plan.provenance = _provenance(source, options)
     if options.calibration:
         attach_recordings(plan, source, options)
     if options.budget is not None:
         plan = fit_budget(plan, source, options, options.budget, tick)
-    plan.notes += _notes(plan.layers, families, options)
+    plan.needs_pack = _needs_pack(plan, source, policy)
+    plan.notes += _notes(plan, options)
     return plan
 
 
 def size_range(source: Source, options: Options) -> tuple[int, int]:
     """The smallest budget that can be met, and the one past which nothing improves."""
-    return size_limits(make_plan(source, replace(options, budget=None, calibration=())), source, options)
+    plan = make_plan(source, replace(options, budget=None, calibration=()))
+    return size_limits(plan, source, options)

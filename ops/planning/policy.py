@@ -11,17 +11,47 @@ from .families import Family, identify
 # A numbered part with a name after it. The bare index of an nn.Sequential is not a block.
 _BLOCK = re.compile(r"(?:^|\.)\d+(?=\.(?:\d+\.)*[^\d.])")
 
+# The Linear layers whose number of columns comfy/model_detection.py reads. Packing changes that number.
+_READ_AT_THE_TOP = (
+    "img_in", "txt_in", "vector_in.in_layer",  # Flux, Qwen-Image, Lens
+    "txt_in.input_embedder",  # HunyuanVideo
+    "y_embedder.mlp.0", "context_embedder",  # SD3
+    "label_emb.0.0",  # SDXL, SVD
+    "cap_embedder.1", "x_embedder", "dec_net.input_embedder.embedder.0",  # Lumina, Z-Image, Hunyuan3D 2.1
+    "condition_proj", "time_embedder.proj_in",  # MiniMax-H3
+    "first", "txtfusion.projector",  # Krea2
+    "to_global_embed.0", "to_cond_embed.0", "transformer.project_in",  # Stable Audio
+    "patch_embed.proj", "patch_embed.text_proj", "ofs_embedding_linear_1",  # CogVideoX
+    "latent_in", "cond_in",  # Hunyuan3D
+    "cond_seq_linear",  # AuraFlow
+    "extra_embedder.0",  # HunyuanDiT
+    "x_embedder.proj.1",  # Cosmos
+    "input_proj",  # Ideogram
+    "visual_embeddings.in_layer",  # Kandinsky
+    "cam_dec.fc_t",  # Depth Anything
+)  # fmt: skip
+_READ_IN_BLOCKS = (
+    "transformer_blocks.0.attn2.to_k",  # SD1, SD2, SDXL, SVD, LTX
+    "blocks.0.norm1.linear",  # CogVideoX
+    "down_blocks.1.0.channelwise.0",  # Cascade B
+    "layers.0.self_attn.to_qkv",  # Stable Audio
+    "layers.0.to_local_embed.0",
+)
+_TOP = r"^((model\.)?diffusion_model\.|(model\.){1,2}|net\.)?"
+
 # Quantizing these gives a file that does not load, so not even `include` reaches them.
 _UNLOADABLE = {
     "ComfyUI reads its shape to recognise the model": (
-        r"(^|\.)(transformer_blocks\.0\.attn2\.to_k|blocks\.0\.norm1\.linear|down_blocks\.1\.0\.channelwise\.0"
-        r"|layers\.0\.(self_attn\.to_qkv|to_local_embed\.0))$"
+        rf"{_TOP}({'|'.join(map(re.escape, _READ_AT_THE_TOP))})$|(^|\.)({'|'.join(map(re.escape, _READ_IN_BLOCKS))})$"
     ),
+    "ComfyUI builds it as a plain torch layer": r"(^|\.)(duration_head|conditioner\.conditioners)\.",
     "ComfyUI splits it while loading": r"pixel_blocks\.\d+\.adaLN_modulation\.0$|transformer\.resblocks\.",
 }
 _NEVER = _UNLOADABLE | {
     "embedding or position table": (
-        r"(^|\.)(shared|embed_tokens\w*|wte|wpe|relative_attention_bias|\w*_embeddings?|pos_emb\w*|embedding)$"
+        r"(^|\.)(shared|embed_tokens\w*|wte|wpe|relative_attention_bias|\w*_embeddings?|pos_emb\w*|embedding"
+        r"|(cls|label|query|no_mask|not_a_point)_embed|(style|controlnet_mode)_embedder|embed_image_indicator"
+        r"|embedding_table|lyric_embs|trainable_cond_mask|(iou|obj_score|presence)_token|mask_tokens|reference_points)$"
     ),
     "VAE": r"^(first_stage_model|vae|audio_vae|vocoder|pretransform)\.",
 }

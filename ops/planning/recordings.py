@@ -44,6 +44,8 @@ def _recordings(plan: Plan, source: Source, options: Options) -> dict[str, tuple
         except W6A8Error as error:
             refusals.append(error)
             continue
+        about = {"method": "GPTQ", "runs": recorded.runs, "rows": max(recorded.rows.values(), default=0)}
+        plan.provenance.calibration.append(about)
         found |= {layer: (recorded, name) for layer, name in names.items()}
     if not found:
         raise W6A8Error(f"it does not fit {refusals[0].file}: {refusals[0].problem}", refusals[0].remedy).at(
@@ -61,7 +63,7 @@ def attach_recordings(plan: Plan, source: Source, options: Options) -> None:
         recorded, name = found.get(planned.name, (None, ""))
         rows = recorded.rows[name] if recorded else 0
         if source.tensors[f"{planned.name}.weight"].patched:
-            why = "it was 6-bit already"  # only stochastic rounding keeps a small change to such a weight
+            why = "it was quantized already"  # only stochastic rounding keeps a small change to such a weight
         elif not recorded or rows < hessian.MIN_ROWS:
             why = f"too little data ({rows} of {hessian.MIN_ROWS} rows)"
         else:

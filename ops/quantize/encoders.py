@@ -5,16 +5,15 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...kernels import codec, eager, gptq
-from ...kernels.types import spans
+from ...kernels import codec, gptq
 from ..calibration import hessian
 from ..formats import INT8, MARKER, W4A8, W6A8, Format, marker_tensor
-from ..tensor.layout import stored_tensors
+from ..tensor.layout import Int8Layout, W4A8Layout, stored_tensors
 from . import quantizer
 
 # The levels that suit groups of 16 Gaussian values over their peak, as in comfy-kitchen's W4A8. Files carry them.
@@ -49,17 +48,19 @@ def _w6a8(weight: Tensor, task: Task) -> Encoded:
 def _int8(weight: Tensor, task: Task) -> Encoded:
     n, k = weight.shape
     values, scales = weight.new_empty(n, k, dtype=torch.int8), weight.new_empty(n, 1, dtype=torch.float32)
-    missed = whole = 0.0
-    for span in spans(n, (1 << 22) // k):
-        rows = weight[span].to(task.device, torch.float32)
-        # Per-row INT8 after the rotation is just what activations get.
-        rounded, steps = eager.quantize_activations(rows, task.format.rotation)
-        quantizer.check_finite(steps)
-        values[span], scales[span, 0] = rounded, steps
-        missed += float((codec.rotate(rounded * steps[:, None], task.format.rotation) - rows).square().sum())
-        whole += float(rows.square().sum())
-        task.tick(rows.numel())
-    return Encoded({"weight": values, "weight_scale": scales}, (missed / whole) ** 0.5 if whole else 0.0)
+    norms = weight.new_empty(2, n, dtype=torch.float32)
+
+    def fit(span: slice) -> None:
+        rows = codec.rotate(weight[span].detach().to(task.device), task.format.rotation)
+        steps = quantizer.row_scales(rows)[:, None]
+        exact = rows / steps
+        rounded = exact.round()
+        values[span], scales[span] = rounded.to(torch.int8), steps
+        norms[0, span], norms[1, span] = (rounded - exact).norm(dim=1), exact.norm(dim=1)
+
+    for span in quantizer.in_pieces(fit, n, (1 << 22) // k):
+        task.tick((span.stop - span.start) * k)
+    return Encoded({"weight": values, "weight_scale": scales}, float(quantizer.relative_error(norms, scales[:, 0])))
 
 
 class _Packing(NamedTuple):
@@ -87,11 +88,13 @@ def _with_feedback(weight: Tensor, task: Task) -> Encoded:
 
     def fit(span: slice) -> None:
         rows = codec.rotate(weight[span].detach().to(task.device), chosen.rotation)
-        scales = (rows.abs().amax(dim=1, keepdim=True) / 127).clamp_(min=1e-30)
-        quantizer.check_finite(scales)
-        codes, group_scales, levels = gptq.round_rows(rows / scales, feedback, grid, chosen.group_size or 16)
-        energies = torch.stack([hessian.energy(rows - levels * scales, inputs), hessian.energy(rows, inputs)])
-        pieces.append([part.to(weight.device) for part in (packing.pack(codes), group_scales, scales, energies[None])])
+        scales = quantizer.row_scales(rows)[:, None]
+        exact, unit = rows / scales, scales.max()
+        codes, group_scales, levels = gptq.round_rows(exact, feedback, grid, chosen.group_size or 16)
+        # In units of the largest step, since the squares of tiny weights would vanish.
+        energies = torch.stack([hessian.energy(part * (scales / unit), inputs) for part in (exact - levels, exact)])
+        energies = energies.cpu().double()[None] * float(unit) ** 2
+        pieces.append([*(part.to(weight.device) for part in (packing.pack(codes), group_scales, scales)), energies])
 
     # Each piece costs the same launches, so on a GPU it is as large as 1 GiB of VRAM allows.
     for span in quantizer.in_pieces(fit, n, (1 << (20 if task.device.type == "cpu" else 25)) // k):
@@ -107,10 +110,29 @@ def _with_feedback(weight: Tensor, task: Task) -> Encoded:
     return Encoded(tensors, (missed / whole) ** 0.5 if whole else 0.0)
 
 
+def _stochastic(weight: Tensor, task: Task) -> Encoded:
+    """INT8 or W4A8 again after a small change, which rounding to the nearest level would undo."""
+    dense, chosen = weight.to(task.device, torch.float32), task.format
+    layout: Any = Int8Layout
+    options: dict[str, Any] = {"per_channel": True, "convrot": True}
+    if chosen.name == W4A8:
+        codebook = torch.tensor(CODEBOOK, dtype=torch.float32, device=task.device)
+        layout, options = W4A8Layout, {"group_size": chosen.group_size, "codebook": True, "codebook_tensor": codebook}
+    seed = zlib.crc32(task.layer.encode()) or 1
+    codes, params = layout.quantize(dense, convrot_groupsize=chosen.rotation, stochastic_rounding=seed, **options)
+    quantizer.row_scales(dense)  # refuses NaN
+    unit = dense.abs().max().clamp(min=1e-36)
+    error = ((layout.dequantize(codes, params) - dense) / unit).norm() / (dense / unit).norm().clamp(min=1e-30)
+    task.tick(weight.numel())
+    tensors = layout.state_dict_tensors(codes, params)
+    return Encoded({f"weight{suffix}": tensor for suffix, tensor in tensors.items()}, float(error))
+
+
 _WITHOUT_DATA: dict[str, Callable[[Tensor, Task], Encoded]] = {W6A8: _w6a8, W4A8: _with_feedback, INT8: _int8}
 
 
 def encode(weight: Tensor, task: Task) -> Encoded:
-    encoded = (_WITHOUT_DATA[task.format.name] if task.hessian is None else _with_feedback)(weight, task)
+    encoder = _WITHOUT_DATA[task.format.name] if task.hessian is None else _with_feedback
+    encoded = (_stochastic if task.stochastic and task.format.name != W6A8 else encoder)(weight, task)
     encoded.tensors[MARKER] = marker_tensor(task.format.marker())
     return encoded

@@ -18,9 +18,18 @@ EFFORTS = ("auto", "fast", "best")
 GROUP_SIZES = (16, 32, 64)
 
 
-def check_finite(row_scales: Tensor) -> None:
-    if not row_scales.isfinite().all():
+def row_scales(rotated: Tensor) -> Tensor:
+    """The INT8 step of each row. Its floor keeps a row of zeros, and the step's inverse, normal numbers."""
+    scales = (rotated.abs().amax(dim=1) / 127).clamp_(min=1e-36)
+    if not scales.isfinite().all():
         raise W6A8Error("the weight holds NaN or infinite values", "Download or export the model again")
+    return scales
+
+
+def relative_error(norms: Tensor, scales: Tensor) -> Tensor:
+    """From each row's norm of the error and of the weight, [2, N] in steps: the squares of weights can vanish."""
+    missed, whole = (norms * (scales / scales.max())).norm(dim=1)
+    return missed / whole.clamp(min=1e-30)
 
 
 def rotation_for(columns: int) -> int | None:
@@ -47,10 +56,10 @@ def _row_trials(device: torch.device) -> Tensor:
     return torch.logspace(math.log10(0.97), math.log10(1.20), 16, dtype=torch.float32)[:, None].to(device)
 
 
-def _refit(row_scales: Tensor, sums: Tensor) -> Tensor:
+def _refit(scales: Tensor, sums: Tensor) -> Tensor:
     """The least-squares row scale for the levels that were chosen."""
     _, overlap, energy = sums.unbind(-1)
-    return torch.where(energy > 0, row_scales * overlap / energy, row_scales)
+    return torch.where(energy > 0, scales * (overlap / energy), scales)
 
 
 def _search_rows(rotated: Tensor, start: Tensor, group_size: int) -> Tensor:
@@ -117,8 +126,7 @@ def quantize(
 
     def fit(span: slice) -> None:
         rotated = codec.rotate(weight[span].detach().to(device), rotation)
-        scales = (rotated.abs().amax(dim=1) / 127).clamp_(min=1e-30)
-        check_finite(scales)
+        scales = row_scales(rotated)
         if best:
             scales = _search_rows(rotated, scales, group_size)
         dither = None if generator is None else torch.empty_like(rotated).uniform_(generator=generator)
@@ -127,10 +135,9 @@ def quantize(
         packed.codes[span] = codec.pack(codes)
         packed.group_scales[span] = group_scales
         packed.row_scales[span] = scales
-        norms[0, span], norms[1, span] = sums[0, :, 0].sqrt() * scales, rotated.norm(dim=1)
+        norms[0, span], norms[1, span] = sums[0, :, 0].sqrt(), (rotated / scales[:, None]).norm(dim=1)
 
     for span in in_pieces(fit, n, (1 << (20 if device.type == "cpu" else 24)) // k):
         if tick:
             tick((span.stop - span.start) * k)
-    missed, whole = norms.norm(dim=1)
-    return packed, missed / whole.clamp(min=1e-30)
+    return packed, relative_error(norms, packed.row_scales)

@@ -1,6 +1,7 @@
 """Weight error against bytes for W6A8 and the formats around it, on a model's own weights.
 
-The other formats get their usual rounding to the nearest value. No calibration is used, and the
+The other formats get their usual rounding to the nearest value, from comfy-kitchen where it has them.
+ No calibration is used, and the
 rounding of activations, which differs between formats, is left out.
 """
 
@@ -12,12 +13,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from comfy_kitchen import tensor as kitchen
 from torch import Tensor
 
 from ..formats import INT8, W4A8, W6A8, Format
 from ..planning.options import Options
 from ..planning.planner import make_plan
 from ..quantize.encoders import Task, encode
+from ..quantize.quantizer import row_scales
 from ..sources.base import Source
 
 _LAYERS, _ROWS = 24, 128  # the sample
@@ -25,8 +28,8 @@ _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
 _TINY = 1e-30
 
 
-def _e4m3(x: Tensor) -> Tensor:
-    return x.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+def _in_kitchen(layout: Any, weight: Tensor, **options: object) -> Tensor:
+    return layout.dequantize(*layout.quantize(weight, **options))[: weight.shape[0], : weight.shape[1]]
 
 
 def _e2m1(x: Tensor) -> Tensor:
@@ -38,26 +41,9 @@ def _grouped(weight: Tensor, size: int) -> tuple[Tensor, Tensor]:
     return groups, groups.abs().amax(dim=1, keepdim=True).clamp(min=_TINY)
 
 
-def _fp8(weight: Tensor) -> Tensor:
-    scale = weight.abs().max().clamp(min=_TINY) / 448
-    return _e4m3(weight / scale) * scale
-
-
-def _mxfp8(weight: Tensor) -> Tensor:
-    groups, peaks = _grouped(weight, 32)
-    scales = (peaks / 448).log2().ceil().exp2()
-    return (_e4m3(groups / scales) * scales).view_as(weight)
-
-
 def _mxfp4(weight: Tensor) -> Tensor:
     groups, peaks = _grouped(weight, 32)
     scales = (peaks.log2().floor() - 2).exp2()
-    return (_e2m1(groups / scales) * scales).view_as(weight)
-
-
-def _nvfp4(weight: Tensor) -> Tensor:
-    groups, peaks = _grouped(weight, 16)
-    scales = _fp8(peaks / 6).clamp(min=_TINY)
     return (_e2m1(groups / scales) * scales).view_as(weight)
 
 
@@ -74,10 +60,10 @@ class Rival(NamedTuple):
 
 
 RIVALS = {
-    "FP8": Rival(8, _fp8),
-    "MXFP8": Rival(8.25, _mxfp8),
+    "FP8": Rival(8, partial(_in_kitchen, kitchen.TensorCoreFP8Layout, scale="recalculate")),
+    "MXFP8": Rival(8.25, partial(_in_kitchen, kitchen.TensorCoreMXFP8Layout)),
     "INT6 group 32": Rival(6.5, partial(_integers, 6)),
-    "NVFP4": Rival(4.5, _nvfp4),
+    "NVFP4": Rival(4.5, partial(_in_kitchen, kitchen.TensorCoreNVFP4Layout)),
     "INT4 group 32": Rival(4.5, partial(_integers, 4)),
     "MXFP4": Rival(4.25, _mxfp4),
 }
@@ -98,6 +84,7 @@ def rank(source: Source, options: Options, tick: Callable[[], None] = lambda: No
     sample = torch.randperm(len(layers), generator=torch.Generator().manual_seed(0))[:_LAYERS].tolist()
     for name, (planned, usual) in (layers[index] for index in sorted(sample)):
         rows = source.tensors[name].read()[:: -(-planned.shape[0] // _ROWS)].to("cpu", torch.float32).contiguous()
+        rows = rows / row_scales(rows).max()  # no format's error depends on it, and tiny squares would vanish
         for label, (kind, group_size) in OWN.items():
             chosen = Format(kind, group_size, usual.rotation)
             errors[label] += encode(

@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..convert.record import Record
 from ..errors import printable
-from ..formats import INT8, W4A8, W6A8, Format
+from ..formats import Format
 from ..planning.budget import TYPICAL_ERROR, WELL_USED
-from ..planning.plan import Plan
+from ..planning.plan import LayerPlan, Plan
 from ..sizes import human_size as human_size
 from ..sources.base import Source
+from ..sources.markers import FORMATS
 
 Rows = Sequence[Mapping[str, Any]]
 _UNUSUAL = 2.0  # times a format's typical error. Stochastic rounding alone gives 1.5
@@ -20,19 +22,41 @@ _UNUSUAL = 2.0  # times a format's typical error. Stochastic rounding alone give
 
 def format_of(row: Mapping[str, Any]) -> str:
     """The short name of a layer row's format."""
-    if row["format"] == W6A8:
-        return f"W6A8 group {row['group_size']}"
-    return {W4A8: "W4A8", INT8: "INT8 convrot" if row["rotation"] else "INT8"}.get(row["format"], row["format"])
+    return Format(row["format"], row["group_size"] or 0, row["rotation"] or 0).label
 
 
 def error_of(row: Mapping[str, Any]) -> str:
     return "" if row["error"] is None else f"{row['error']:.2%} of {'output' if row['calibrated'] else 'weight'}"
 
 
-def setting(report: Mapping[str, Any]) -> dict[str, str]:
-    """What only the report of a loaded model has: its card, its kernels and the advice."""
-    if "card" not in report:
+def provenance(made: Mapping[str, Any] | None) -> dict[str, str]:
+    """A `Record.summary` in words. Its values come from a file, which anyone may have written."""
+    if not made or not made["options"]:
         return {}
+    options = ", ".join(f"{name} {value}" for name, value in made["options"].items() if value)
+    runs = [
+        f"{part.get('method')}, {part.get('runs')} runs, up to {part.get('rows')} rows a layer"
+        for part in made["calibration"]
+    ]
+    stock = f"ComfyUI {made['oldest_comfyui']} or later, or any" if made["oldest_comfyui"] else "Only a"
+    source = made["source"] or "a loaded model"
+    facts = {
+        "Source": f"{source} ({made['source_precision']}, {human_size(made['source_bytes'])})",
+        "Source SHA-256": ", ".join(made["source_sha256"]),
+        "Merged in": f"LoRAs or other patches, on {made['merged_patches']} tensors" if made["merged_patches"] else "",
+        "Options": options,
+        "Calibration": "; ".join(runs) or "none",
+        "Made with": f"comfy-w6a8 {made['pack']} on {made['device']}",
+        "Loads in": f"{stock} ComfyUI with this pack",
+        "Checksums": f"CRC-32 of {made['checksums']} tensors" if made["checksums"] else "",
+    }
+    return {name: printable(text) for name, text in facts.items() if text}
+
+
+def setting(report: Mapping[str, Any]) -> dict[str, str]:
+    """How the model was made and, for a loaded one, its card, its kernels and the advice."""
+    if "card" not in report:
+        return provenance(report.get("record"))
     card, backend = report["card"], report["backend"]
     memory = f", {human_size(card['memory'])}" if card["memory"] else ""
     native = f"; native formats: {', '.join(card['native'])}" if card["native"] else ""
@@ -40,36 +64,42 @@ def setting(report: Mapping[str, Any]) -> dict[str, str]:
         "Card": card["name"] + memory + native,
         "Backend": backend["text"] + (", a slow fallback" if backend["slow"] else ""),
         "Recommendation": report["recommendation"],
-    }
+    } | provenance(report.get("record"))
 
 
 def check(name: str, passed: bool, detail: str) -> dict[str, Any]:
     return {"name": name, "passed": passed, "detail": detail}
 
 
-def _layer_rows(source: Source, plan: Plan, errors: Mapping[str, float]) -> list[dict[str, Any]]:
-    parts = source.by_layer()
-    rows = []
+def layer_row(
+    planned: LayerPlan, held: Format, before: int, size: int, made: Record, quantized: bool
+) -> dict[str, Any]:
+    """One layer of any report. `made` has the errors."""
+    calibrated = planned.calibrated or planned.name in made.output_errors
+    return {
+        "layer": planned.name,
+        "shape": list(planned.shape),
+        "format": held.name,
+        "group_size": held.group_size or None,
+        "rotation": held.rotation or None,
+        "quantized": quantized,
+        "reason": planned.explanation,
+        "bytes_before": before,
+        "bytes": size,
+        "calibrated": calibrated,  # its error is then that of its output, not of its weight
+        "error": (made.output_errors if calibrated else made.weight_errors).get(planned.name),
+    }
+
+
+def _layer_rows(source: Source, plan: Plan, made: Record) -> list[dict[str, Any]]:
+    parts, rows = source.by_layer(), []
     for planned in plan.layers:
-        before = sum(entry.spec.nbytes for name, entry in parts[planned.name].items() if name != "bias")
+        entries = [entry for name, entry in parts[planned.name].items() if name != "bias"]
         stored = source.stored.get(planned.name)
-        dtype = str(parts[planned.name]["weight"].spec.dtype).removeprefix("torch.")
-        held = planned.format or (stored.format if stored else Format(dtype))
-        rows.append(
-            {
-                "layer": planned.name,
-                "shape": list(planned.shape),
-                "format": held.name,
-                "group_size": held.group_size or None,
-                "rotation": held.rotation or None,
-                "quantized": planned.format is not None,
-                "reason": planned.explanation,
-                "bytes_before": before,
-                "bytes": planned.format.nbytes(*planned.shape) if planned.format else before,
-                "calibrated": planned.calibrated,  # its error is then that of its output, not of its weight
-                "error": errors.get(planned.name),
-            }
-        )
+        held = planned.format or (stored.format if stored else Format.dense(parts[planned.name]["weight"].spec.dtype))
+        size = planned.format.nbytes(*planned.shape) if planned.format else sum(entry.spec.nbytes for entry in entries)
+        before = sum(entry.source_bytes for entry in entries)
+        rows.append(layer_row(planned, held, before, size, made, planned.format is not None))
     return rows
 
 
@@ -99,13 +129,17 @@ def _checks(source: Source, plan: Plan, rows: Rows) -> list[dict[str, Any]]:
     return checks
 
 
-def describe(source: Source, plan: Plan, errors: Mapping[str, float]) -> dict[str, Any]:
-    """The report of one model. `errors` is empty for a dry run."""
-    rows = _layer_rows(source, plan, errors)
+def describe(source: Source, plan: Plan, errors: Mapping[str, float], made: Record | None = None) -> dict[str, Any]:
+    """The report of one model. `errors` is empty for a dry run. `made` is the record of its file, if it has one."""
+    measured = plan.record_of(source, errors)
+    rows = _layer_rows(source, plan, measured)
+    origins = Counter(source.tensors[name].origin for name in plan.conversions())
     return {
         "families": plan.families,
         "notes": plan.notes,
-        "bytes_before": sum(entry.spec.nbytes for entry in source.tensors.values()),
+        "record": (made or measured).summary(),
+        "requantized": {origin: count for origin, count in origins.items() if origin},
+        "bytes_before": sum(entry.source_bytes for entry in source.tensors.values()),
         "bytes": sum(spec.nbytes for spec in plan.specs(source).values()),
         "budget": plan.budget,
         "calibration": plan.calibrating,
@@ -116,16 +150,23 @@ def describe(source: Source, plan: Plan, errors: Mapping[str, float]) -> dict[st
     }
 
 
+def _counted(rows: Rows) -> str:
+    return ", ".join(f"{count} {label}" for label, count in Counter(map(format_of, rows)).most_common())
+
+
 def summary(report: Mapping[str, Any]) -> str:
+    """One line that says what happened: which layers were quantized, from what, and which were left packed."""
     layers = report["layers"]
     quantized = [row for row in layers if row["quantized"]]
+    passed = [row for row in layers if not row["quantized"] and row["format"] in FORMATS]
     name = " + ".join(report["families"]) or "Model"
-    if not quantized and (found := sum(row["format"] in (W6A8, W4A8, INT8) for row in layers)):
-        return f"{name}: {found} of {len(layers)} layers quantized already, {human_size(report['bytes'])}"
-    counts = f"{len(quantized)} of {len(layers)} layers quantized"
-    if report.get("budget") and quantized:
-        counts += f" ({', '.join(f'{n} {label}' for label, n in Counter(map(format_of, quantized)).most_common())})"
-    parts = [counts, f"{human_size(report['bytes_before'])} to {human_size(report['bytes'])}"]
+    if passed and not quantized:
+        found = f"{len(passed)} of {len(layers)} layers quantized already ({_counted(passed)})"
+        return f"{name}: {found} and left as they are, {human_size(report['bytes'])}"
+    parts = [f"{len(quantized)} of {len(layers)} layers quantized" + (f" ({_counted(quantized)})" if quantized else "")]
+    parts += [f"{count} requantized from {origin}" for origin, count in report.get("requantized", {}).items()]
+    parts += [f"{_counted(passed)} left as they are"] if passed else []
+    parts.append(f"{human_size(report['bytes_before'])} to {human_size(report['bytes'])}")
     if report.get("calibration"):
         parts.append(f"{sum(row['calibrated'] for row in quantized)} of {len(quantized)} calibrated")
     for key, kind in (("mean_output_error", "output"), ("mean_error", "weight")):

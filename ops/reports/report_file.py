@@ -1,4 +1,4 @@
-"""Reports as files: JSON, or one HTML page with no script and nothing to fetch."""
+"""Reports as files: JSON, a model card, or one HTML page with no script and nothing to fetch."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..sizes import human_size
-from . import charts, report
+from . import charts, model_card, report
 
 Results = Sequence[Mapping[str, Any]]
 _HEAD = """<!doctype html>
@@ -59,7 +59,9 @@ def _section(result: Mapping[str, Any]) -> list[str]:
         errors = [(layer, f"{error:.2%}") for layer, error in result["errors"].items()]
         return [
             *parts,
-            _tag("p", f"{result['output']} is sound."),
+            _tag("p", f"{result['output']}: {result['verdict']}."),
+            *(_tag("p", note) for note in result["notes"]),
+            *(_tag("p", f"{name}: {text}") for name, text in report.setting(result).items()),
             _table(["Layer", "Error"], errors) if errors else "",
         ]
     parts.append(_tag("p", f"{report.summary(result)} ({result['status']})"))
@@ -84,7 +86,7 @@ def _json(results: Results) -> str:
     return json.dumps({"version": 1, "files": results}, indent=1)
 
 
-KINDS = {".json": _json, ".html": _page, ".htm": _page}
+KINDS = {".json": _json, ".html": _page, ".htm": _page, ".md": model_card.card}
 
 
 def write(path: Path, results: Results) -> None:

@@ -4,22 +4,38 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from ..convert import record
 from ..errors import W6A8Error
+from ..formats import AUTO, TARGETS
 from . import checks, containers, packings, tokenizers
 from .base import Entry, Source, StoredLayer
+from .decoding import growth_note
+from .finished import bits
 from .rename import to_comfy
 from .side_files import Scheme
 
 __all__ = ["Entry", "Source", "StoredLayer", "open_source"]
 
 
-def open_source(path: Path, rename: bool = True) -> Source:
-    """`path` is a model file, an index, or any one shard. Only headers and markers are read here."""
+def _read_record(source: Source) -> None:
+    try:
+        source.record = record.read(source.metadata)
+    except W6A8Error as error:  # the weights may be sound, and only --verify can tell
+        source.notes.append(f"How it was made is not known: {error.problem}.")
+
+
+def open_source(path: Path, rename: bool = True, target: str = AUTO) -> Source:
+    """`path` is a model file, an index, or any one shard. Only headers and markers are read here.
+
+    `target` is the format option. It decides which packed layers stay as they are.
+    """
     try:
         source = containers.read(path)
         checks.refuse_other_kinds(source)
         scheme = Scheme(source)
-        packings.unpack(source, scheme)
+        _read_record(source)
+        packings.unpack(source, scheme, target)
+        source.notes += [growth_note(count, *kind, bits(TARGETS[target])) for kind, count in source.requantized.items()]
         if rename:
             to_comfy(source)
             tokenizers.embed(source)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,11 +12,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ..convert.record import Record
 from ..convert.safetensors_io import check_tensor_count
 from ..errors import W6A8Error
 from ..formats import Format, Spec
 
-STAMP = "comfy_w6a8"  # the header key that says what made a file
 Item = TypeVar("Item")
 
 
@@ -24,12 +26,18 @@ class Entry:
     read: Callable[[], Tensor]
     # Set on a dense weight that was decoded: the name of the format it came from.
     origin: str = ""
-    # Set on a weight that was 6-bit before a patch changed it, so that it is rounded stochastically.
+    # Set on a weight that was packed before a patch changed it, so that it is rounded stochastically.
     patched: bool = False
     # False where the source knows that a 2-D weight is no Linear's, whatever its name suggests.
     linear: bool = True
     # Reads the last element alone, where the container can.
     peek: Callable[[], Tensor] | None = None
+    # Set on a tensor that was decoded: its size in the source, over that of `spec`.
+    packed_share: float = 1.0
+
+    @property
+    def source_bytes(self) -> int:
+        return round(self.spec.nbytes * self.packed_share)
 
     @classmethod
     def of(cls, tensor: Tensor) -> Entry:
@@ -52,6 +60,15 @@ class StoredLayer:
     shape: tuple[int, ...]
 
 
+def file_state(path: Path) -> tuple[int, ...] | None:
+    """What changes when a file is written to, or replaced by another. None once it is gone."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 @dataclass
 class Source:
     name: str  # for messages
@@ -59,9 +76,27 @@ class Source:
     metadata: dict[str, str] = field(default_factory=dict)
     stored: dict[str, StoredLayer] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # what the user should know before starting
-    # True where ComfyUI's own reader gives these same tensors, so that a loader may map the file instead.
+    # True where ComfyUI's own reader gives these same tensors, markers apart, so that a loader may map the file.
     native: bool = False
     files: list[Path] = field(default_factory=list)  # all that it is read from
+    states: dict[Path, tuple[int, ...] | None] = field(default_factory=dict)  # of those files, before they were read
+    # How many weights were decoded, by the name and the bits of the format that they had.
+    requantized: Counter[tuple[str, float]] = field(default_factory=Counter)
+    mislabelled: int = 0  # 6-bit layers that the file calls 4-bit
+    merged_patches: int = 0  # tensors of a loaded model that LoRAs or merges change
+    finished: bool = False  # see `finished.is_finished`
+    file_name: str = ""  # of the model as one file, where that is known
+    record: Record | None = None  # of how this pack made it
+
+    def add_file(self, path: Path) -> None:
+        """Call it before the file is read."""
+        self.files.append(path)
+        self.states[path] = file_state(path)
+
+    def require_unchanged(self) -> None:
+        if changed := next((path for path, state in self.states.items() if file_state(path) != state), None):
+            remedy = "Let whatever writes it finish, then start again"
+            raise W6A8Error("it was changed or replaced while it was read", remedy, file=changed)
 
     def add(self, name: str, entry: Entry) -> None:
         if self.tensors.setdefault(name, entry) is not entry:

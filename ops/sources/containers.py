@@ -11,7 +11,7 @@ from ..convert import safetensors_io
 from ..errors import DOWNLOAD, W6A8Error
 from ..formats import Spec
 from . import gguf_model, pickles, shards
-from .base import Entry, Source
+from .base import Entry, Source, file_state
 from .side_files import beside, read_json, refuse_stand_ins
 
 
@@ -81,9 +81,11 @@ def read(path: Path) -> Source:
     index = _index_of(path)
     places = _weight_map(index) if index else {}
     paths = [_shard(index or path, name) for name in sorted(set(places.values())) or shards.numbered_set(path.name)]
+    states = {file: file_state(file) for file in ([index, *paths] if index else paths)}
     readers = [_reader(file) for file in paths]
     source = readers[0](paths)
-    source.name, source.files = str(path), [index, *paths] if index else paths
+    source.name, source.files, source.states = str(path), list(states), states
+    source.file_name = shards.whole_name(path.name).name
     source.native &= paths == [path]
     if absent := next((name for name in places if name not in source.tensors), None):
         problem = f"the index lists {absent}, which {places[absent]} does not hold"

@@ -33,8 +33,8 @@ def library(module: str, package: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise W6A8Error(
-            f"{purpose} needs a library that is missing or too old ({error})",
-            f"With the Python that runs this, run: python -m pip install --upgrade {package}",
+            f"{purpose} needs a library that is missing ({error})",
+            f"With the Python that runs this, run: python -m pip install {package}",
         ) from None
 
 
@@ -88,7 +88,11 @@ class Layer:
 
     def mismatch(self, part: str) -> W6A8Error:
         shape, dtype = self.parts[part].spec
-        return W6A8Error(f"its {part}, {dtype} of shape {shape}, does not fit its format", REDOWNLOAD)
+        problem = f"its {part}, {dtype} of shape {shape}, does not fit its format"
+        if self.has(MARKER):
+            return W6A8Error(problem, REDOWNLOAD)
+        # Without a marker, the format is only inferred, and the file may be a sound one of another kind.
+        return W6A8Error(f"{problem} as this pack knows it", USE_ORIGINAL)
 
     def take(self, part: str, dtypes: Iterable[torch.dtype], *shapes: tuple[int, ...]) -> tuple[int, ...]:
         """Claim a tensor that has one of these types and shapes. Returns its shape for one expert."""
@@ -138,14 +142,17 @@ class Layer:
                     matrix[span] = rows * tensors["pre_quant_scale"] if "pre_quant_scale" in tensors else rows
             return weight
 
-        return Entry(Spec((*self.bank, n, k), DECODED), read, decoded.origin)
+        spec, packed = Spec((*self.bank, n, k), DECODED), sum(entry.spec.nbytes for entry in self.parts.values())
+        packed -= self.parts["bias"].spec.nbytes if self.has("bias") else 0
+        return Entry(spec, read, decoded.origin, packed_share=packed / max(spec.nbytes, 1))
 
 
-def growth_note(count: int, origin: str, bits: float) -> str:
+def growth_note(count: int, origin: str, bits: float, new_bits: int) -> str:
     """What the user should know about `count` layers that were quantized before."""
     start = f"{count} layers are {origin} already"
-    if bits < 6:
-        return f"{start}. At 6 bits they become larger and slightly worse; the BF16 original gives a better file."
-    if bits < 7:
+    if bits < new_bits:
+        change = f"At {new_bits} bits they become larger and slightly worse"
+        return f"{start}. {change}; the BF16 original gives a better file."
+    if bits < new_bits + 1:
         return f"{start}. They become no smaller, and slightly worse; the BF16 original gives a better file."
-    return f"{start}. Their error adds to that of 6 bits; the BF16 original gives a slightly better file."
+    return f"{start}. Their error adds to that of {new_bits} bits; the BF16 original gives a slightly better file."

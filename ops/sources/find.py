@@ -51,10 +51,23 @@ def _walk(folder: Path) -> list[str]:
     return names
 
 
-def _fetch(repository: str, inner: str) -> Found:
-    from huggingface_hub import hf_hub_download, list_repo_files
+def _cached(repository: str) -> Path:
+    """The folder of a repository in the hub's cache."""
+    from huggingface_hub import constants, scan_cache_dir
 
-    files = list_repo_files(repository)
+    cache = Path(constants.HF_HUB_CACHE)
+    for held in scan_cache_dir(cache).repos if cache.is_dir() else ():
+        if (held.repo_type, held.repo_id) == ("model", repository) and "main" in held.refs:
+            return held.refs["main"].snapshot_path
+    problem = "there is no such file or folder, and it is not in the Hugging Face cache"
+    raise W6A8Error(problem, "Check the name, or unset HF_HUB_OFFLINE to download it", file=repository)
+
+
+def _fetch(repository: str, inner: str) -> Found:
+    from huggingface_hub import constants, hf_hub_download, list_repo_files
+
+    cached = _cached(repository) if constants.HF_HUB_OFFLINE else None
+    files = _walk(cached) if cached else list_repo_files(repository)
     folder = "" if not inner or inner in files else f"{inner.rstrip('/')}/"
     within = [file.removeprefix(folder) for file in _choose(files) if file.startswith(folder)]
     choices = [inner] if inner in files else [folder + x for x in [x for x in within if "/" not in x] or within]
@@ -64,7 +77,8 @@ def _fetch(repository: str, inner: str) -> Found:
     whole = shards.whole_name(choices[0])
     places = (whole.parent, PurePosixPath(str(whole.parent).replace("text_encoder", "tokenizer")))
     small = {str(place / name) for place in places for name in (*CONFIGS, *(row.file for row in TOKENIZERS))}
-    paths = {f: hf_hub_download(repository, f) for f in files if f in small or shards.whole_name(f) == whole}
+    wanted = [file for file in files if file in small or shards.whole_name(file) == whole]
+    paths = {file: cached / file if cached else hf_hub_download(repository, file) for file in wanted}
     return Found(Path(paths[choices[0]]), _output_name(whole.name, whole.parent.name or repository.partition("/")[2]))
 
 

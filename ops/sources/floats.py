@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import comfy_kitchen
 import torch
-from comfy_kitchen.float_utils import to_blocked
+from comfy_kitchen.float_utils import e8m0_to_f32, fp4_x2_to_f32, to_blocked
 from torch import Tensor
 
 from ..formats import Spec
 from .base import Source
-from .decoding import DENSE, FP8, Decoded, Grid, Layer, Tensors, library
+from .decoding import DENSE, FP8, Decoded, Grid, Layer, Tensors
 
 
 def scaled(layer: Layer, scale: str, origin: str, dtypes: Iterable[torch.dtype], grids: Iterable[Grid] = ()) -> Decoded:
@@ -52,6 +52,21 @@ def modelopt_nvfp4(layer: Layer) -> Decoded:
     return plain_nvfp4(layer, "weight", "weight_scale_2", 1)
 
 
+def microscaled(layer: Layer, codes: str) -> Decoded:
+    """MXFP8, or MXFP4 with the even column in the low nibble. 32 columns share a power of two, stored row by row."""
+    n, width = layer.take_matrix(codes, torch.uint8, torch.float8_e4m3fn)
+    bits = 4 if layer.has(codes, torch.uint8) else 8
+    k = width * 8 // bits
+    layer.take("weight_scale", (torch.uint8, torch.float8_e8m0fnu), (n, -1 if k % 32 else k // 32))
+
+    def rows(t: Tensors, span: slice) -> Tensor:
+        stored = t[codes].flatten(1)[span]
+        values = fp4_x2_to_f32(stored, hi_first=False) if bits == 4 else stored.float()
+        return values * e8m0_to_f32(t["weight_scale"][span].view(torch.uint8)).repeat_interleave(32, dim=1)
+
+    return Decoded(f"MXFP{bits}", bits, (n, k), rows)
+
+
 def split_mxfp4_names(source: Source) -> None:
     """Make `up_blocks`, `up_scales` and `up_bias` the parts of a layer `up`, as in every other format."""
     stems = {
@@ -70,12 +85,4 @@ def mxfp4(layer: Layer) -> Decoded:
         raise layer.mismatch("weight_blocks")
     *outer, groups, _ = blocks.spec.shape
     layer.parts["weight_blocks"] = replace(blocks, spec=Spec((*outer, groups * 16), blocks.spec.dtype))
-    n, _ = layer.take_matrix("weight_blocks", torch.uint8)
-    layer.take("weight_scale", (torch.uint8,), (n, groups))
-    decoder = library("transformers.integrations.mxfp4", "transformers", "MXFP4")
-
-    def rows(t: Tensors, span: slice) -> Tensor:
-        # It returns [experts, K, N].
-        return decoder.convert_moe_packed_tensors(t["weight_blocks"][None, span], t["weight_scale"][None, span])[0].T
-
-    return Decoded("MXFP4", 4, (n, groups * 32), rows)
+    return microscaled(layer, "weight_blocks")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -19,10 +18,11 @@ from ..errors import DOWNLOAD, USE_ORIGINAL, W6A8Error
 from ..formats import Spec
 from . import gguf_text
 from .base import Entry, Source
-from .decoding import DECODED, growth_note, library
+from .decoding import DECODED, library
 from .gguf_header import Header, Place, read_header
 
 _OWN_FIELDS = ("general.", "tokenizer.", "comfy.gguf.", "quantize.", "split.")
+_SD1_CONTEXT = 768
 
 
 def _decode(gguf: ModuleType, path: Path, kind: Any, blocks: Spec, offset: int, shape: tuple[int, ...]) -> Tensor:
@@ -47,14 +47,14 @@ def _true_shape(name: str, place: Place, header: Header) -> tuple[int, ...]:
     return shape
 
 
-def _add_tensors(source: Source, path: Path, header: Header, kinds: Counter[tuple[str, float]]) -> None:
+def _add_tensors(source: Source, path: Path, header: Header) -> None:
     gguf = library("gguf", "gguf", "GGUF")
     known = {int(kind): kind for kind in gguf.GGML_QUANT_SIZES}
     places = []
     for name, place in header.tensors.items():
         if place.kind not in known:
             problem = f"its GGUF type {place.kind} is unknown to the installed gguf library"
-            raise W6A8Error(problem, "Update that library, or convert the BF16 original", layer=name)
+            raise W6A8Error(problem, "Update the gguf library, or convert the BF16 original", layer=name)
         kind, shape = known[place.kind], _true_shape(name, place, header)
         size, nbytes = gguf.GGML_QUANT_SIZES[kind]
         if math.prod(shape) % size:
@@ -66,29 +66,38 @@ def _add_tensors(source: Source, path: Path, header: Header, kinds: Counter[tupl
             source.add(name, Entry(spec, partial(safetensors_io.read_tensor, path, spec, place.offset)))
             continue
         origin = f"GGUF {kind.name}", nbytes * 8 / size
-        if origin not in kinds:
+        if origin not in source.requantized:
             try:
                 gguf.quants.dequantize(np.zeros((1, nbytes), np.uint8), kind)
             except NotImplementedError:
                 raise W6A8Error(f"the gguf library cannot decode {kind.name}", USE_ORIGINAL, layer=name) from None
-        kinds[origin] += 1
+        source.requantized[origin] += 1
         decode = partial(_decode, gguf, path, kind, blocks, place.offset, shape)
-        source.add(name, Entry(Spec(shape, DECODED), decode, origin[0]))
+        source.add(name, Entry(Spec(shape, DECODED), decode, origin[0], packed_share=nbytes / size / DECODED.itemsize))
     safetensors_io.check_places(places, path.stat().st_size)
+
+
+def _flatten_projections(source: Source) -> None:
+    """stable-diffusion.cpp stores a UNet's proj_in and proj_out as 1x1 convolutions, which they are only in SD1."""
+    for name, entry in source.tensors.items():
+        block, shape = name.removesuffix("proj_in.weight").removesuffix("proj_out.weight"), entry.spec.shape
+        keys = source.tensors.get(f"{block}transformer_blocks.0.attn2.to_k.weight")
+        matrix = tuple(size for size in shape if size != 1)
+        if keys and keys.spec.shape[-1:] != (_SD1_CONTEXT,) and len(matrix) == 2 < len(shape):
+            source.tensors[name] = entry.then(torch.squeeze, Spec(matrix, entry.spec.dtype))
 
 
 def read(paths: list[Path]) -> Source:
     source = Source("", {})
     fields: dict[str, Any] = {}
-    kinds: Counter[tuple[str, float]] = Counter()
     for path in paths:
         try:
             header = read_header(path)
-            _add_tensors(source, path, header, kinds)
+            _add_tensors(source, path, header)
         except W6A8Error as error:
             raise error.at(path) from None
         fields = header.fields | fields
-    source.notes += [growth_note(count, *kind) for kind, count in kinds.items()]
+    _flatten_projections(source)
     source.metadata = {
         key: value.decode(errors="replace")
         for key, value in fields.items()

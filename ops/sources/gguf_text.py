@@ -78,25 +78,35 @@ def _restore_values(old: str, entry: Entry, name: str, fields: Mapping[str, Any]
         if type(heads) is not int or heads < 1 or not shape or not shape[0] or shape[0] % (2 * heads):
             raise W6A8Error("the header's number of attention heads does not fit it", DOWNLOAD, layer=old)
         return entry.then(partial(_separate_halves, heads))
-    if old.endswith("norm.weight") and architecture.names is not _T5:
+    if old.endswith("norm.weight"):
         # llama.cpp widened them to float32, and ComfyUI would hold the whole encoder in the type of its norms.
         return entry.then(lambda norm: (norm.float() - architecture.norm_offset).to(DECODED), Spec(shape, DECODED))
     return entry
+
+
+# The only pieces that text cannot spell. GGUF's own ids may name others: a chat model ends on <end_of_turn>.
+_CONTROL = {"unk": ("<unk>",), "bos": ("<bos>", "<s>"), "eos": ("<eos>", "</s>"), "pad": ("<pad>",)}
 
 
 def _sentencepiece(tokenizer: Mapping[str, Any]) -> bytes:
     schema = library("sentencepiece.sentencepiece_model_pb2", "sentencepiece protobuf", "Rebuilding its tokenizer")
     model, unigram = schema.ModelProto(), tokenizer["model"] == b"t5"
     kinds = tokenizer["token_type"].tolist()
-    for token, score, kind in zip(tokenizer["tokens"], tokenizer["scores"].tolist(), kinds, strict=True):
-        model.pieces.add(piece=token.decode(), score=score, type=kind)  # GGUF numbers the kinds as sentencepiece does
     trainer, normalizer, kind_of = model.trainer_spec, model.normalizer_spec, schema.ModelProto.SentencePiece
+    roles = {piece: role for role, pieces in _CONTROL.items() for piece in pieces}
+    for token, score, kind in zip(tokenizer["tokens"], tokenizer["scores"].tolist(), kinds, strict=True):
+        # GGUF numbers the kinds as sentencepiece does. But llama.cpp calls every special token a control
+        # token, and writes the spaces of user-defined ones as plain spaces.
+        piece = token.decode()
+        if kind in (kind_of.CONTROL, kind_of.UNKNOWN) and (role := roles.get(piece)):
+            setattr(trainer, f"{role}_piece", piece)
+            kind = kind_of.UNKNOWN if role == "unk" else kind_of.CONTROL
+        elif kind in (kind_of.CONTROL, kind_of.USER_DEFINED):
+            piece, kind = piece.replace(" ", "\u2581"), kind_of.USER_DEFINED
+        model.pieces.add(piece=piece, score=score, type=kind)
     trainer.model_type = trainer.UNIGRAM if unigram else trainer.BPE
     trainer.byte_fallback = kind_of.BYTE in kinds
-    for ours, theirs in (("unk", "unknown"), ("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
-        if (index := tokenizer.get(f"{theirs}_token_id")) is not None:
-            setattr(trainer, f"{ours}_piece", model.pieces[index].piece)
-    if kind_of.UNKNOWN not in kinds:  # some converters call it a control token
+    if all(piece.type != kind_of.UNKNOWN for piece in model.pieces):  # it has another name here
         model.pieces[tokenizer["unknown_token_id"]].type = kind_of.UNKNOWN
     normalizer.add_dummy_prefix = tokenizer.get("add_space_prefix", unigram)
     normalizer.remove_extra_whitespaces = tokenizer.get("remove_extra_whitespaces", False)

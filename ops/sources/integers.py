@@ -1,41 +1,38 @@
-"""Checkpoints made for vLLM: compressed-tensors, Humming and AWQ. compressed-tensors unpacks their bits."""
+"""Checkpoints made for vLLM: compressed-tensors, Humming and AWQ.
+
+The compressed-tensors library is not used: installing it would replace a torch older than 2.10.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from functools import cache
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import USE_ORIGINAL, W6A8Error
-from .decoding import DENSE, FP8, Decoded, Grid, Layer, Tensors, library
-from .floats import plain_nvfp4, scaled
+from .decoding import DENSE, FP8, Decoded, Grid, Layer, Tensors
+from .floats import microscaled, plain_nvfp4, scaled
 
 _METHOD = "compressed-tensors"
+_AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # where a word holds each of its eight columns
 _INTEGERS = (torch.int32, torch.int64)
 
 Unpack = Callable[[Tensor, int, int], Tensor]  # words, bits, columns: the signed values of each row
 
 
-@cache
-def _library() -> ModuleType:
-    helpers = library("compressed_tensors.compressors.pack_quantized.helpers", _METHOD, "This format")
-    # Up to 0.17 it packed whole values into each word, and it would read a bit stream as noise.
-    if helpers.pack_to_int32(torch.zeros(1, 32, dtype=torch.int8), 6).shape[1] != 6:
-        raise W6A8Error("the installed compressed-tensors is too old", f"Run: pip install --upgrade {_METHOD}")
-    return helpers
-
-
 def _unpack_stream(words: Tensor, bits: int, columns: int) -> Tensor:
-    return _library().unpack_from_int32(words.contiguous(), bits, (len(words), columns)).float()
+    """Each row is a little-endian stream of bits, so a value of up to 8 lies within two bytes."""
+    octets = torch.nn.functional.pad(words.flatten().view(torch.uint8).view(len(words), -1), (0, 1)).short()
+    starts = torch.arange(columns) * bits
+    pairs = octets[:, starts // 8] | octets[:, starts // 8 + 1] << 8
+    return (pairs >> (starts % 8).short() & (1 << bits) - 1).float() - (1 << bits - 1)
 
 
 def _unpack_padded(words: Tensor, bits: int, columns: int) -> Tensor:
-    """The older packing, which no current library reads: values never cross a word."""
+    """The packing of compressed-tensors up to 0.17: values never cross a word."""
     codes = (words[:, :, None] >> torch.arange(32 // bits, dtype=torch.int32) * bits) & (1 << bits) - 1
     return codes.flatten(1)[:, :columns].float() - (1 << bits - 1)
 
@@ -46,6 +43,10 @@ def _weight_schemes(layer: Layer) -> list[dict[str, Any]]:
         if any(step["location"] not in ("weight_input", "weight_output") for step in group["apply"]):
             raise W6A8Error("its config transforms activations while it runs, which ComfyUI does not", USE_ORIGINAL)
     return [group["weights"] for group in config["config_groups"].values() if group.get("weights")]
+
+
+def _is_float(scheme: dict[str, Any], bits: int) -> bool:
+    return scheme.get("type") == "float" and int(scheme["num_bits"]) == bits
 
 
 def _grids(schemes: list[dict[str, Any]]) -> list[Grid]:
@@ -75,6 +76,8 @@ def compressed_packed(layer: Layer) -> Decoded:
     schemes = _weight_schemes(layer)
     if layer.has("weight_global_scale"):
         return plain_nvfp4(layer, "weight_packed", "weight_global_scale", -1)
+    if layer.has("weight_packed", torch.uint8) and any(_is_float(scheme, 4) for scheme in schemes):
+        return microscaled(layer, "weight_packed")
     n, width = layer.take_matrix("weight_packed", torch.int32)
     if not layer.has("weight_shape", *_INTEGERS) or layer.parts["weight_shape"].spec.nbytes > 1 << 16:
         raise W6A8Error("its weight_shape is missing", "Download the model again")
@@ -86,7 +89,6 @@ def compressed_packed(layer: Layer) -> Decoded:
         problem = f"its packing is unknown: {width} words a row for a {rows_said}x{k} weight of {sorted(sizes)} bits"
         raise W6A8Error(problem, "Check that config.json belongs to this model")
     ((bits, unpack),) = fits
-    _library()
     schemes = [scheme for scheme in schemes if int(scheme["num_bits"]) == bits]
     grid = layer.take_scales("weight_scale", n, k, _grids(schemes))
     asymmetric = layer.has("weight_zero_point") or not any(scheme.get("symmetric", True) for scheme in schemes)
@@ -119,6 +121,8 @@ def scaled_bytes(layer: Layer) -> Decoded:
     if not all(scheme.get("symmetric", True) for scheme in schemes):
         raise W6A8Error("its 8-bit weights are asymmetric, which this pack does not read", USE_ORIGINAL)
     layer.parts.pop("weight_shape", None)
+    if layer.has("weight", *FP8) and layer.has("weight_scale", torch.uint8):
+        return microscaled(layer, "weight")
     origin = f"compressed-tensors {'FP8' if layer.has('weight', *FP8) else 'INT8'}"
     return scaled(layer, "weight_scale", origin, (*FP8, torch.int8), _grids(schemes))
 
@@ -131,7 +135,7 @@ def _sylvester(size: int) -> Tensor:
 
 
 def humming(layer: Layer) -> Decoded:
-    """Humming's own decoder needs a GPU, but its bit stream is that of compressed-tensors."""
+    """Humming's bit stream is that of compressed-tensors."""
     config = layer.config("humming")
     overrides = (config.get("dynamic") or {}).items()
     config = config | next((new for old, new in overrides if re.match(old.removeprefix("+:"), layer.name)), {})
@@ -147,7 +151,6 @@ def humming(layer: Layer) -> Decoded:
     k = width * 32 // bits
     if width * 32 % bits or k % block or block & block - 1 or not 0 < block <= 4096:
         raise layer.mismatch("weight")
-    _library()
     group = Grid(
         int(setting("weight_scale_group_size_n", "group_size_n")) or 1,
         int(setting("weight_scale_group_size", "group_size")) or k,
@@ -183,12 +186,11 @@ def awq(layer: Layer) -> Decoded:
     size = size if size > 0 else k
     layer.take("scales", DENSE, (-1 if k % size else k // size, width * 8))
     layer.take("qzeros", (torch.int32,), (k // size, width))
-    module = library("compressed_tensors.entrypoints.convert.converters.autoawq", _METHOD, "AWQ")
+    shifts = torch.tensor(_AWQ_SHIFTS, dtype=torch.int32)
 
     def rows(t: Tensors, span: slice) -> Tensor:
-        words, converter = slice(span.start // 8, span.stop // 8), module.AutoAWQConverter
-        unpacked = converter.unpack_awq(t["qweight"][:, words], t["qzeros"][:, words], 4)
-        codes, zeros = (values & 15 for values in converter.reverse_awq_order(*unpacked, 4))
+        words = slice(span.start // 8, span.stop // 8)
+        codes, zeros = ((t[part][:, words, None] >> shifts & 15).flatten(1) for part in ("qweight", "qzeros"))
         steps = codes.reshape(len(zeros), size, -1) - zeros[:, None]
         return (steps * t["scales"][:, None, span].float()).view(k, -1).T
 

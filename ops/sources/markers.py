@@ -13,13 +13,12 @@ from torch import Tensor
 from ... import kernels
 from ..bounded_json import PAST_LIMIT, parse_object
 from ..errors import USE_ORIGINAL, W6A8Error
-from ..formats import INT8, MARKER, REDOWNLOAD, W4A8, W6A8, Format, check_w6a8, marker_tensor
+from ..formats import INT8, MARKER, REDOWNLOAD, W4A4, W4A8, W6A8, Format, check_rotation, check_w6a8, marker_tensor
 from .base import Entry, Source
 from .decoding import DENSE, FP8, Decoded, Layer, Tensors
 from .floats import scaled
 
 MAX_MARKER_BYTES = 65_536
-W4A4 = "convrot_w4a4"
 _BYTES = (torch.int8, torch.uint8)
 
 
@@ -35,7 +34,6 @@ def unfold_header_markers(source: Source) -> None:
         # A header can outlive the layers that it lists, and the prefix that they had.
         if layer := next((layer for layer in (name, f"model.diffusion_model.{name}") if layer in layers), None):
             source.tensors[f"{layer}.{MARKER}"] = Entry.of(marker_tensor(marker))
-    source.native = False
 
 
 def read(layer: Layer) -> dict[str, Any]:
@@ -62,11 +60,6 @@ def format_of(layer: Layer) -> Format:
 
 def _kitchen(layout: Any, codes: Tensor, k: int, **params: Any) -> Tensor:
     return layout.dequantize(codes, layout.Params(orig_dtype=torch.float32, orig_shape=(len(codes), k), **params))
-
-
-def _check_rotation(stored: Format, k: int) -> None:
-    if stored.rotation not in (4, 16, 64, 256, 1024, 4096) or k % stored.rotation:
-        raise W6A8Error(f"rotation {stored.rotation} is not a power of 4 that divides the {k} columns", REDOWNLOAD)
 
 
 def _as_fp8(scales: Tensor) -> Tensor:
@@ -117,20 +110,20 @@ def _int8(layer: Layer, stored: Format) -> Decoded:
         return scaled(layer, "weight_scale", "INT8", (torch.int8,))
     n, k = layer.take_matrix("weight", torch.int8)
     grid = layer.take_scales("weight_scale", n, k)
-    _check_rotation(stored, k)
+    check_rotation(stored, k)
 
     def rows(t: Tensors, span: slice) -> Tensor:
         rotation = {"convrot": True, "convrot_groupsize": stored.rotation}
         scales = grid.spread(t["weight_scale"], span, n, k)
         return _kitchen(kitchen.TensorWiseINT8Layout, t["weight"][span], k, scale=scales, **rotation)
 
-    return Decoded("INT8", 8, (n, k), rows)
+    return Decoded(stored.label, 8, (n, k), rows)
 
 
 def _w4a4(layer: Layer, stored: Format) -> Decoded:
     n, width = layer.take_matrix("weight", torch.int8)
     layer.take("weight_scale", DENSE, (n,), (n, 1))
-    _check_rotation(stored, 2 * width)
+    check_rotation(stored, 2 * width)
 
     def rows(t: Tensors, span: slice) -> Tensor:
         params = {"scale": t["weight_scale"][span].flatten().float(), "convrot_groupsize": stored.rotation}
@@ -144,7 +137,7 @@ def _w4a8(layer: Layer, stored: Format) -> Decoded:
     k = 2 * width
     if stored.group_size < 1 or k % stored.group_size:
         raise W6A8Error(f"group size {stored.group_size} does not divide the {k} columns", REDOWNLOAD)
-    _check_rotation(stored, k)
+    check_rotation(stored, k)
     layer.take("weight_s_rel", (torch.float8_e4m3fn, torch.uint8, *DENSE), (n, k // stored.group_size))
     layer.take("weight_s_channel", DENSE, (n,))
     if layer.has("weight_codebook"):

@@ -10,11 +10,13 @@ from dataclasses import replace
 
 import torch
 
+from ..convert import record
 from ..errors import USE_ORIGINAL, W6A8Error
 from ..formats import MARKER, REDOWNLOAD, W6A8, Format, Spec, marker_tensor
 from . import floats, integers, markers
-from .base import STAMP, Entry, Source, StoredLayer
-from .decoding import DECODED, DENSE, FP8, Decoded, Layer, growth_note
+from .base import Entry, Source, StoredLayer
+from .decoding import DECODED, DENSE, FP8, Decoded, Layer
+from .finished import is_finished, passes_through
 from .side_files import Scheme
 
 # How to know the packing, and its decoder. The first row that matches wins. ComfyUI's formats are in `markers`.
@@ -68,19 +70,27 @@ def _decode(layer: Layer, stored: Format | None) -> Decoded | None:
 
 
 class _Unpacker:
-    def __init__(self, source: Source, scheme: Scheme) -> None:
-        self.source = source
+    def __init__(self, source: Source, scheme: Scheme, target: str) -> None:
+        self.source, self.target = source, target
         self.layers = [Layer(name, parts, scheme) for name, parts in source.by_layer().items()]
         self.formats: dict[str, Format] = {}
-        self.decoded: Counter[tuple[str, float]] = Counter()
         self.scaled_roles = {role(x.name) for x in self.layers if any(map(_WEIGHT_SCALE.fullmatch, x.parts))}
-        # Whoever made a 6-bit file, or any file with this pack, chose the formats of its other layers too.
-        self.finished = STAMP in source.metadata
 
     def find_format(self, layer: Layer) -> None:
         if layer.has(MARKER):
             self.formats[layer.name] = markers.format_of(layer)
-            self.finished |= self.formats[layer.name].name == W6A8
+
+    def stays(self, layer: Layer, stored: Format) -> bool:
+        passes = passes_through(stored, self.source.finished, self.target)
+        return passes or bool(layer.bank) or markers.may_be_padded(layer, stored)
+
+    def for_each_layer(self, step: Callable[[Layer], None]) -> None:
+        for layer in self.layers:
+            try:
+                if layer.name:
+                    step(layer)
+            except W6A8Error as error:
+                raise (error if error.file else error.at(self.source.name, layer.name)) from None
 
     def unpack(self, layer: Layer) -> None:
         stored, tensors, before = self.formats.get(layer.name), self.source.tensors, list(layer.parts)
@@ -101,16 +111,18 @@ class _Unpacker:
         for part in layer.parts:
             if part not in layer.taken and part != "bias" and not _DROPPED.fullmatch(part):
                 raise W6A8Error(f"its {part} is no part of {decoded.origin} as this pack knows it", USE_ORIGINAL)
-        if stored and (decoded.bits <= 6 or self.finished or layer.bank or markers.may_be_padded(layer, stored)):
+        if stored and self.stays(layer, stored):
             self.source.stored[layer.name] = StoredLayer(stored, weight.spec.shape)
             if stored.name == W6A8:
-                tensors[f"{layer.name}.{MARKER}"] = Entry.of(marker_tensor(markers.read(layer) | stored.marker()))
+                marker = markers.read(layer)
+                self.source.mislabelled += marker["format"] != W6A8
+                tensors[f"{layer.name}.{MARKER}"] = Entry.of(marker_tensor(marker | stored.marker()))
             return
         for part in before:
             if part != "bias":
                 del tensors[f"{layer.name}.{part}"]
         tensors[f"{layer.name}.weight"] = weight
-        self.decoded[decoded.origin, decoded.bits] += 1
+        self.source.requantized[decoded.origin, decoded.bits] += 1
 
     def widen_fp8(self) -> None:
         """ComfyUI would compute in the type of an FP8 norm, so none is left in a file with markers."""
@@ -118,10 +130,10 @@ class _Unpacker:
             layer, _, part = name.rpartition(".")
             if entry.spec.dtype in FP8 and layer not in self.source.stored:
                 wide = entry.then(lambda tensor: tensor.to(DECODED), Spec(entry.spec.shape, DECODED))
-                self.source.tensors[name] = replace(wide, origin="FP8")
+                self.source.tensors[name] = replace(wide, origin="FP8", packed_share=1 / DECODED.itemsize)
                 self.source.native = False
                 if part == "weight" and len(entry.spec.shape) == 2:
-                    self.decoded["FP8", 8] += 1
+                    self.source.requantized["FP8", 8] += 1
 
 
 def _drop_legacy_markers(source: Source) -> None:
@@ -134,23 +146,18 @@ def _drop_legacy_markers(source: Source) -> None:
             raise W6A8Error(f"it is marked as {name}, but every scale is missing", REDOWNLOAD)
 
 
-def unpack(source: Source, scheme: Scheme) -> None:
-    """Check every packed layer. Those that ComfyUI runs at 6 bits or fewer pass through; the rest become dense."""
+def unpack(source: Source, scheme: Scheme, target: str) -> None:
+    """Check every packed layer. Those that do not pass through become dense."""
     markers.unfold_header_markers(source)
     floats.split_mxfp4_names(source)
     _drop_legacy_markers(source)
-    unpacker = _Unpacker(source, scheme)
-    for step in (unpacker.find_format, unpacker.unpack):
-        for layer in unpacker.layers:
-            try:
-                if layer.name:
-                    step(layer)
-            except W6A8Error as error:
-                raise (error if error.file else error.at(source.name, layer.name)) from None
-    if not unpacker.finished:
+    unpacker = _Unpacker(source, scheme, target)
+    unpacker.for_each_layer(unpacker.find_format)
+    source.finished = is_finished(unpacker.formats.values(), record.KEY in source.metadata, target)
+    unpacker.for_each_layer(unpacker.unpack)
+    if not source.finished:
         unpacker.widen_fp8()
-    source.native &= not unpacker.decoded
-    source.notes += [growth_note(count, *kind) for kind, count in unpacker.decoded.items()]
+    source.native &= not source.requantized
     passing = Counter(stored.format.name for stored in source.stored.values())
     source.notes += [
         f"{count} layers are {name} already and pass through unchanged." for name, count in passing.items()
@@ -164,4 +171,4 @@ def keep_high_precision(source: Source) -> None:
     for layer, parts in source.by_layer().items():
         weight = parts.get("weight")
         if weight and len(weight.spec.shape) == 2 and not weight.origin and layer and layer not in source.stored:
-            source.stored[layer] = StoredLayer(Format(str(weight.spec.dtype).removeprefix("torch.")), weight.spec.shape)
+            source.stored[layer] = StoredLayer(Format.dense(weight.spec.dtype), weight.spec.shape)

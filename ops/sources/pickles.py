@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensorMode
 
 from ..bounded_json import PAST_LIMIT
 from ..convert import safetensors_io
@@ -44,10 +45,10 @@ def _can_stream(path: Path) -> bool:
     return orders <= {b"little"} and all(member.compress_type == zipfile.ZIP_STORED for member in members)
 
 
-def _load(path: Path, device: str) -> dict[str, Tensor]:
+def _load(path: Path) -> dict[str, Tensor]:
     callback = "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint"
     with torch.serialization.safe_globals([(_Ignored, callback)]), path.open("rb") as file:
-        state: Any = torch.load(file, map_location=device, weights_only=True)
+        state: Any = torch.load(file, map_location="cpu", weights_only=True)
     if isinstance(state, dict):
         inner = [state.get(key) for key in (state if len(state) == 1 else _WRAPPERS)]
         state = next((value for value in inner if isinstance(value, dict)), state)
@@ -61,26 +62,25 @@ def _load(path: Path, device: str) -> dict[str, Tensor]:
     return tensors
 
 
-def _read_view(path: Path, offset: int, like: Tensor) -> Tensor:
-    """The tensor whose strides `like` has, and whose storage begins at `offset`."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
-    start = offset + int(like.storage_offset()) * like.element_size()
-    flat = safetensors_io.read_tensor(path, Spec((span if like.numel() else 0,), like.dtype), start)
-    return flat.as_strided(like.shape, like.stride()).contiguous()
+def _read_view(path: Path, spec: Spec, strides: tuple[int, ...], start: int) -> Tensor:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(spec.shape, strides, strict=True))
+    flat = safetensors_io.read_tensor(path, Spec((span if spec.nbytes else 0,), spec.dtype), start)
+    return flat.as_strided(spec.shape, strides).contiguous()
+
+
+def _streamed(path: Path, fake: Any) -> Entry:
+    spec = Spec(tuple(fake.shape), fake.dtype)
+    start = fake.untyped_storage()._checkpoint_offset + fake.storage_offset() * fake.element_size()
+    return Entry(spec, partial(_read_view, path, spec, fake.stride(), start))
 
 
 def _entries(path: Path, notes: list[str]) -> dict[str, Entry]:
     if _can_stream(path):
-        # On the meta device, torch reads no data and notes where each storage lies.
-        shapes = _load(path, "meta")
-        offsets = {name: getattr(like.untyped_storage(), "_checkpoint_offset", None) for name, like in shapes.items()}
-        if None not in offsets.values():
-            return {
-                name: Entry(Spec(tuple(like.shape), like.dtype), partial(_read_view, path, offsets[name] or 0, like))
-                for name, like in shapes.items()
-            }
-    notes.append(f"{path.name} is read into RAM whole: it is compressed or in torch's old format, or torch is old.")
-    return {name: Entry.of(tensor.detach().contiguous()) for name, tensor in _load(path, "cpu").items()}
+        with FakeTensorMode():  # torch then reads no data, and notes where each storage lies
+            fakes = _load(path)
+        return {name: _streamed(path, fake) for name, fake in fakes.items()}
+    notes.append(f"{path.name} is read into RAM whole: it is compressed, or in torch's old format.")
+    return {name: Entry.of(tensor.detach().contiguous()) for name, tensor in _load(path).items()}
 
 
 def read(paths: list[Path]) -> Source:

@@ -39,7 +39,8 @@ def _fuse(pieces: list[Entry]) -> Entry:
         return fused
 
     # If the source kept one piece in high precision, it kept the whole.
-    return Entry(spec, read, pieces[0].origin if all(piece.origin for piece in pieces) else "")
+    origin = pieces[0].origin if all(piece.origin for piece in pieces) else ""
+    return Entry(spec, read, origin, packed_share=sum(piece.source_bytes for piece in pieces) / max(spec.nbytes, 1))
 
 
 def _change(entry: Entry, change: Change | None) -> Entry:

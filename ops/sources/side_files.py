@@ -72,7 +72,7 @@ class Scheme:
                 nested = whole.get("text_config")
                 config = (whole.get(key) or (isinstance(nested, dict) and nested.get(key))) if key else whole
                 if config and isinstance(config, dict):
-                    self._source.files.append(path)
+                    self._source.add_file(path)
                     return config
         return {}
 

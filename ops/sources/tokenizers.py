@@ -51,9 +51,9 @@ def embed(source: Source) -> None:
     # A diffusers pipeline keeps the tokenizer of text_encoder_2 in tokenizer_2.
     sibling = model.absolute().parent.name.replace("text_encoder", "tokenizer")
     if path := beside(model, needed.file) or beside(model, f"../{sibling}/{needed.file}"):
+        source.add_file(path)
         refuse_stand_ins(path)
         source.tensors[needed.tensor] = Entry.of_bytes(path.read_bytes())
-        source.files.append(path)
         source.native = False
     else:
         source.notes.append(

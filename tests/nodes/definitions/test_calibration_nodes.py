@@ -223,7 +223,7 @@ def test_compare_orders_models_by_their_error():
     same = compare(dense, dense)
     assert same["error"] == 0 and same["cosine"] == pytest.approx(1)
     six = compare(dense, run(W6A8QuantizeModel, model=dense))
-    four = compare(dense, run(W6A8QuantizeModel, model=dense, budget=f"{0.86 * six['b']['bytes'] / 1e6:.2f}MB"))
+    four = compare(dense, run(W6A8QuantizeModel, model=dense, format="w4a8"))
     assert 0 < 1.5 * six["error"] < four["error"] < 0.2
     assert six["cosine"] == pytest.approx(1 - six["error"] ** 2 / 2, abs=1e-5)
     assert len(six["cases"]) == 3 and six["b"]["bytes"] < six["a"]["bytes"] and six["b"]["seconds"] > 0

@@ -22,7 +22,12 @@ def test_our_own_files_alone_and_against_their_sources(tmp_path, capsys, state):
     write_gguf(tmp_path / "in" / "b.gguf", state)
     assert convert(tmp_path / "in", "-o", tmp_path / "out") == 0
     assert convert("--verify", tmp_path / "out") == 0
-    assert capsys.readouterr().out.count("4 W6A8 layers, sound structure, finite values\n") == 2
+    assert (
+        capsys.readouterr().out.count(
+            "4 W6A8 group 16 layers, sound structure, finite values, all 22 checksums match\n"
+        )
+        == 2
+    )
     assert convert(tmp_path / "in", "--verify", tmp_path / "out") == 0
     assert capsys.readouterr().out.count("mean 1.9") == 2
 
@@ -37,7 +42,8 @@ def test_a_file_of_another_converter(tmp_path, capsys, state, source):
     del other["out.weight"]
     assert convert(source, "--verify", save(under("model.diffusion_model", other), tmp_path / "b.safetensors")) == 0
     printed = capsys.readouterr().out
-    assert "1 W6A8 layers" in printed and "leaves out 1 " in printed
+    assert all(f"1 {name} layers" in printed for name in ("W6A8 group 16", "W4A8", "INT8 convrot"))
+    assert "leaves out 1 " in printed and "1 6-bit layers are labelled" in printed
 
 
 def nan_byte(scales):

@@ -35,7 +35,8 @@ def test_sizes_as_people_type_them(text, size):
 
 @pytest.mark.parametrize(
     ("text", "problem"),
-    [("11", "no unit"), ("1,500 MB", "thousands or decimals"), ("-3GB", "not a size"), ("1e9", "not a size"),
+    [("11", "no unit"), ("11.000 MB", "thousands or decimals"),
+     ("1,500 MB", "thousands or decimals"), ("-3GB", "not a size"), ("1e9", "not a size"),
      ("", "not a size"), ("11 bananas", "not a size"), ("9" * 5000, "not a size"), ("1.2.3GB", "not a size")],
 )  # fmt: skip
 def test_sizes_that_are_refused(text, problem):
@@ -71,7 +72,7 @@ def test_a_budget_is_never_exceeded_and_is_used(shapes, way, portable):
     if size < 0.95 * limit:
         assert "budget" in " ".join(plan.notes)
         assert not formats or max(n * k for n, k in shapes) > 0.05 * limit  # only a few large layers can force it
-    assert all(f.rotation == 256 or f.name == INT8 or (f.name == W6A8 and not portable) for f in formats)
+    assert all(f.rotation == 256 or f.name == INT8 or not portable for f in formats)
     with pytest.raises(W6A8Error, match=f"smallest possible size is {least:,} bytes"):
         make_plan(source, Options(portable=portable, budget=least - 1))
 

@@ -1,6 +1,8 @@
 """ComfyUI recognises each family after conversion just as before. The models are its own classes, on meta tensors."""
 
+import ast
 import importlib
+import inspect
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from benchmarks.random_models import clip_module, flux_module, on_meta, t5_modul
 from comfy_w6a8.ops.planning.families import FAMILIES
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
+from comfy_w6a8.ops.planning.policy import unloadable
 from comfy_w6a8.ops.sources import Entry, Source, rename
 
 FLUX = {"hidden_size": 3072, "num_heads": 24, "context_in_dim": 4096, "depth": 2}
@@ -83,14 +86,16 @@ TEXT = [
 ]
 
 
-def converted(module, family, prefix=""):
+def converted(module, family, prefix="", **options):
     state = {prefix + name: tensor for name, tensor in module.state_dict().items()}
     source = Source(family, {name: Entry.of(tensor) for name, tensor in state.items()})
     assert rename.foreign_naming(source) is None
-    plan = make_plan(source, Options())
+    plan = make_plan(source, Options(**options))
     assert plan.families == [family]
     for planned, _ in plan.conversions().values():
-        assert isinstance(module.get_submodule(planned.name.removeprefix(prefix)), torch.nn.Linear), planned.name
+        layer = module.get_submodule(planned.name.removeprefix(prefix))
+        # Only the layers that a model takes from its `operations` can load packed weights.
+        assert isinstance(layer, torch.nn.Linear) and type(layer) is not torch.nn.Linear, planned.name
     after = {
         name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in plan.specs(source).items()
     }
@@ -102,18 +107,56 @@ def test_every_family_has_a_case():
     assert {family.name for family in FAMILIES} == {*DIFFUSION, *dict(TEXT)}
 
 
+OPTIONS = [{}, {"include": ".*"}, {"include": ".*", "format": "w4a8"}]
+
+
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
 @pytest.mark.parametrize("family", DIFFUSION)
 def test_diffusion_models(family, prefix):
-    states = converted(DIFFUSION[family](), family, prefix)
-    before, after = (comfy.model_detection.model_config_from_unet(state, prefix) for state in states)
-    assert before is not None
-    assert (type(after), after.unet_config) == (type(before), before.unet_config)
-    assert after.quant_config
+    module = DIFFUSION[family]()
+    for options in OPTIONS:
+        states = converted(module, family, prefix, **options)
+        before, after = (comfy.model_detection.model_config_from_unet(state, prefix) for state in states)
+        assert before is not None
+        assert (type(after), after.unet_config) == (type(before), before.unet_config), options
+        assert after.quant_config
 
 
 @pytest.mark.parametrize(("family", "module"), TEXT)
 def test_text_encoders(family, module):
-    before, after = map(comfy.sd.detect_te_model, converted(module(), family))
-    assert before is not None
-    assert after == before
+    module = module()
+    for options in OPTIONS:
+        before, after = map(comfy.sd.detect_te_model, converted(module, family, **options))
+        assert before is not None
+        assert after == before, options
+
+
+def columns_read_by_detection():
+    """The weights of which ComfyUI's source takes `.shape[1]` or `.shape[-1]`, followed through its variables."""
+    tree = ast.parse(inspect.getsource(comfy.model_detection.detect_unet_config))
+    nodes = [node for node in ast.walk(tree) if isinstance(node, ast.Assign | ast.Subscript)]
+    variables, found = {}, set()
+
+    def weights_in(expression):
+        for node in ast.walk(expression):
+            if isinstance(node, ast.Name):
+                yield from variables.get(node.id, ())
+            elif isinstance(node, ast.Constant) and str(node.value).endswith(".weight"):
+                yield node.value.removeprefix("{}").removesuffix(".weight")
+
+    for node in sorted(nodes, key=lambda node: node.lineno):
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+            variables[node.targets[0].id] = list(weights_in(node.value))
+        elif isinstance(node, ast.Subscript) and ast.unparse(node.slice) in ("1", "-1"):
+            found |= set(weights_in(node.value))
+    return found
+
+
+def test_include_reaches_no_weight_whose_columns_comfyui_reads():
+    convolutions = {
+        "x_embedder.proj", "img_in.proj", "lq_proj.latent_proj.0", "patch_embedding", "vace_patch_embedding",
+        "ref_conv", "head.projects.0", "input_blocks.0.0",
+    }  # fmt: skip
+    read = columns_read_by_detection() - convolutions
+    assert {"txt_in", "latent_in", "first"} < read
+    assert not [layer for layer in read for prefix in ("", "model.model.") if not unloadable(prefix + layer)]

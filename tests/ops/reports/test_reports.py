@@ -1,10 +1,11 @@
+import hashlib
 import json
+import re
 from html.parser import HTMLParser
 
 import pytest
 import torch
-from comfy_kitchen.tensor import QuantizedTensor
-from support import convert, relative_error, save, toy_model
+from support import convert, save, toy_model
 
 from comfy_w6a8.ops.reports import advice, format_comparison
 
@@ -59,20 +60,23 @@ def test_ranking_on_gaussian_weights(tmp_path, capsys):
     known = {"INT8 convrot": 0.0078, "W6A8 group 16": 0.0196, "FP8": 0.0265, "NVFP4": 0.095, "MXFP4": 0.115}
     assert [name for name in rows if name in known] == list(known)
     assert {name: rows[name]["error"] for name in known} == pytest.approx(known, rel=0.04)
+    assert rows["MXFP8"]["error"] == pytest.approx(known["FP8"], rel=0.04)
     assert rows["W6A8 group 16"]["bytes"] == file["bytes"]
     assert "MXFP8" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("name", "layout"),
-    [("FP8", "TensorCoreFP8Layout"), ("MXFP8", "TensorCoreMXFP8Layout"), ("NVFP4", "TensorCoreNVFP4Layout")],
-)
-def test_rivals_lose_what_they_lose_in_kitchen(name, layout):
-    weight = (torch.randn(128, 256) * torch.randn(256).exp()).bfloat16()
-    theirs = relative_error(QuantizedTensor.from_float(weight, layout).dequantize(), weight)
-    assert relative_error(format_comparison.RIVALS[name].rounded(weight.float()), weight) == pytest.approx(
-        theirs, rel=0.03
-    )
+def test_a_model_card_has_the_facts_and_no_path(tmp_path):
+    source = save(toy_model(), tmp_path / "private" / "[a](b) <img>_.safetensors")
+    arguments = ("-o", tmp_path / "out.safetensors", "--keep", "0.up|<b>", "--report", tmp_path / "README.md")
+    for _ in ("converted", "skipped"):
+        assert convert(source, *arguments) == 0
+        card = (tmp_path / "README.md").read_text(encoding="utf-8")
+        assert "# out.safetensors\n" in card and r"\[a\](b) &lt;img&gt;\_.safetensors (bfloat16" in card
+        assert hashlib.sha256(source.read_bytes()).hexdigest() in card and "ComfyUI 0.38.0 or later" in card
+        assert re.search(r"\| W6A8 group 16 \| 3 \| [\d.]+ kB \| 1\.9\d% \|", card) and r"0.up\|&lt;b&gt;" in card
+        assert "private" not in card and tmp_path.name not in card and "<" not in card
+    assert convert("--verify", tmp_path / "out.safetensors", "--report", tmp_path / "README.md") == 0
+    assert "checksums match" in (tmp_path / "README.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

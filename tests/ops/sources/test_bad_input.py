@@ -230,7 +230,7 @@ def test_a_pickle_that_names_code_is_not_run(tmp_path, refused):
 def test_a_missing_library_is_named(tmp_path, refused, monkeypatch):
     write_gguf(tmp_path / "a.gguf", toy_model())
     monkeypatch.setitem(sys.modules, "gguf", None)
-    refused(tmp_path / "a.gguf", "pip install --upgrade gguf")
+    refused(tmp_path / "a.gguf", "pip install gguf")
 
 
 def test_no_shard_is_ever_the_output(tmp_path, capsys):

@@ -61,6 +61,40 @@ def test_gguf_k_quants(tmp_path, gguf, kind, halves):
     assert_matches(converted(tmp_path / "a.gguf", tmp_path), wanted)
 
 
+@pytest.mark.parametrize(("context", "shape"), [(2048, (64, 64)), (768, (64, 64, 1, 1))], ids=["SDXL", "SD1"])
+def test_projections_as_stable_diffusion_cpp_stores_them(tmp_path, context, shape):
+    block, vae = "input_blocks.4.1", "first_stage_model.decoder.mid.attn_1.proj_out.weight"
+    projections = [f"{block}.proj_in.weight", f"{block}.proj_out.weight"]
+    state = {name: torch.randn(64, 64, 1, 1) for name in (*projections, vae)}
+    state[f"{block}.transformer_blocks.0.attn2.to_k.weight"] = torch.randn(64, context)
+    wanted = write_gguf(tmp_path / "a.gguf", state, "sdxl", "F16")
+    tensors = open_source(tmp_path / "a.gguf").tensors
+    assert all(torch.equal(tensors[name].read().float(), wanted[name].view(shape)) for name in projections)
+    assert tensors[vae].spec.shape == (64, 64, 1, 1)
+
+
+def test_a_packed_source_is_reported_at_the_size_that_it_has(tmp_path):
+    write_gguf(path := tmp_path / "a.gguf", toy_model())
+    assert convert(path, "--dry-run", "--report", tmp_path / "r.json") == 0
+    (file,) = json.loads((tmp_path / "r.json").read_text())["files"]
+    assert file["bytes_before"] == pytest.approx(path.stat().st_size, abs=2000)
+    assert file["record"]["source_precision"] == "GGUF Q8_0"
+
+
+def test_offline_a_model_comes_from_the_hubs_cache(tmp_path, state, clean, monkeypatch, capsys):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    repository = tmp_path / "hub" / "models--owner--toy"
+    sharded(repository / "snapshots" / ("a" * 40), state)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    assert convert("owner/toy", "owner/other", "-o", tmp_path / "out") == 1
+    assert_same(load_file(tmp_path / "out" / "toy_w6a8.safetensors"), clean)
+    assert "owner/other: there is no such file or folder, and it is not in" in capsys.readouterr().err
+
+
 def gguf_encoder(gguf, path, architecture, state, fields):
     """Names the tensors with llama.cpp's own table. Returns them as read back, under their first names."""
     table = gguf.get_tensor_name_map(next(k for k, v in gguf.MODEL_ARCH_NAMES.items() if v == architecture), 2)
@@ -75,17 +109,21 @@ def trained_tokenizer(**options):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(json.__doc__.splitlines()), model_writer=model, vocab_size=420, byte_fallback=True,
-        pad_id=0, eos_id=1, bos_id=2, unk_id=3, minloglevel=2, **options,
+        pad_id=0, eos_id=1, bos_id=2, unk_id=3, minloglevel=2, user_defined_symbols=["<start_of_turn>", "\u2581\u2581"],
+        **options,
     )  # fmt: skip
     proto = schema.ModelProto.FromString(model.getvalue())
 
     def fields(writer):
         writer.add_tokenizer_model("llama" if options else "t5")
-        writer.add_token_list([piece.piece for piece in proto.pieces])
+        # As llama.cpp's converter: special tokens become control tokens, and others get plain spaces.
+        added = {"<start_of_turn>": ("<start_of_turn>", 3), "\u2581\u2581": ("  ", 4)}
+        tokens, kinds = zip(*(added.get(piece.piece, (piece.piece, piece.type)) for piece in proto.pieces), strict=True)
+        writer.add_token_list(tokens)
         writer.add_token_scores([piece.score for piece in proto.pieces])
-        writer.add_token_types([piece.type for piece in proto.pieces])
+        writer.add_token_types(kinds)
         writer.add_add_space_prefix(proto.normalizer_spec.add_dummy_prefix)
-        writer.add_eos_token_id(1)
+        writer.add_eos_token_id(tokens.index("<start_of_turn>"))  # a chat model ends on a token of its own
         writer.add_bos_token_id(2)
         if not options:
             writer.add_remove_extra_whitespaces(True)
@@ -93,7 +131,7 @@ def trained_tokenizer(**options):
 
     def tokens(data):
         tokenizer = sentencepiece.SentencePieceProcessor(model_proto=data, add_bos=True, add_eos=True)
-        return tokenizer.encode("Decoding  a \ufb01ne JSON object, 雪の狐")
+        return tokenizer.encode("<start_of_turn>Decoding  a \ufb01ne JSON object, 雪の狐")
 
     return fields, lambda tensor: tokens(tensor.numpy().tobytes()) == tokens(model.getvalue())
 
@@ -113,6 +151,7 @@ def test_a_gguf_umt5_gets_its_names_and_tokenizer_back(tmp_path, gguf):
     wanted = gguf_encoder(gguf, tmp_path / "a.gguf", "t5encoder", state, fields)
     result = converted(tmp_path / "a.gguf", tmp_path)
     assert tokenizes_alike(result.pop("spiece_model"))
+    assert result["encoder.final_layer_norm.weight"].dtype == torch.bfloat16  # ComfyUI builds all of it in this type
     assert_matches(result, wanted)
 
 

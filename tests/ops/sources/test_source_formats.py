@@ -154,6 +154,7 @@ def compress(folder, weights, activations=None):
 
 
 A8 = {"num_bits": 8, "strategy": "token", "dynamic": True}
+MX = {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": torch.uint8, "zp_dtype": torch.uint8}
 NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 
 
@@ -168,8 +169,10 @@ NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size
         ({"num_bits": 8, "strategy": "channel"}, A8, "error adds"),
         ({"num_bits": 8, "type": "float", "strategy": "channel"}, A8 | {"type": "float"}, "error adds"),
         (NVFP4 | {"scale_dtype": torch.float8_e4m3fn, "zp_dtype": torch.float8_e4m3fn}, None, "larger"),
+        (MX | {"num_bits": 4}, None, "MXFP4 already"),
+        (MX | {"num_bits": 8}, None, "MXFP8 already"),
     ],
-    ids=["w6a8", "int6 zeros", "int4", "int4 zeros", "w8a16", "w8a8", "fp8", "nvfp4"],
+    ids=["w6a8", "int6 zeros", "int4", "int4 zeros", "w8a16", "w8a8", "fp8", "nvfp4", "mxfp4", "mxfp8"],
 )
 def test_compressed_tensors(tmp_path, capsys, ct, weights, activations, note):
     wanted = compress(tmp_path / "m", weights, activations)

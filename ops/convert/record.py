@@ -1,0 +1,98 @@
+"""What a file's header says about how the file was made, and which of the source's header entries it keeps."""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..bounded_json import parse_object
+from ..errors import W6A8Error
+from ..formats import REDOWNLOAD
+
+KEY = "comfy_w6a8"  # the first release wrote version 1 here: only a digest, by which a rerun knew its result
+VERSION = 2
+PACK_VERSION = "0.1.0"
+WIDEST_ERROR = 0.123456  # no error takes more characters
+_ACTED_ON = "config"  # the one other entry that changes what ComfyUI builds
+# Hashes, sizes and precisions that only the source has, and the graph that made it, with its prompts and paths.
+_NOT_CARRIED = re.compile(
+    r"(modelspec\.)?(hash(_\w+)?|sha256|precision|(torch_|weight_)?dtype|_?quant\w*|total_size)|\w+_(hash|sha256)"
+    r"|prompt|workflow|ss_\w*(dirs?|datasets|tag_frequency)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Record:
+    source: str = ""  # a file name, never a path
+    source_precision: str = ""
+    source_bytes: int = 0  # of its tensors
+    source_sha256: list[str] = field(default_factory=list)  # of each file that was read; empty for a loaded model
+    merged_patches: int = 0  # tensors that LoRAs or merges changed
+    options: dict[str, Any] = field(default_factory=dict)
+    device: str = ""  # its kind, which decides what effort "auto" is
+    calibration: list[dict[str, Any]] = field(default_factory=list)  # method, runs and rows for each network
+    calibration_sha256: list[str] = field(default_factory=list)
+    weight_errors: dict[str, float] = field(default_factory=dict)  # relative L2, by layer
+    output_errors: dict[str, float] = field(default_factory=dict)  # the same for calibrated layers
+    pack: str = PACK_VERSION
+    oldest_comfyui: str = ""  # empty where only the pack's loaders open the file
+    crc32: dict[str, str] = field(default_factory=dict)  # of each tensor's bytes
+
+    def summary(self) -> dict[str, Any]:
+        """For reports, which list the errors by themselves."""
+        listed = ("weight_errors", "output_errors", "crc32")
+        return {name: value for name, value in vars(self).items() if name not in listed} | {
+            "checksums": len(self.crc32)
+        }
+
+
+def _text(fields: object) -> str:
+    return json.dumps(fields, separators=(",", ":"))
+
+
+def _own_checksum(fields: Mapping[str, Any], metadata: Mapping[str, str]) -> str:
+    return f"{zlib.crc32(_text([fields, metadata.get(_ACTED_ON)]).encode()):08x}"
+
+
+def not_carried(metadata: Mapping[str, str]) -> list[str]:
+    return [key for key in metadata if _NOT_CARRIED.fullmatch(key)]
+
+
+def header(source_metadata: Mapping[str, str], record: Record) -> dict[str, str]:
+    """The metadata of a result."""
+    metadata = {key: value for key, value in source_metadata.items() if key != KEY and not _NOT_CARRIED.fullmatch(key)}
+    fields = {"version": VERSION, **vars(record)}
+    return metadata | {KEY: _text(fields | {"record_crc32": _own_checksum(fields, metadata)})}
+
+
+_ITEMS = {
+    "source_sha256": str, "calibration": dict, "calibration_sha256": str,
+    "weight_errors": float, "output_errors": float, "crc32": str,
+}  # fmt: skip
+
+
+def _is_well_formed(name: str, value: Any, like: Any) -> bool:
+    if type(value) is not type(like):
+        return False
+    items: Any = (value.values() if isinstance(value, dict) else value) if name in _ITEMS else ()
+    return all(type(item) is _ITEMS[name] and (type(item) is not float or 0 <= item < 1e3) for item in items)
+
+
+def read(metadata: Mapping[str, str]) -> Record | None:
+    """None for a file of another converter or of the first release. Raises if the record is damaged."""
+    if KEY not in metadata:
+        return None
+    fields = parse_object(metadata[KEY].encode(errors="replace"), "the record in its header", REDOWNLOAD)
+    if (stated := fields.pop("record_crc32", None)) is None and fields.get("version") != VERSION:
+        return None
+    known = vars(Record())
+    if stated != _own_checksum(fields, metadata) or not all(
+        _is_well_formed(name, fields.get(name), like) for name, like in known.items()
+    ):
+        raise W6A8Error(f"the record or the {_ACTED_ON} in its header has changed since it was written", REDOWNLOAD)
+    return Record(**{name: fields[name] for name in known})

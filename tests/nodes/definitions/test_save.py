@@ -1,0 +1,203 @@
+"""Save writes what the other nodes show, and the loaders and Inspect agree with the file."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from source_support import comfy_layer, under
+from support import convert, header_of, needs_host, relative_error, save
+
+needs_host()
+
+import comfy.sd
+from host_support import flux_lora, mixed_model, ran_int8, run, sample, six_bit_layers, small, stock_model
+
+from benchmarks.random_models import clip_module, randomise
+from comfy_w6a8.nodes.definitions import loaders
+from comfy_w6a8.nodes.definitions.inspection import W6A8Inspect
+from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader
+from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
+from comfy_w6a8.nodes.definitions.save import W6A8Save
+from comfy_w6a8.ops import W6A8Error
+from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, marker_tensor
+from comfy_w6a8.ops.sizes import human_size
+from comfy_w6a8.ops.sources import markers, open_source
+
+pytestmark = pytest.mark.usefixtures("folders")
+LAYER = "double_blocks.0.img_attn.qkv"
+
+
+def saved(folders, **inputs):
+    (name,) = run(W6A8Save, **inputs)["text"]
+    return folders / "output" / name
+
+
+def formats_of(model):
+    return Counter(layer.format.name for layer in six_bit_layers(model).values())
+
+
+def record_of(path):
+    return json.loads(header_of(path)["comfy_w6a8"])
+
+
+def inspected(model):
+    return W6A8Inspect.execute(model=model).ui["w6a8"][0]
+
+
+@pytest.mark.parametrize(("name", "held"), [("int8", INT8), ("w6a8", W6A8), ("w4a8", W4A8)])
+def test_a_uniform_model_is_saved_and_loaded_as_it_is(folders, name, held):
+    save(small("flux"), folders / "diffusion_models" / "a.safetensors")
+    model = run(W6A8QuantizeModel, model=stock_model(), format=name)
+    expected, path = sample(model), saved(folders, model=model)
+    assert set(formats_of(model)) == {held} and ran_int8(model)
+    assert record_of(path)["options"]["format"] == name and convert("--verify", path) == 0
+    result = W6A8ModelLoader.execute(unet_name=path.name)
+    assert "left as they are" in result.ui["text"][0] and torch.equal(sample(result.args[0]), expected)
+    assert torch.equal(sample(run(W6A8ModelLoader, unet_name="a.safetensors", format=name)), expected)
+
+
+def test_the_loader_says_what_it_did_with_another_converters_int8(folders):
+    state = small("flux")
+    state |= under(LAYER, comfy_layer("int8 convrot", state[f"{LAYER}.weight"])[0])
+    save(state, folders / "diffusion_models" / "a.safetensors")
+    result = W6A8ModelLoader.execute(unet_name="a.safetensors")
+    assert set(formats_of(result.args[0])) == {W6A8}
+    assert "1 requantized from INT8 convrot" in result.ui["text"][0] and "format to int8" in result.ui["text"][0]
+    result = W6A8ModelLoader.execute(unet_name="a.safetensors", format="int8")
+    assert formats_of(result.args[0]) == {INT8: 1} and "(1 INT8 convrot) and left as they are" in result.ui["text"][0]
+    assert torch.equal(load_file(saved(folders, model=result.args[0]))[f"{LAYER}.weight"], state[f"{LAYER}.weight"])
+
+
+def test_a_six_bit_layer_labelled_as_four_reaches_the_host_under_its_true_label(folders):
+    state = load_file(saved(folders, model=stock_model()))
+    state[f"{LAYER}.comfy_quant"] = marker_tensor({"format": W4A8})
+    mapped = loaders.mapped_state(open_source(save(state, folders / "a.safetensors")))
+    assert json.loads(mapped[f"{LAYER}.comfy_quant"].numpy().tobytes())["format"] == W6A8
+
+
+def test_a_budget_that_leaves_every_layer_is_saved_so(folders):
+    result = W6A8QuantizeModel.execute(model=stock_model(), budget="1GB", keep="txt_mlp")
+    assert ": 0 of " in result.ui["text"][0]
+    path = saved(folders, model=result.args[0])
+    torch.testing.assert_close(load_file(path), small("flux"), rtol=0, atol=0)
+    assert record_of(path)["options"].items() >= {"budget": 10**9, "keep": "txt_mlp"}.items()
+    assert formats_of(run(W6A8QuantizeModel, model=result.args[0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_sizes_and_precision_are_the_sources_everywhere(folders, dtype):
+    state = {name: tensor.to(dtype) for name, tensor in small("wan").items()}
+    state["head.modulation"] = state["head.modulation"].float()
+    source = save(state, folders / "diffusion_models" / "wan.safetensors")
+    assert convert(source, "-o", source.with_name("cli.safetensors")) == 0
+    wanted = load_file(source.with_name("cli.safetensors"))
+    sizes = [sum(tensor.nbytes for tensor in tensors.values()) for tensors in (state, wanted)]
+    loaded = W6A8ModelLoader.execute(unet_name=source.name)
+    quantized = W6A8QuantizeModel.execute(model=comfy.sd.load_diffusion_model(str(source)))
+    assert all(" to ".join(map(human_size, sizes)) in result.ui["text"][0] for result in (loaded, quantized))
+    for model in (loaded.args[0], quantized.args[0], run(W6A8ModelLoader, unet_name="cli.safetensors")):
+        report, path = inspected(model), saved(folders, model=model)
+        assert [report["bytes_before"], report["bytes"]] == sizes
+        assert {n: t.dtype for n, t in load_file(path).items()} == {n: t.dtype for n, t in wanted.items()}
+        assert (record_of(path)["source"], record_of(path)["source_bytes"]) == (source.name, sizes[0])
+
+
+def test_inspect_shows_the_record_of_a_file_and_save_keeps_it(folders):
+    source = save(under("model.diffusion_model", small("flux")), folders / "original.safetensors")
+    path = folders / "diffusion_models" / "a.safetensors"
+    assert convert(source, "-o", path, "--group-size", 32) == 0
+    model, made = run(W6A8ModelLoader, unet_name=path.name), record_of(path)
+    result = W6A8Inspect.execute(model=model)
+    errors = {row["layer"]: row["error"] for row in result.ui["w6a8"][0]["layers"] if row["quantized"]}
+    assert (
+        under("model.diffusion_model", {n: torch.tensor(e) for n, e in errors.items()}).keys()
+        == made["weight_errors"].keys()
+    )
+    assert errors[LAYER] == made["weight_errors"][f"model.diffusion_model.{LAYER}"]
+    assert "original.safetensors (bfloat16" in result.args[0] and made["source_sha256"][0] in result.args[0]
+    again = record_of(saved(folders, model=model))
+    assert (again["weight_errors"], again["options"], again["source_sha256"]) == (
+        errors,
+        made["options"],
+        made["source_sha256"],
+    )
+    patched = record_of(saved(folders, model=comfy.sd.load_lora_for_models(model, None, flux_lora(), 1, 0)[0]))
+    assert patched["merged_patches"] == len(errors) and not patched["source_sha256"]
+
+
+@pytest.mark.parametrize("quantize_first", [False, True])
+def test_a_weak_lora_survives_in_each_layers_own_format(folders, quantize_first):
+    def weights(path):
+        source = open_source(path)
+        dense = {layer: markers.dense_weight(layer, source.by_layer()[layer]).read().float() for layer in source.stored}
+        return dense, {layer: stored.format.name for layer, stored in source.stored.items()}
+
+    model, lora = mixed_model(), flux_lora(share=0.004)
+    patched = comfy.sd.load_lora_for_models(model, None, lora, 1, 0)[0]
+    patched = run(W6A8QuantizeModel, model=patched) if quantize_first else patched
+    (before, formats), (after, formats_after) = (weights(saved(folders, model=m)) for m in (model, patched))
+    assert formats_after == formats
+    kept, whole = Counter(), Counter()
+    for layer, name in formats.items():
+        up, down = (lora[f"diffusion_model.{layer}.lora_{part}.weight"].float() for part in ("up", "down"))
+        kept[name] += float(((after[layer] - before[layer]) * (up @ down / 2)).sum())
+        whole[name] += float((up @ down / 2).square().sum())
+    assert {name: kept[name] / whole[name] for name in whole} == pytest.approx(dict.fromkeys(whole, 1), abs=0.15)
+
+
+def test_save_runs_again_only_once_its_file_has_gone(folders):
+    def fingerprints():
+        return [W6A8Save.fingerprint_inputs(filename_prefix=prefix) for prefix in ("gone", None)]
+
+    first = fingerprints()
+    path = saved(folders, model=stock_model(), filename_prefix="gone")
+    assert fingerprints() == first
+    path.unlink()
+    second = fingerprints()
+    assert all(new != old for new, old in zip(second, first, strict=True))
+    assert saved(folders, model=stock_model(), filename_prefix="gone").exists() and fingerprints() == second
+
+
+def small_vae():
+    from comfy.taesd.taesd import TAESD
+
+    return comfy.sd.VAE(randomise(TAESD(latent_channels=16), torch.half))
+
+
+def test_a_checkpoint_of_a_model_and_a_vae(folders):
+    model, vae, latent = run(W6A8QuantizeModel, model=stock_model()), small_vae(), torch.randn(1, 16, 4, 4)
+    with pytest.raises(W6A8Error, match="Connect the model too"):
+        run(W6A8Save, vae=vae)
+    path = saved(folders, model=model, vae=vae)
+    assert path.parent.name == "checkpoints" and convert("--verify", path) == 0
+    assert {t.dtype for name, t in load_file(path).items() if name.startswith("vae.") and t.dim()} == {torch.half}
+    loaded, _, decoder = run(W6A8CheckpointLoader, ckpt_name=path.name)
+    assert torch.equal(sample(loaded), sample(model)) and torch.equal(decoder.decode(latent), vae.decode(latent))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_with_text_encoders(folders):
+    encoders = [randomise(clip_module(), torch.half)]
+    clip = comfy.sd.load_text_encoder_state_dicts(encoders)
+    clip = run(W6A8QuantizeTextEncoder, clip=clip, keep=r"layers\.(?!0\.)")
+    path = saved(folders, model=run(W6A8QuantizeModel, model=stock_model(), format="int8"), clip=clip, vae=small_vae())
+    state, name = load_file(path), "text_model.encoder.layers.0.mlp.fc1.weight"
+    wanted = six_bit_layers(clip)[f"clip_l.transformer.{name.removesuffix('.weight')}"].weight.dequantize()
+    assert relative_error(state[f"text_encoders.clip_l.transformer.{name}"], wanted.cpu()) < 0.003
+    assert not [key for key in state if key.startswith("text_encoders.") and key.endswith("comfy_quant")]
+    assert record_of(path)["oldest_comfyui"] == "0.33.0"
+    model, loaded, _, _ = comfy.sd.load_checkpoint_guess_config(str(path))
+    assert relative_error(sample(model), sample(stock_model())) < 0.03
+    assert relative_error(loaded.cond_stage_model.clip_l.transformer.state_dict()[name], wanted.cpu()) < 0.003
+
+
+@pytest.mark.slow
+def test_a_checkpoint_keeps_a_quantized_t5_and_its_errors(folders):
+    clip = comfy.sd.load_text_encoder_state_dicts([small("t5")], clip_type=comfy.sd.CLIPType.STABLE_AUDIO)
+    clip = run(W6A8QuantizeTextEncoder, clip=clip, keep=r"block\.(?!0\.)")
+    path = saved(folders, model=stock_model(), clip=clip, vae=small_vae())
+    layers = {f"text_encoders.{name}" for name in six_bit_layers(clip)}
+    assert layers < open_source(path).stored.keys() == record_of(path)["weight_errors"].keys()
+    assert record_of(path)["oldest_comfyui"] == "" and convert("--verify", path) == 0
