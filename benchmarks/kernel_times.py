@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 _PARTS = {
     "gemm": r"^(gemm_wgmma|gemm_mma|dequant_gemm|fused(_wgmma)?$|gemv(?![a-z\d])|(portable|tma)_kernel)",
     "prepare": r"^prepare",
-    "attention": r"flash|fmha|sdpa|attn|attention|sage|qk_int|quant_(qk?|k|v)_",
+    "attention": r"flash|fmha|sdpa|attn|attention|sage|qk_int|quant_(qk?|k|v)_|k_anchor|reduce_v_",
     "rest": r"conv|fprop|cudnn",  # convolutions have "gemm" in their names too
     "dense": r"nvjet|gemm|gemv|cublas|splitk|^aten::(add)?mm$",
 }

@@ -33,6 +33,7 @@ from .timing import machine, relative_error
 
 Pass = Callable[[], Tensor]
 
+_ATTENTION = ("host", "exact", "fastest")  # the choices of the input `attention`, in their order
 _LONG_PASS_MS = 150  # from here on, three rounds are enough
 
 
@@ -121,12 +122,17 @@ def _race(entries: list[tuple[Result, Pass]], rounds: int) -> None:
 def _enter(family: Family, results: list[Result], flags: argparse.Namespace) -> list[tuple[Result, Pass]]:
     import comfy.model_management
 
+    from comfy_w6a8.nodes.patches import attention
+
+    choice = attention.CHOICES[_ATTENTION.index(flags.attention)]
     contestants = Contestants(family, flags.size, comfy.model_management.get_torch_device(), flags.gguf)
     entries = []
     for name in dict.fromkeys(result.contestant for result in results):
         rows = [result for result in results if result.contestant == name]
         with _as_gap(*rows):
             patcher = contestants.load(name)
+            if name in OURS or choice != attention.HOST:
+                attention.choose_attention(patcher, choice)
             comfy.model_management.load_models_gpu([patcher], force_full_load=True)
             inputs = family.inputs(patcher, flags.size)
             entries += [(row, _pass_of(patcher, inputs, row.backend)) for row in rows]
@@ -156,6 +162,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--contestants", nargs="+", choices=TITLES, help="default: all, and gguf only where it is found")
     add("--size", choices=("real", "small"), default="real", help="small runs on a CPU, and its times mean nothing")
     add("--backend", nargs="+", default=[], help="also run the pack with these kernels forced, such as cuda/mma")
+    add("--attention", choices=_ATTENTION, default="host", help="the same for every contestant")
     add("--gguf", type=Path, default=find_gguf(), help="ComfyUI-GGUF's folder, if it is not under custom_nodes")
     add("--rounds", type=int, default=7, help=f"timed passes of each; 3 where all take over {_LONG_PASS_MS} ms")
     add("--profile", type=int, nargs="?", const=20, default=0, metavar="N", help="list the pack's N largest kernels")
@@ -185,7 +192,7 @@ def run(flags: argparse.Namespace) -> dict[str, list[Result]]:
                 step_tables.print_kernels(result, flags.profile)
         if flags.json:
             families = {family: list(map(dataclasses.asdict, rows)) for family, rows in by_family.items()}
-            record = {"machine": machine(), "families": families, "ratios": step_tables.summary(by_family)}
+            record = {"machine": machine(), "attention": flags.attention, "families": families, "ratios": step_tables.summary(by_family)}
             flags.json.write_text(json.dumps(record), encoding="utf-8")
     step_tables.print_summary(by_family)
     return by_family
@@ -198,7 +205,7 @@ def main() -> None:
 
     if torch.cuda.is_available():  # as --highvram does: weights never move to RAM
         comfy.model_management.vram_state = comfy.model_management.VRAMState.HIGH_VRAM
-    print(machine(), end="\n\n")
+    print(f"{machine()}; attention: {flags.attention}\n")
     run(flags)
 
 
