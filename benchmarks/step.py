@@ -192,7 +192,12 @@ def run(flags: argparse.Namespace) -> dict[str, list[Result]]:
                 step_tables.print_kernels(result, flags.profile)
         if flags.json:
             families = {family: list(map(dataclasses.asdict, rows)) for family, rows in by_family.items()}
-            record = {"machine": machine(), "attention": flags.attention, "families": families, "ratios": step_tables.summary(by_family)}
+            record = {
+                "machine": machine(),
+                "attention": flags.attention,
+                "families": families,
+                "ratios": step_tables.summary(by_family),
+            }
             flags.json.write_text(json.dumps(record), encoding="utf-8")
     step_tables.print_summary(by_family)
     return by_family

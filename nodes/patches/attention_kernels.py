@@ -69,8 +69,10 @@ def describe(function: str, q: Tensor, k: Tensor, heads: int, mask: Tensor | Non
     else:
         batch, queries, width = q.shape[0], q.shape[1], q.shape[2] // heads
         kv_heads, keys = k.shape[2] // width, k.shape[1]
-    masking = (None, False) if mask is None else (mask.dtype, mask.dim() > 1 and mask.shape[-2] > 1)
-    return Call(function, q.device, q.dtype, batch, heads, kv_heads, queries, keys, width, *masking, heads_first)
+    sizes = (batch, heads, kv_heads, queries, keys, width)
+    if mask is None:
+        return Call(function, q.device, q.dtype, *sizes, heads_first=heads_first)
+    return Call(function, q.device, q.dtype, *sizes, mask.dtype, mask.dim() > 1 and mask.shape[-2] > 1, heads_first)
 
 
 def _sdpa(

@@ -12,12 +12,13 @@ from .registry import why_off
 _MUCH_FASTER = 1.2
 
 
-def _pass_ms(uses: Counter[Use], choice: str) -> float | None:
-    """Attention's time in one pass, scaled from the trials. None where a kernel has no time."""
+def _pass_ms(uses: Counter[Use], choice: str | None) -> float | None:
+    """Attention's time in one pass, scaled from the trials: under `choice`, or as it ran. None if one is untimed."""
     total = 0.0
-    for (call, needs_exact, _), count in uses.items():
-        name = call.host_kernel
-        if choice != HOST:
+    for (call, needs_exact, name), count in uses.items():
+        if choice == HOST:
+            name = call.host_kernel
+        elif choice is not None:
             name, _kernel = attention_ranking.fastest(call, needs_exact or choice == EXACT)
         cost = attention_ranking.rank(call, needs_exact).costs.get(name)
         if cost is None:
@@ -70,7 +71,7 @@ def attention_report(patcher: Any) -> dict[str, Any]:
         ranking = attention_ranking.rank(use.call, use.needs_exact)
         rejected |= ranking.failed | ranking.wrong
 
-    ms = {option: _pass_ms(uses, option) for option in CHOICES}
+    ms = {option: _pass_ms(uses, None if option == choice else option) for option in CHOICES}
     better = advice(choice, ms)
     text = f"Attention ran on {' and '.join(name for name, _ in ran.most_common())} ({choice})"
     text += f"; {better}." if better else "."
