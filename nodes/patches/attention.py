@@ -14,7 +14,6 @@ import torch
 from comfy.ldm.modules import attention as host
 from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
-from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
 from torch import Tensor, nn
 
 from ...kernels.log import warn_once
@@ -28,6 +27,7 @@ OVERRIDE = "optimized_attention_override"
 OTHER_NODE = "another node has set the attention"
 
 _WRAPPER = "w6a8_attention"
+_COMPILE_WRAPPER = "torch.compile"  # the key of TorchCompileModel's
 
 
 class Use(NamedTuple):
@@ -73,7 +73,7 @@ class Chooser:
         if self._names_its_kernels(model):
             return "the model or a LoRA names its own attention kernels"
         if self.choice == HOST:  # watching must cost no second compilation, and no VRAM
-            if COMPILE_KEY in options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}):
+            if _COMPILE_WRAPPER in options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}):
                 return "the model is compiled with ComfyUI's own kernel"
             if getattr(host.optimized_attention, "container_function", None):
                 return f"ComfyUI was started with {host.optimized_attention.__name__.removeprefix('attention_')}"

@@ -251,6 +251,13 @@ def test_a_compiled_model_chooses_at_run_time_in_one_graph(installed):
     assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
 
 
+def test_the_default_leaves_a_compiled_model_alone():
+    compiled = run(TorchCompileModel, model=model_of(choice=HOST), backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        one_pass(compiled)
+    assert "the model is compiled" in attention_report(compiled)["text"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("heads_first", [False, True])
 def test_the_custom_op_declares_what_it_returns(heads_first):
