@@ -1,30 +1,33 @@
 // The report of Inspect. ops/reports/charts.py groups the layers of a saved report in the same way.
-import { bars, duration, element, heading, note, percent, savedReport, section, size, warning } from "./parts.js";
+import {
+  bars, duration, element, heading, layerBars, note, percent, savedReport, section, size, warning,
+} from "./parts.js";
 
-const MOST_ROWS = 5;
+const MOST_ROWS = 6;
 const STANDS_OUT = 1.25; // times the median error of the layers in the same format
 
 const total = (rows, key) => rows.reduce((sum, row) => sum + (row[key] ?? 0), 0);
 const count = (layers) => `${layers} layer${layers === 1 ? "" : "s"}`;
 const shortName = (layer) => layer.layer.replace(/^(\w+)\.transformer\.(encoder\.|text_model\.encoder\.)?/, "$1: ");
 
+function toneOf(layers) {
+  if (layers.every((layer) => layer.quantized)) return null;
+  return layers.some((layer) => layer.quantized) ? "mixed" : "plain";
+}
+
 // The same layer of every block, such as blocks.*.ffn.0, from the largest sum of `key`.
 function largestGroups(layers, key) {
-  const groups = Map.groupBy(layers, (layer) => shortName(layer).replace(/\.\d+\./, ".*."));
-  const rows = [...groups].map(([label, members]) => ({
-    label,
-    value: total(members, key),
-    tone: members.some((layer) => layer.quantized) ? null : "plain",
-  }));
-  rows.sort((a, b) => b.value - a.value);
-  const rest = total(rows.slice(MOST_ROWS), "value");
-  return [...rows.slice(0, MOST_ROWS), { label: "other Linear layers", value: rest, tone: "mixed" }];
+  const groups = [...Map.groupBy(layers, (layer) => shortName(layer).replace(/\.\d+\./, ".*."))];
+  groups.sort(([, a], [, b]) => total(b, key) - total(a, key));
+  const rest = groups.splice(MOST_ROWS).flatMap(([, members]) => members);
+  groups.push(["other Linear layers", rest]);
+  return groups.map(([label, members]) => ({ label, value: total(members, key), tone: toneOf(members) }));
 }
 
 function shares(title, rows, format) {
   const whole = total(rows, "value");
   const withText = (row) => ({ ...row, text: `${format(row.value)}, ${Math.round((100 * row.value) / whole)}%` });
-  return whole > 0 && section(title, bars(rows.filter((row) => row.value > 0).map(withText)));
+  return whole > 0 && section(title, layerBars(rows.filter((row) => row.value > 0).map(withText)));
 }
 
 function whereTheBytesAre({ layers, bytes }) {
@@ -54,7 +57,7 @@ function layerErrors(layers) {
     .slice(0, MOST_ROWS)
     .map((layer) => ({ label: shortName(layer), value: layer.error, text: percent(layer.error), tone: "alert" }));
   const title = worst.length ? `Median error, and the worst of ${count(outliers.length)} above it` : "Median error";
-  return section(title, bars([...typical, ...worst]));
+  return section(title, layerBars([...typical, ...worst]));
 }
 
 function ranking(rows) {
@@ -88,7 +91,7 @@ export function inspectView(report) {
     backend.slow && warning(`Running on a slow fallback (${backend.cause}).`),
     ...failed.map((check) => warning(`${check.name}: ${check.detail}`)),
     ...report.notes.map(note),
-    section("Size", sizes),
+    section("Size", quantized ? sizes : element("p", "", size(report.bytes))),
     whereTheBytesAre(report),
     shares("Where the time goes", largestGroups(layers, "seconds"), duration),
     layerErrors(layers),

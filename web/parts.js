@@ -43,8 +43,15 @@ export function bars(rows) {
   const cells = rows.flatMap(({ label, value, text, tone }) => {
     const bar = element("div", tone ? `w6a8-bar w6a8-${tone}` : "w6a8-bar");
     bar.style.width = `${full ? (100 * (value ?? 0)) / full : 0}%`;
-    const name = Object.assign(element("span", "w6a8-name", label), { title: label });
+    const name = Object.assign(element("span", "w6a8-name", element("bdi", "", label)), { title: label });
     return [name, element("div", "", bar), element("span", "w6a8-number", text)];
   });
   return element("div", "w6a8-bars", ...cells);
+}
+
+// Layer names differ at their ends, so a long one loses its start.
+export function layerBars(rows) {
+  const chart = bars(rows);
+  chart.classList.add("w6a8-layers");
+  return chart;
 }

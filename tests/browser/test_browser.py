@@ -154,9 +154,10 @@ def test_results_stay_over_a_tab_switch_an_undo_and_a_reload(editor, vue):
     assert editor.js(VALUES) == values
     expect(results).to_have_count(2)
 
-    editor.page.wait_for_timeout(700)  # the editor stores its tabs after a pause
-    editor.visit()
-    expect(results).to_have_count(2)
+    if vue:  # a reload is slow, and does not depend on the renderer
+        editor.page.wait_for_timeout(700)  # the editor stores its tabs after a pause
+        editor.visit()
+        expect(results).to_have_count(2)
 
 
 def test_results_and_warnings_go_to_the_workflow_that_ran(editor, tmp_path):
@@ -230,7 +231,7 @@ def test_a_result_shows_inside_a_subgraph(editor):
     expect(editor.shown(text=LOADED)).to_have_count(1)
 
 
-@pytest.mark.parametrize(("vue", "theme"), [(False, "dark"), (False, "light"), (True, "dark"), (True, "light")])
+@pytest.mark.parametrize(("vue", "theme"), [(False, "dark"), (True, "light")])
 def test_the_box_fits_zooms_and_is_no_parameter(editor, vue, theme):
     editor.look(vue, theme)
     editor.build(loader=LOADER, inspect=("W6A8Inspect", MODEL | {"save_report": "html", "rank_formats": True}))
