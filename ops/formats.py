@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .errors import W6A8Error
+from .errors import USE_ORIGINAL, W6A8Error
 from .quantize.quantizer import check_group_size
 
 W6A8 = "w6a8_int8"
@@ -120,6 +120,8 @@ def check_w6a8(stored: Format, tensors: Mapping[str, Spec]) -> tuple[int, int]:
         if name not in tensors:
             raise W6A8Error(f"its {name} is missing", REDOWNLOAD)
     shape, dtype = tensors["weight"]
+    if len(shape) == 3:
+        raise W6A8Error("it is a stacked bank of 6-bit experts, which this pack does not read", USE_ORIGINAL)
     if len(shape) != 2 or shape[1] % 24 or not shape[1] or dtype not in (torch.int8, torch.uint8):
         raise W6A8Error(f"its weight, {dtype} of shape {shape}, is not packed 6-bit data", REDOWNLOAD)
     n, k = shape[0], shape[1] // 3 * 4

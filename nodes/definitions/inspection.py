@@ -170,7 +170,6 @@ def inspect_loaded(subject: Any, rank_formats: bool = False) -> dict[str, Any]:
         "mean_error": errors[0],
         "mean_output_error": errors[1],
         "record": made,
-        "provenance": report.provenance(made),
         "formats": _formats(rows),
         "backend": backend,
         "card": gpu,
@@ -248,4 +247,6 @@ class W6A8Inspect(io.ComfyNode):
         results = [inspect_loaded(subject, rank_formats) for subject in (model, clip) if subject is not None]
         saved = None if save_report == _NO_REPORT else _save(results, save_report)
         text = "\n\n".join(map(as_text, results)) + (f"\n\nSaved as {saved}" if saved else "")
-        return io.NodeOutput(text, ui={"w6a8": [result | {"report_file": saved} for result in results]})
+        of_files = [result["record"] for result in results if result["record"] and result["record"]["checksums"]]
+        lines = [f"{name}: {value}" for made in of_files for name, value in report.provenance(made).items()]
+        return io.NodeOutput(text, ui={"w6a8": [result | {"report_file": saved} for result in results], "text": lines})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,17 +70,36 @@ def header(source_metadata: Mapping[str, str], record: Record) -> dict[str, str]
     return metadata | {KEY: _text(fields | {"record_crc32": _own_checksum(fields, metadata)})}
 
 
-_ITEMS = {
-    "source_sha256": str, "calibration": dict, "calibration_sha256": str,
-    "weight_errors": float, "output_errors": float, "crc32": str,
-}  # fmt: skip
+def _is_plain(value: object) -> bool:
+    return value is None or isinstance(value, str) or (isinstance(value, int) and 0 <= value < 1 << 128)
+
+
+def _is_error(value: object) -> bool:
+    return isinstance(value, float) and 0 <= value < 1e3
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str)
+
+
+# What the items of each list or dict must be.
+_ITEMS: dict[str, Callable[[Any], bool]] = {
+    "source_sha256": _is_text,
+    "options": _is_plain,
+    "calibration": lambda item: isinstance(item, dict) and all(map(_is_plain, item.values())),
+    "calibration_sha256": _is_text,
+    "weight_errors": _is_error,
+    "output_errors": _is_error,
+    "crc32": _is_text,
+}
 
 
 def _is_well_formed(name: str, value: Any, like: Any) -> bool:
     if type(value) is not type(like):
         return False
-    items: Any = (value.values() if isinstance(value, dict) else value) if name in _ITEMS else ()
-    return all(type(item) is _ITEMS[name] and (type(item) is not float or 0 <= item < 1e3) for item in items)
+    if name not in _ITEMS:
+        return _is_plain(value)
+    return all(map(_ITEMS[name], value.values() if isinstance(value, dict) else value))
 
 
 def read(metadata: Mapping[str, str]) -> Record | None:

@@ -43,6 +43,10 @@ def role(name: str) -> str:
 
 def _check_unpacked(layer: Layer, scaled_roles: set[str]) -> None:
     scale = next(filter(_WEIGHT_SCALE.fullmatch, layer.parts), None)
+    if scale and layer.has("weight") and layer.scheme and layer.scheme.method:
+        raise W6A8Error(
+            f"it is packed by {layer.scheme.method!r:.80} in a way that this pack does not read", USE_ORIGINAL
+        )
     if not layer.has("weight"):
         if scale:
             raise W6A8Error(f"it has a {scale} but its weight is missing", REDOWNLOAD)

@@ -13,8 +13,9 @@ needs_host()
 
 import comfy.sd
 from host_support import flux_lora, mixed_model, ran_int8, run, sample, six_bit_layers, small, stock_model
+from live_server import serve
 
-from benchmarks.random_models import clip_module, randomise
+from benchmarks.random_models import clip_module, randomise, wan_module
 from comfy_w6a8.nodes.definitions import loaders
 from comfy_w6a8.nodes.definitions.inspection import W6A8Inspect
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader
@@ -117,6 +118,7 @@ def test_inspect_shows_the_record_of_a_file_and_save_keeps_it(folders):
     )
     assert errors[LAYER] == made["weight_errors"][f"model.diffusion_model.{LAYER}"]
     assert "original.safetensors (bfloat16" in result.args[0] and made["source_sha256"][0] in result.args[0]
+    assert "Calibration: none" in result.ui["text"]
     again = record_of(saved(folders, model=model))
     assert (again["weight_errors"], again["options"], again["source_sha256"]) == (
         errors,
@@ -158,6 +160,39 @@ def test_save_runs_again_only_once_its_file_has_gone(folders):
     second = fingerprints()
     assert all(new != old for new, old in zip(second, first, strict=True))
     assert saved(folders, model=stock_model(), filename_prefix="gone").exists() and fingerprints() == second
+
+
+@pytest.mark.slow
+def test_a_server_saves_again_after_the_file_was_deleted(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("comfyui")) as server:
+        save(small("wan"), server.base / "models" / "diffusion_models" / "a.safetensors")
+        graph = {
+            "model": ("W6A8ModelLoader", {"unet_name": "a.safetensors"}),
+            "save": ("W6A8Save", {"model": ["model", 0], "filename_prefix": "mine"}),
+        }
+        for _ in ("saved", "deleted and saved again"):
+            server.run(**graph)
+            server.run(**graph)
+            (path,) = (server.base / "output" / "diffusion_models").iterdir()
+            path.unlink()
+
+
+@pytest.mark.parametrize("kind", ["flux", "wan"])
+def test_including_every_layer_gives_a_file_that_runs(folders, kind):
+    source = save(small(kind), folders / "a.safetensors")
+    assert convert(source, "-o", folders / "diffusion_models" / "all.safetensors", "--include", ".*") == 0
+    model = run(W6A8ModelLoader, unet_name="all.safetensors")
+    assert len(six_bit_layers(model)) > len(six_bit_layers(run(W6A8QuantizeModel, model=stock_model(kind))))
+    assert relative_error(sample(model), sample(stock_model(kind))) < 0.08
+
+
+@pytest.mark.parametrize(("name", "bound"), [("int8", 0.02), ("w4a8", 0.15)])
+def test_stock_comfyui_loads_a_file_that_names_it_as_new_enough(folders, name, bound):
+    state = randomise(wan_module(ffn_dim=640), torch.bfloat16)
+    assert convert(save(state, folders / "a.safetensors"), "-o", folders / "b.safetensors", "--format", name) == 0
+    assert record_of(folders / "b.safetensors")["oldest_comfyui"] == "0.33.0"
+    model = comfy.sd.load_diffusion_model(str(folders / "b.safetensors"))
+    assert relative_error(sample(model), sample(comfy.sd.load_diffusion_model_state_dict(state))) < bound
 
 
 def small_vae():

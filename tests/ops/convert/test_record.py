@@ -123,7 +123,7 @@ def test_a_record_that_a_stranger_forged_is_well_formed_or_refused(name, value):
         assert value != getattr(record.Record(), name)
     else:
         assert type(getattr(made, name)) is type(getattr(record.Record(), name))
-        assert name == "options" or isinstance(value, str | int)
+        assert isinstance(value, str | int)
 
 
 def test_zeroed_codes_fail_and_are_not_converted_into_a_sound_file(output, capsys):

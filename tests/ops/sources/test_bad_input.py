@@ -227,6 +227,22 @@ def test_a_pickle_that_names_code_is_not_run(tmp_path, refused):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"weight_packed": torch.ones(64, 48, dtype=torch.uint8), "weight_scale": torch.ones(64, 2, dtype=torch.uint8)},
+        {"weight": torch.ones(64, 64), "weight_scale": torch.ones(64, 2)},
+    ],
+    ids=["mxfp6", "not compressed"],
+)
+def test_a_sound_file_of_an_unknown_kind_is_not_called_damaged(tmp_path, capsys, parts):
+    groups = {"a": {"weights": {"num_bits": 6, "type": "float", "group_size": 32}}}
+    folder = checkpoint(tmp_path, two_layers(parts), {"quant_method": "compressed-tensors", "config_groups": groups})
+    assert convert(folder, "--dry-run") == 1
+    message = capsys.readouterr().err
+    assert "original instead" in message and "Download" not in message
+
+
 def test_a_missing_library_is_named(tmp_path, refused, monkeypatch):
     write_gguf(tmp_path / "a.gguf", toy_model())
     monkeypatch.setitem(sys.modules, "gguf", None)
