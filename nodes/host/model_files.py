@@ -42,6 +42,8 @@ def _conversion(start: Start, patcher: Any, prefix: str, network: nn.Module, as_
         merged = plan.provenance.merged_patches
         hashes = [] if source.merged_patches else source.record.source_sha256
         plan.provenance = replace(source.record, merged_patches=merged, source_sha256=hashes)
+    elif source.finished:  # by another converter, whose options are not known
+        plan.provenance = replace(plan.provenance, options={})
     settle_copies(source, patcher, prefix, set(plan.conversions()))
     return conversion
 

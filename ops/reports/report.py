@@ -45,7 +45,7 @@ def provenance(made: Mapping[str, Any] | None) -> dict[str, str]:
         "Source SHA-256": ", ".join(made["source_sha256"]),
         "Merged in": f"LoRAs or other patches, on {made['merged_patches']} tensors" if made["merged_patches"] else "",
         "Options": options,
-        "Calibration": "; ".join(runs) or "none",
+        "Calibration": "; ".join(runs) or ("none by this pack" if made["source_precision"] in FORMATS else "none"),
         "Made with": f"comfy-w6a8 {made['pack']} on {made['device']}",
         "Loads in": f"{stock} ComfyUI with this pack",
         "Checksums": f"CRC-32 of {made['checksums']} tensors" if made["checksums"] else "",

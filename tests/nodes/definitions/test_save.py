@@ -68,7 +68,9 @@ def test_the_loader_says_what_it_did_with_another_converters_int8(folders):
     assert "1 requantized from INT8 convrot" in result.ui["text"][0] and "format to int8" in result.ui["text"][0]
     result = W6A8ModelLoader.execute(unet_name="a.safetensors", format="int8")
     assert formats_of(result.args[0]) == {INT8: 1} and "(1 INT8 convrot) and left as they are" in result.ui["text"][0]
-    assert torch.equal(load_file(saved(folders, model=result.args[0]))[f"{LAYER}.weight"], state[f"{LAYER}.weight"])
+    path = saved(folders, model=result.args[0])
+    assert torch.equal(load_file(path)[f"{LAYER}.weight"], state[f"{LAYER}.weight"])
+    assert (record_of(path)["source_precision"], record_of(path)["options"]) == ("bfloat16", {})
 
 
 def test_a_six_bit_layer_labelled_as_four_reaches_the_host_under_its_true_label(folders):
