@@ -65,7 +65,7 @@ def test_kitchen_decodes_our_files_bit_for_bit(tmp_path, output, width, group_si
     state = load_file(output)
     ours = packed(state)
     theirs = dequantize_w4a8_int8_weight(
-        ours.codes, state[f"{LAYER}.weight_s_rel"], ours.row_scales, None, None, *ours[3:], torch.float32
+        ours.codes, state[f"{LAYER}.weight_s_rel"], ours.row_scales, None, None, *ours[3:5], torch.float32
     )
     assert torch.equal(kernels.dequantize(ours), theirs)
 
