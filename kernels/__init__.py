@@ -1,4 +1,4 @@
-"""Tensor maths for 6-bit weights: one signature per operation, one module per backend."""
+"""Tensor maths for packed weights: one signature per operation, one module per backend."""
 
 from .dispatch import calls, fit_groups, use_backend
 from .torch_ops import dequantize, head_norm, linear

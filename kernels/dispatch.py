@@ -1,8 +1,4 @@
-"""The one table of backends, and the choice among them.
-
-A backend is a module with `version(kind)`, which raises `UnavailableError` with the reason when it
-cannot run, `linear_kernels(kind)` and, if it has them, `decode`, `fit_groups` and `head_norm`.
-"""
+"""The one table of backends, and the choice among what they declare."""
 
 from __future__ import annotations
 
@@ -10,56 +6,77 @@ import contextlib
 import importlib
 import os
 import threading
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import autotune, eager, selftest
+from . import autotune, eager, selftest, torch_internals, unfused
+from .backend import Backend, Kernel
+from .devices import is_out_of_memory
 from .log import cause, log, warn_once
-from .types import DispatchKey, Fit, Fusion, LinearKernel, Packed, UnavailableError
+from .types import Call, DispatchKey, Fit, Fusion, Layer, Packed, Run, UnavailableError, WeightSpec
 
-BACKENDS = ("cuda", "triton", "kitchen", "eager")
+BACKENDS = ("cuda", "triton", "kitchen", "eager")  # modules, each with a `BACKEND`
+_MAX_CHOICES = 4096
 
 calls: Counter[str] = Counter()  # linear layers run so far, by kernel name
 
-Route = list[list[tuple[str, LinearKernel]]]  # for each class of shape, kernels from the fastest
 
-_forced = os.environ.get("COMFY_W6A8_BACKEND", "").strip().lower()
-_routes: dict[tuple[object, ...], Route] = {}
+class _Choice:
+    """The kernel that runs one `Call`, and those to try if it fails."""
+
+    def __init__(self, call: Call, ranked: list[tuple[str, Kernel]]) -> None:
+        self.call, self.ranked = call, ranked
+        self.name: str = ranked[0][0]
+        self.run: Run | None = None
+
+
+class _Thread(threading.local):
+    forced = os.environ.get("COMFY_W6A8_BACKEND", "").strip().lower()
+
+    def __init__(self) -> None:
+        self.choices: dict[tuple[object, ...], _Choice] = {}  # a bound kernel holds its arguments, so it is not shared
+
+
+_thread = _Thread()
 _tuning_lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run only a backend ("triton") or one of its kernels ("triton/tma"). "" chooses freely."""
-    global _forced
-    previous, _forced = _forced, name
+    """On this thread, run only a backend ("triton") or one of its kernels ("triton/tma"). "" chooses freely.
+
+    A call that the named kernel is not made for goes to another of the same backend.
+    """
+    previous, _thread.forced = _thread.forced, name
     try:
         yield
     finally:
-        _forced = previous
+        _thread.forced = previous
+
+
+def forced() -> str:
+    return _thread.forced
 
 
 def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def survey(kind: DispatchKey, only: str = "") -> tuple[dict[str, ModuleType], dict[str, str]]:
-    """The backends that accept `kind`, and the reason of each that does not."""
+def survey(key: DispatchKey, only: str = "") -> tuple[dict[str, Backend], dict[str, str]]:
+    """The backends that accept `key`, and the reason of each that does not."""
     if only and only not in BACKENDS:
         raise UnavailableError(f"There is no W6A8 backend {only!r}. Set COMFY_W6A8_BACKEND to one of {BACKENDS}.")
     accepted, declined = {}, {}
     for name in (only,) if only else BACKENDS:
         try:
-            module = importlib.import_module(f".{name}", __package__)
-            module.version(kind)
-            accepted[name] = module
+            backend = importlib.import_module(f".{name}", __package__).BACKEND
+            backend.version(key)
+            accepted[name] = backend
         except Exception as error:  # a broken Triton install raises every type there is
             declined[name] = cause(error)
     return accepted, declined
@@ -72,114 +89,133 @@ def _listed(reasons: dict[str, str]) -> str:
     return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())
 
 
-def _kernels(kind: DispatchKey, backends: dict[str, ModuleType], forced: str) -> dict[str, LinearKernel]:
-    return {
-        name: kernel
-        for module in backends.values()
-        for name, kernel in module.linear_kernels(kind).items()
-        if "/" not in forced or name == forced
-    }
+class Route(NamedTuple):
+    """What can run the layers of one `DispatchKey`."""
 
-
-def ranking(kind: DispatchKey, backends: dict[str, ModuleType], forced: str = "") -> autotune.Ranking:
-    """Of every kernel but eager, which is the reference and always comes last."""
-    kernels = {name: kernel for name, kernel in _kernels(kind, backends, forced).items() if name != "eager"}
-    with _tuning_lock, _on(kind.device):
-        return autotune.rank(kernels, kind, {name: module.version(kind) for name, module in backends.items()})
+    ranking: autotune.Ranking
+    declined: dict[str, str]  # backend name to reason
+    notice: str  # what the user should be told, if this is not the fastest path that the card could have
 
 
 @cache
-def route(kind: DispatchKey, forced: str = "") -> Route:
-    backends, declined = survey(kind, forced.partition("/")[0])
-    kernels, (by_class, rejected) = _kernels(kind, backends, forced), ranking(kind, backends, forced)
-    table = [[(name, kernels[name]) for name in (*names, "eager") if name in kernels] for names in by_class]
-    reasons = _listed(declined | rejected)
-    if not table[0]:
+def route(key: DispatchKey, forced: str) -> Route:
+    """The first call for a key checks and times the kernels, unless that is on disk."""
+    backends, declined = survey(key, forced.partition("/")[0])
+    kernels = {name: kernel for backend in backends.values() for name, kernel in backend.linear_kernels(key).items()}
+    with _tuning_lock, _on(key.device):
+        ranking = autotune.rank(kernels, key, {name: backend.version(key) for name, backend in backends.items()})
+
+    reasons = _listed(declined | ranking.rejected)
+    if not ranking.kernels or ("/" in forced and forced not in ranking.kernels):
         raise UnavailableError(
-            f"The forced W6A8 backend {forced!r} cannot run on {kind.device} ({reasons or 'no such kernel here'}). "
+            f"The forced W6A8 backend {forced!r} cannot run on {key.device} ({reasons or 'no such kernel here'}). "
             "Unset COMFY_W6A8_BACKEND to let the pack choose."
         )
-    active = f"{kind.device} runs {', '.join(dict.fromkeys(ranked[0][0] for ranked in table))}"
-    if not forced and table[0][0][0] == "eager":
-        warn_once(f"{active}, the slow reference path ({reasons}).")
-    elif rejected or BACKENDS[0] in declined:
-        warn_once(f"{active} ({reasons}).")
-    else:
-        log.info("W6A8: %s%s.", active, f" ({reasons})" if reasons else "")
-    return table
+    active = f"{key.device} runs {forced or ', '.join(dict.fromkeys(ranking.winners(key).values()))}"
+    if not forced and list(ranking.kernels) == ["eager"]:
+        return Route(ranking, declined, f"{active}, the slow reference path ({reasons}).")
+    if ranking.rejected or BACKENDS[0] in declined:
+        return Route(ranking, declined, f"{active} ({reasons}).")
+    log.info("W6A8: %s%s.", active, f" ({reasons})" if reasons else "")
+    return Route(ranking, declined, "")
 
 
-def kind_of(x: Tensor, weight: Packed) -> DispatchKey:
-    return DispatchKey(x.device, x.dtype, weight.rotation, weight.group_scales.dtype == torch.float32)
+def key_of(device: torch.device, dtype: torch.dtype, weight: WeightSpec) -> DispatchKey:
+    return DispatchKey(device, dtype, weight.rotation, weight.float_scales, weight.bits)
 
 
-def linear(
-    x: Tensor, m: int, weight: Packed, bias: Tensor | None, fusion: Fusion | None, tally: Counter[str] | None
-) -> Tensor:
-    """x has m rows."""
-    device = x.device
-    if x.is_cuda and device.index != torch._C._cuda_getDevice():
+def _choose(call: Call) -> _Choice:
+    """Of the kernels that are sound for each of the call's formats."""
+    routes = [route(key_of(call.device, call.dtype, layer.weight), _thread.forced) for layer in call.layers]
+    for notice in filter(None, (each.notice for each in routes)):
+        warn_once(notice)
+    ranking = routes[0].ranking
+    names = [name for name in ranking.order(call) if all(name in each.ranking.kernels for each in routes)]
+    names.sort(key=lambda name: name != _thread.forced)
+    return _Choice(call, [(name, ranking.kernels[name]) for name in names])
+
+
+def linear(x: Tensor, layers: Sequence[Layer], fusion: Fusion, tallies: Sequence[Counter[str]]) -> Tensor:
+    """The operands are checked."""
+    device, thread = x.device, _thread
+    if x.is_cuda and device.index != torch_internals.current_device():
         with torch.cuda.device(device):
-            return linear(x, m, weight, bias, fusion, tally)
-    key = (_forced, device, x.dtype, weight.rotation, weight.group_scales.dtype, weight.codes.shape)
-    table = _routes.get(key)
-    if table is None:
-        classes = route(kind_of(x, weight), _forced)[autotune.classes_for(weight.shape[0])]
-        table = _routes[key] = [list(ranked) for ranked in classes]
-    ranked = table[bisect_left(autotune.ROW_LIMITS, m)]
+            return linear(x, layers, fusion, tallies)
+
+    specs = layers[0].spec if len(layers) == 1 else tuple([layer.spec for layer in layers])
+    signature = (
+        thread.forced,
+        device,
+        x.dtype,
+        x.shape,
+        specs,
+        fusion.act,
+        fusion.lead is None,
+        fusion.residual is None,
+    )
+    if (choice := thread.choices.get(signature)) is None:
+        if len(thread.choices) >= _MAX_CHOICES:
+            thread.choices.clear()
+        choice = thread.choices[signature] = _choose(Call.of(x, layers, fusion))
+
     while True:
-        name, kernel = ranked[0]
         try:
-            out = kernel(x, weight, bias, fusion)
+            if choice.run is None:
+                choice.run = unfused.bind(choice.ranked[0][1], choice.call)
+            out = choice.run(x, layers, fusion)
+            break
         except Exception as error:
-            if len(ranked) == 1 or isinstance(error, torch.OutOfMemoryError):
+            if len(choice.ranked) == 1 or choice.name == thread.forced or is_out_of_memory(error):
                 raise
-            del ranked[0]  # for this layer shape only
-            warn_once(f"{name} failed ({cause(error)}), so {ranked[0][0]} runs such layers instead.")
-            continue
-        calls[name] += 1
-        if tally is not None:
-            tally[name] += 1
-        return out
+            failed, _ = choice.ranked.pop(0)  # for this call's shape only
+            choice.name, choice.run = choice.ranked[0][0], None
+            warn_once(f"{failed} failed ({cause(error)}), so {choice.name} runs such layers instead.")
+
+    calls[choice.name] += len(layers)
+    for tally in tallies:
+        tally[choice.name] += 1
+    return out
 
 
 @cache
-def _provider(operation: str, kind: DispatchKey, forced: str) -> ModuleType:
-    """The first sound backend that has `operation`. These are not worth timing."""
-    backends, declined = survey(kind, forced.partition("/")[0])
-    for name, module in backends.items():
-        if module is not eager and hasattr(module, operation):
+def _provider(operation: str, key: DispatchKey, forced: str) -> Callable[..., Any]:
+    """From the first sound backend that has `operation`. These are not worth timing."""
+    backends, declined = survey(key, forced.partition("/")[0])
+    for name, backend in backends.items():
+        if name != "eager" and (function := backend.operations.get(operation)):
             try:
-                getattr(selftest, f"check_{operation}")(module, kind)
-                return module
-            except torch.OutOfMemoryError:
-                raise
+                with _on(key.device):
+                    selftest.OPERATIONS[operation](function, key)
+                return function
             except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 declined[name] = cause(error)
                 warn_once(f"{name} cannot run {operation} ({declined[name]}), so the next backend does.")
-    if kind.device.type != "cpu" and not forced:
-        warn_once(f"{operation} takes the slow reference path on {kind.device} ({_listed(declined)}).")
-    return eager
+    if key.device.type != "cpu" and not forced:
+        warn_once(f"{operation} takes the slow reference path on {key.device} ({_listed(declined)}).")
+    return eager.BACKEND.operations[operation]
 
 
-def _run(operation: str, kind: DispatchKey, *arguments: object) -> Any:
-    with _on(kind.device):
-        return getattr(_provider(operation, kind, _forced), operation)(*arguments)
+def run(operation: str, key: DispatchKey, *arguments: object) -> Any:
+    """One of eager's `operations`, on checked operands."""
+    function = _provider(operation, key, _thread.forced)
+    if key.device.type != "cuda" or key.device.index == torch_internals.current_device():
+        return function(*arguments)
+    with torch.cuda.device(key.device):
+        return function(*arguments)
 
 
 def decode(weight: Packed) -> Tensor:
     """The rotated weight as INT8 [N, K]."""
-    return _run("decode", kind_of(weight.row_scales, weight), weight)
-
-
-def head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """x has four dimensions, and each of its rows is whole and aligned to 16 bytes."""
-    return _run("head_norm", DispatchKey(x.device, x.dtype), x, weight, eps)
+    if weight.bits == 8:
+        return weight.codes
+    return run("decode", key_of(weight.codes.device, torch.float32, weight.spec), weight)
 
 
 def fit_groups(
     rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool = False, dither: Tensor | None = None
 ) -> Fit:
     """See `eager.search.fit_groups`."""
-    kind = DispatchKey(rotated.device, torch.float32)
-    return _run("fit_groups", kind, rotated.contiguous(), row_scales.contiguous(), group_size, emit, dither)
+    key = DispatchKey(rotated.device, torch.float32)
+    return run("fit_groups", key, rotated.contiguous(), row_scales.contiguous(), group_size, emit, dither)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from . import codec
+from .devices import is_zluda
 from .eager.search import ONE, TRIALS, first_trial
 from .types import spans
 
@@ -64,7 +65,8 @@ class Feedback(NamedTuple):
 def feedback(hessian: Tensor) -> Feedback:
     """From positive definite blocks [blocks, B, B]."""
     home = hessian.device
-    hessian = hessian if hessian.is_cuda else hessian.cpu()  # other devices lack these factorisations
+    if not hessian.is_cuda or is_zluda(home):  # these lack the factorisations, or the triangular solver
+        hessian = hessian.cpu()
     # Factoring the reversed matrix gives the Cholesky factor of the inverse, without inverting twice.
     root = torch.linalg.cholesky(hessian.flip(1, 2)).flip(1, 2).mT
     diagonal = root.diagonal(dim1=1, dim2=2)

@@ -4,38 +4,67 @@ from __future__ import annotations
 
 import importlib
 import importlib.metadata
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from comfy_kitchen.registry import registry
 from comfy_kitchen.tensor import AsymW4A8Int8Layout
 from torch import Tensor
 
-from .types import DispatchKey, LinearKernel, Packed, UnavailableError
-from .unfused import around
+from .backend import Backend, Kernel
+from .devices import is_zluda
+from .types import GATES, DispatchKey, Fusion, Layer, UnavailableError
 
-_NATIVE = "hip" if torch.version.hip else "cuda"
+
+def _native_name() -> str:
+    return "hip" if torch.version.hip else "cuda"
 
 
-def version(kind: DispatchKey) -> str:
+def _native() -> Any:
+    return importlib.import_module(f"comfy_kitchen.backends.{_native_name()}")
+
+
+def _version(key: DispatchKey) -> str:
     installed = importlib.metadata.version("comfy-kitchen")
-    if kind.device.type != "cuda":
+    if key.device.type != "cuda":
         raise UnavailableError("it needs an NVIDIA or AMD GPU")
-    if not hasattr(AsymW4A8Int8Layout, "bits"):
+    if is_zluda(key.device):
+        raise UnavailableError("comfy-kitchen's kernels do not run through ZLUDA")
+    if key.bits == 6 and not hasattr(AsymW4A8Int8Layout, "bits"):
         raise UnavailableError(f"comfy-kitchen {installed} has no 6-bit kernels")
-    if not registry.is_available(_NATIVE):
-        raise UnavailableError(f"comfy-kitchen's {_NATIVE} backend is off (ComfyUI turns it off below CUDA 13)")
-    if kind.rotation != 256:
+    if not registry.is_available(_native_name()):
+        raise UnavailableError(f"comfy-kitchen's {_native_name()} backend is off (ComfyUI turns it off below CUDA 13)")
+    if torch.version.hip and not _native().has_wmma():  # its GEMMs trap there, which no check survives
+        raise UnavailableError("this card has no matrix cores")
+    if key.rotation != 256:
         raise UnavailableError("comfy-kitchen has kernels for rotation 256 only")
     return installed
 
 
-def linear_kernels(kind: DispatchKey) -> dict[str, LinearKernel]:
-    native = importlib.import_module(f"comfy_kitchen.backends.{_NATIVE}").w4a8_int8_linear
+def _layer(native: Any, x: Tensor, layer: Layer, act: str | None) -> Tensor:
+    weight, shared = layer.weight, {"bias": layer.bias, "out_dtype": x.dtype, **({"input_act": act} if act else {})}
+    if weight.bits == 8:
+        return native.int8_linear(x, weight.codes, weight.row_scales[:, None], convrot=True, **shared)
+    scales = weight.group_scales if layer.spec.weight.float_scales else weight.group_scales.view(torch.float8_e4m3fn)
+    return native.w4a8_int8_linear(
+        x, weight.codes, scales, weight.row_scales, codebook=weight.codebook, group_size=weight.group_size, **shared
+    )
 
-    def linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-        scales = weight.group_scales if kind.float_scales else weight.group_scales.view(torch.float8_e4m3fn)
-        return native(
-            x, weight.codes, scales, weight.row_scales, bias=bias, group_size=weight.group_size, out_dtype=x.dtype
-        )
 
-    return {"kitchen": around(linear)}
+def _linear(native: Any, x: Tensor, layers: Sequence[Layer], fusion: Fusion) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    parts = [_layer(native, rows, layer, fusion.act) for layer in layers]
+    return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).view(*x.shape[:-1], -1)
+
+
+def _linear_kernels(key: DispatchKey) -> dict[str, Kernel]:
+    native = _native()
+    function = native.int8_linear if key.bits == 8 else native.w4a8_int8_linear
+    fuses = GATES if "input_act" in inspect.signature(function).parameters else ()
+    return {"kitchen": Kernel(lambda call: partial(_linear, native), frozenset(fuses))}
+
+
+BACKEND = Backend(_version, _linear_kernels, {})

@@ -1,95 +1,150 @@
-"""Check a backend against eager, and time it, on made-up layers."""
+"""Check a backend against eager on made-up operands, before its first use on a card."""
 
 from __future__ import annotations
 
-import math
-import statistics
-import time
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import codec, eager
-from .types import DispatchKey, LinearKernel, Packed, UnavailableError
+from . import codec, eager, operands, unfused
+from .backend import Kernel
+from .types import HALVING, NORMS, Call, DispatchKey, Fusion, Heads, Layer, Packed, Rope, WrongResultError
 
 # Kernels that rotate in 16 bits differ from eager by up to 1%. A wrong index or scale gives far more.
 _TOLERANCE = 0.02
+_ROWS = 400  # of the weight
 
 
-def _normal(device: torch.device, *shape: int) -> Tensor:
+def normal(key: DispatchKey, *shape: int, seed: int = 6) -> Tensor:
     # A generator of its own leaves the user's seed alone.
-    return torch.randn(shape, dtype=torch.float32, device=device, generator=torch.Generator(device).manual_seed(6))
+    generator = torch.Generator(key.device).manual_seed(seed)
+    return torch.randn(shape, dtype=key.dtype, device=key.device, generator=generator)
 
 
-def random_weight(kind: DispatchKey, n: int, k: int, group_size: int = 16) -> Packed:
-    """Every code, and group scales from 1 to 6.5, so that some values saturate."""
-    generator = torch.Generator(kind.device).manual_seed(8)
-    codes = torch.randint(-128, 128, (n, k // 4 * 3), dtype=torch.int8, device=kind.device, generator=generator)
-    scales = torch.randint(0x38, 0x4E, (n, k // group_size), dtype=torch.uint8, device=kind.device, generator=generator)
-    if kind.float_scales:
+def random_weight(key: DispatchKey, n: int, k: int, group_size: int = 16) -> Packed:
+    """Every code, and group scales that make some values saturate."""
+    generator = torch.Generator(key.device).manual_seed(8)
+    floats = key._replace(dtype=torch.float32)
+    codes = torch.randint(-128, 128, (n, k * key.bits // 8), dtype=torch.int8, device=key.device, generator=generator)
+    row_scales = (normal(floats, n).abs() + 0.5) * 1e-5
+    if key.bits == 8:
+        return Packed.of_int8(codes, row_scales, key.rotation)
+    scales = torch.randint(0x38, 0x4E, (n, k // group_size), dtype=torch.uint8, device=key.device, generator=generator)
+    if key.float_scales:
         scales = codec.scale_values(scales) * 0.97
-    return Packed(codes, scales, (_normal(kind.device, n).abs() + 0.5) * 1e-5, group_size, kind.rotation)
+    codebook = normal(floats, 16) * 15 if key.bits == 4 else None
+    return Packed(codes, scales, row_scales, group_size, key.rotation, key.bits, codebook)
 
 
 def _compare(got: Tensor, expected: Tensor, what: str) -> None:
     got, expected = got.float(), expected.float()
     error = float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
     if not error <= _TOLERANCE:
-        raise UnavailableError(f"its {what} differs from the reference on this card (relative error {error:.3g})")
+        raise WrongResultError(f"its {what} differs from the reference on this card (relative error {error:.3g})")
 
 
-def check_linear(kernel: LinearKernel, kind: DispatchKey) -> None:
-    reference = eager.linear_kernels(kind)["eager"]
-    weight = random_weight(kind, 400, 6 * 256 if kind.rotation == 256 else 320)
-    bias = (_normal(kind.device, 400) * 0.01).to(kind.dtype)
+class Case(NamedTuple):
+    title: str
+    x: Tensor
+    layers: list[Layer]
+    fusion: Fusion
+    expected: Tensor
+
+
+def _operands(key: DispatchKey) -> Iterator[tuple[str, Tensor, list[Layer], Fusion]]:
+    k = 6 * 256 if key.rotation == 256 else max(320, key.rotation)
+    weight, bias, like = random_weight(key, _ROWS, k), normal(key, _ROWS) * 0.01, normal(key, 1)
+    plain = operands.layer(like, weight, bias)
     for m in (1, 3, 20, 60, 300):
-        x = _normal(kind.device, m, weight.shape[1])
+        x = normal(key, m, k)
         x[1:2] = x[1:2].sign() * 60_000  # overflows a rotation in FP16
         x[2:3] = 0
-        x = x.to(kind.dtype)
-        _compare(kernel(x, weight, bias, None), reference(x, weight, bias, None), "result")
+        yield "result", x, [plain], Fusion()
+    yield "result on two layers", normal(key, 1, k), [plain, plain], Fusion("silu")
+
+    down, up = normal(key, 40, k, seed=3) * k**-0.5, normal(key, _ROWS, 40) * 0.004
+    down_int8 = Packed.of_int8(*eager.quantize_activations(down, key.rotation), key.rotation)
+    for tokens in (3, 150):
+        x, residual = normal(key, 2, tokens, k) + 0.5, normal(key, 2, tokens, _ROWS, seed=1) * 0.02
+        for quantized in (None, down_int8):
+            yield "LoRA branch", x, [operands.layer(like, weight, bias, down, up, quantized), plain], Fusion()
+        for gate in (None, normal(key, 2, 1, _ROWS), normal(key, 2, tokens, _ROWS)):
+            yield "gated residual", x, [plain], Fusion(residual=residual, residual_scale=gate)
+        for act in ("gelu_tanh", *HALVING):
+            yield act, normal(key, 2, tokens, k * (2 if act in HALVING else 1)), [plain], Fusion(act)
+        yield "joined input", x[..., 48:], [plain], Fusion("gelu_tanh", lead=normal(key, 2, tokens, 48))
+        scale, shift = normal(key, 2, 1, k, seed=4), normal(key, 2, tokens, k, seed=5)
+        for act in NORMS:
+            norm = Fusion(act, normal(key, k, seed=2), 1e-6, act_bias=normal(key, k), scale=scale, shift=shift)
+            yield act, x, [plain], norm
+        index = (torch.arange(2 * tokens, device=key.device) % 3 // 2).int()
+        indexed = Fusion("rms_norm", None, 1e-6, residual, normal(key, 2, _ROWS), scale=scale, vector_index=index)
+        yield "indexed modulation", x, [plain], indexed
 
 
-def check_decode(backend: ModuleType, kind: DispatchKey) -> None:
-    weight = random_weight(kind, 40, 5 * kind.rotation)
-    if not torch.equal(backend.decode(weight), eager.decode(weight)):
-        raise UnavailableError("its decoder differs from the reference on this card")
+def _widened(fields: tuple[Any, ...]) -> list[Any]:
+    return [field.float() if isinstance(field, Tensor) and field.is_floating_point() else field for field in fields]
 
 
-def check_fit_groups(backend: ModuleType, kind: DispatchKey) -> None:
-    rotated = _normal(kind.device, 8, 1280)
+def linear_cases(key: DispatchKey) -> list[Case]:
+    """Every fusion, with eager's result. That is taken in float32, as kernels do not round between the steps."""
+    cases = []
+    for title, x, layers, fusion in _operands(key):
+        wide = x.float(), [Layer(*_widened(layer)) for layer in layers], Fusion(*_widened(fusion))
+        cases.append(Case(title, x, layers, fusion, unfused.bind(eager.KERNEL, Call.of(*wide))(*wide)))
+    return cases
+
+
+def check_linear(kernel: Kernel, cases: list[Case]) -> None:
+    """In all that the kernel does itself."""
+    for title, x, layers, fusion, expected in cases:
+        call = Call.of(x, layers, fusion)
+        if kernel.suits(call) and call.fusions <= kernel.fuses:
+            _compare(kernel.bind(call)(x, layers, fusion), expected, title)
+
+
+def _check_decode(decode: Callable[..., Tensor], key: DispatchKey) -> None:
+    weight = random_weight(key, 40, 5 * key.rotation)
+    if not torch.equal(decode(weight), eager.decode(weight)):
+        raise WrongResultError("its decoder differs from the reference on this card")
+
+
+def _check_fit_groups(fit_groups: Callable[..., Any], key: DispatchKey) -> None:
+    rotated = normal(key, 8, 1280)
     scales = rotated.abs().amax(dim=1)[None] / 127
-    got, expected = (module.fit_groups(rotated, scales, 16, True, None) for module in (backend, eager))
+    got, expected = (function(rotated, scales, 16, True, None) for function in (fit_groups, eager.fit_groups))
     _compare(got.sums[..., 0], expected.sums[..., 0], "search")
     _compare(got.codes, expected.codes, "search")
 
 
-def check_head_norm(backend: ModuleType, kind: DispatchKey) -> None:
-    heads, weight = _normal(kind.device, 2, 9, 3, 128).to(kind.dtype).transpose(1, 2), _normal(kind.device, 128)
-    got, expected = (module.head_norm(heads, weight.to(kind.dtype), 1e-6) for module in (backend, eager))
-    _compare(got, expected, "norm")
+def _check_head_norm(head_norm: Callable[..., Tensor], key: DispatchKey) -> None:
+    heads, weight = normal(key, 2, 9, 3, 128).transpose(1, 2), normal(key, 128)
+    _compare(head_norm(heads, weight, 1e-6), eager.head_norm(heads, weight, 1e-6), "norm")
 
 
-def time_linear(kernels: dict[str, LinearKernel], kind: DispatchKey, m: int, wide: bool) -> dict[str, float]:
-    """Each kernel's cost in microseconds on m rows of a typical layer."""
-    n, k = 10240 if wide else 4096, 4096 if kind.rotation == 256 else 1344
-    weight, x = random_weight(kind, n, k), _normal(kind.device, m, k).to(kind.dtype)
-    # In a model, other layers push this weight out of the cache between two calls.
-    evictor = weight.codes.new_empty(torch.cuda.get_device_properties(kind.device).L2_cache_size)
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    host = dict.fromkeys(kernels, math.inf)
-    costs: dict[str, list[float]] = {name: [] for name in kernels}
-    for _ in range(5):
-        for name, kernel in kernels.items():
-            evictor.zero_()
-            torch.cuda._sleep(1_000_000)  # lets the host run ahead, so that the events time the GPU alone
-            start.record()
-            began = time.perf_counter()
-            kernel(x, weight, None, None)
-            host[name] = min(host[name], time.perf_counter() - began)
-            end.record()
-            end.synchronize()
-            costs[name].append(start.elapsed_time(end) * 1e3)
-    # Host time mostly hides behind earlier GPU work, so it counts for a quarter.
-    return {name: statistics.median(samples) + host[name] * 1e6 / 4 for name, samples in costs.items()}
+def _check_qk_rope(qk_rope: Callable[..., None], key: DispatchKey) -> None:
+    sources = normal(key, 2, 9, 3 * 1280).chunk(3, dim=2)
+    shared, own = normal(key._replace(dtype=torch.float32), 1, 9, 1, 64, 2, 2), normal(key, 2, 9, 10, 48, 2, 2)
+    for span, rope in ((128, Rope(shared)), (1280, Rope(own, split=True))):
+        results = []
+        for function in (qk_rope, eager.qk_rope):
+            results.append(normal(key, 3, 2, 9, 1280))
+            weights = normal(key, span, seed=1), normal(key, span, seed=2), None
+            function(*map(Heads, sources, results[-1], weights, [1e-6] * 3), 128, rope)
+        _compare(results[0], results[1], "QK norm and RoPE")
+
+
+def _check_norm_residual(norm_residual: Callable[..., Tensor], key: DispatchKey) -> None:
+    rest = normal(key, 1280), 1e-6, normal(key, 2, 9, 1280, seed=1), normal(key, 2, 1, 1280, seed=2)
+    _compare(norm_residual(normal(key, 2, 9, 1280), *rest), eager.norm_residual(normal(key, 2, 9, 1280), *rest), "norm")
+
+
+OPERATIONS: dict[str, Callable[[Callable[..., Any], DispatchKey], None]] = {
+    "decode": _check_decode,
+    "fit_groups": _check_fit_groups,
+    "head_norm": _check_head_norm,
+    "qk_rope": _check_qk_rope,
+    "norm_residual": _check_norm_residual,
+}

@@ -3,82 +3,40 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from . import codec, dispatch, eager
-from .types import HEAD_WIDTHS, Fusion, Packed, row_stride, spans
-from .unfused import ACTIVATIONS, GATES
+from . import codec, dispatch, eager, operands, unfused
+from .operands import DTYPES
+from .types import HEAD_WIDTHS, DispatchKey, Fusion, Heads, Layer, Packed, Rope, spans
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-
-
-def _dense(t: Tensor) -> Tensor:
-    """Kernels read contiguous rows 16 bytes at a time."""
-    return t if t.is_contiguous() and not t.data_ptr() % 16 else t.clone(memory_format=torch.contiguous_format)
+PLAIN = Fusion()
 
 
-def _operand(t: Tensor, x: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
-    if t.shape != shape or t.get_device() != x.get_device():
-        raise ValueError(f"W6A8 needs {name} of shape {shape} on {x.device}, got {tuple(t.shape)} on {t.device}.")
-    return _dense(t if t.dtype is x.dtype else t.to(x.dtype))
-
-
-def _dense_weight(weight: Packed) -> Packed:
-    codes, group_scales, row_scales = weight[:3]
-    aligned = not (codes.data_ptr() | group_scales.data_ptr()) % 16
-    if aligned and codes.is_contiguous() and group_scales.is_contiguous() and row_scales.is_contiguous():
-        return weight
-    return Packed(_dense(codes), _dense(group_scales), _dense(row_scales), *weight[3:])
-
-
-def _run(x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None, tally: Counter[str] | None) -> Tensor:
-    (n, k), shape = weight.shape, x.shape
-    led = 0 if fusion is None or fusion.lead is None else fusion.lead.shape[-1]
-    if shape[-1] != (2 if fusion is not None and fusion.act == "swiglu" else 1) * (k - led):
-        raise ValueError(f"An input of shape {tuple(shape)} does not fit a W6A8 weight of shape {(n, k)}.")
-    if x.dtype not in _DTYPES or x.get_device() != weight.codes.get_device():
-        raise ValueError(f"W6A8 needs BF16, FP16 or FP32 input on {weight.codes.device}, got {x.dtype} on {x.device}.")
-    if not (m := x.numel() // shape[-1]) or not n:
-        return x.new_empty(*shape[:-1], n)
-    if bias is not None:
-        bias = _operand(bias, x, (n,), "a bias")
-    if fusion is not None:
-        fusion = _checked(fusion, x, n, k)
-    return dispatch.linear(x if led and row_stride(x) else _dense(x), m, _dense_weight(weight), bias, fusion, tally)
-
-
-def _checked(fusion: Fusion, x: Tensor, n: int, k: int) -> Fusion:
-    act, act_weight, eps, residual, residual_scale, down, up, lead, down_int8 = fusion
-    if act is not None and act not in ACTIVATIONS:
-        raise ValueError(f"W6A8 fuses only the activations {ACTIVATIONS}, not {act!r}.")
-    if (residual is None) != (residual_scale is None) or (down is None) != (up is None):
-        raise ValueError("W6A8 needs a residual with its scale, and a down projection with its up projection.")
-    if act_weight is not None:
-        act_weight = _operand(act_weight, x, (k,), "a norm weight")
-    if residual is not None and residual_scale is not None:
-        residual = _operand(residual, x, (*x.shape[:-1], n), "a residual")
-        residual_scale = _operand(residual_scale, x, (n,), "a residual scale")
-    if down is not None and up is not None:
-        rank = down.shape[0]
-        down, up = _operand(down, x, (rank, k), "a down projection"), _operand(up, x, (n, rank), "an up projection")
-    if lead is not None:
-        if act not in GATES or not lead.shape[-1] or lead.shape[-1] % 16:
-            raise ValueError(f"W6A8 takes leading columns only in multiples of 16, and before one of {GATES}.")
-        lead = _operand(lead, x, (*x.shape[:-1], lead.shape[-1]), "leading columns")
-    return Fusion(act, act_weight, eps, residual, residual_scale, down, up, lead, down_int8)
+def joined_linear(x: Tensor, layers: Sequence[Layer], fusion: Fusion, tallies: Sequence[Counter[str]] = ()) -> Tensor:
+    """The outputs of layers that share an input and a rotation, side by side. The input is quantized once."""
+    n, k = layers[0].spec.weight[:2]
+    for layer in layers[1:]:
+        n += layer.spec.weight.n
+    operands.check_width(x, fusion, n, k)
+    if not x.numel() or not n:
+        return x.new_empty(*x.shape[:-1], n)
+    if fusion is not PLAIN:
+        fusion = operands.checked_fusion(fusion, x, n, k)
+    return dispatch.linear(operands.strided(x), layers, fusion, tallies)
 
 
 @torch.library.custom_op("comfy_w6a8::linear", mutates_args=())
 def _linear_op(
-    x: Tensor, codes: Tensor, group_scales: Tensor, row_scales: Tensor, group_size: int, rotation: int,
-    bits: int, codebook: Tensor | None, bias: Tensor | None, act: str | None, act_weight: Tensor | None, eps: float,
-    residual: Tensor | None, residual_scale: Tensor | None, down: Tensor | None, up: Tensor | None,
-    lead: Tensor | None = None,
+    x: Tensor, codes: Tensor, group_scales: Tensor, row_scales: Tensor, group_size: int, rotation: int, bits: int,
+    codebook: Tensor | None, bias: Tensor | None, down: Tensor | None, up: Tensor | None,
+    down_codes: Tensor | None, down_scales: Tensor | None,
 ) -> Tensor:  # fmt: skip
     weight = Packed(codes, group_scales, row_scales, group_size, rotation, bits, codebook)
-    return _run(x, weight, bias, Fusion(act, act_weight, eps, residual, residual_scale, down, up, lead), None)
+    down_int8 = None if down_codes is None or down_scales is None else Packed.of_int8(down_codes, down_scales, rotation)
+    return joined_linear(x, (operands.layer(x, weight, bias, down, up, down_int8),), PLAIN)
 
 
 @_linear_op.register_fake
@@ -92,23 +50,83 @@ def linear(
     bias: Tensor | None = None,
     fusion: Fusion | None = None,
     tally: Counter[str] | None = None,
+    down_int8: Packed | None = None,
 ) -> Tensor:
-    """`x @ weight.T + bias` with INT8 activations, in the dtype of x. `tally` counts the kernel that ran."""
+    """`x @ weight.T + bias` with INT8 activations, in the dtype of x. `tally` counts the kernel that ran.
+
+    `down_int8` is the fusion's `down` as a weight of 8 bits. With it, a branch costs no pass over x.
+    """
+    fusion = fusion or PLAIN
     # The custom op costs more host time than a small layer takes, so only tracers go through it.
     if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
-        return _linear_op(x, *weight, bias, *(fusion or Fusion())[:8])
-    return _run(x, weight, bias, fusion, tally)
+        quantized = (down_int8.codes, down_int8.row_scales) if down_int8 else (None, None)
+        out = _linear_op(unfused.activate(x, fusion), *weight, bias, fusion.down, fusion.up, *quantized)
+        return unfused.add_residual(out, fusion)
+    layer = operands.layer(x, weight, bias, fusion.down, fusion.up, down_int8)
+    return joined_linear(x, (layer,), fusion, () if tally is None else (tally,))
 
 
 def head_norm(x: Tensor, weight: Tensor, eps: float | None) -> Tensor:
     """Torch's `rms_norm` over the last dimension. Heads that are a view of a wider tensor are not copied first."""
     *outer, last = x.stride()
     heads = x.dim() == 4 and weight.shape == x.shape[3:] and x.shape[3] in HEAD_WIDTHS and x.numel()
-    alike = x.dtype is weight.dtype and x.dtype in _DTYPES and x.get_device() == weight.get_device()
+    alike = x.dtype is weight.dtype and x.dtype in DTYPES and x.get_device() == weight.get_device()
     trained = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     if trained or not (heads and alike) or last != 1 or (outer[0] | outer[1] | outer[2]) % 8 or x.data_ptr() % 16:
         return eager.head_norm(x, weight, eps)
-    return dispatch.head_norm(x, _dense(weight), torch.finfo(torch.float32).eps if eps is None else eps)
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return dispatch.run("head_norm", DispatchKey(x.device, x.dtype), x, operands.dense(weight), eps)
+
+
+def _is_aligned(heads: Heads, q: Tensor) -> bool:
+    for t in (heads.source, heads.target):
+        batch_stride, stride, last = t.stride()
+        if last != 1 or (batch_stride | stride) % 8 or t.data_ptr() % 16 or t.dtype is not q.dtype:
+            return False
+    shape = heads.source.shape
+    return shape == heads.target.shape and shape[:2] == q.shape[:2] and shape[2] <= q.shape[2]
+
+
+def _is_readable(rope: Rope, q: Tensor, head_width: int) -> bool:
+    table, (batch, tokens, width) = rope.table, q.shape
+    if table.dim() != 6 or table.dtype not in (torch.float32, q.dtype) or table.get_device() != q.get_device():
+        return False
+    batches, positions, heads, pairs, *matrix = table.shape
+    fits = batches in (1, batch) and positions in (1, tokens) and heads in (1, width // head_width) and matrix == [2, 2]
+    aligned = table.stride()[3:] == (4, 2, 1) and not table.data_ptr() % (4 * table.itemsize)
+    return fits and aligned and 2 * pairs <= head_width and not pairs % (8 if rope.split else 4)
+
+
+def _with_checked_norm(heads: Heads, per_head: bool, head_width: int) -> Heads:
+    assert heads.norm_weight is not None
+    span = head_width if per_head else heads.source.shape[2]
+    weight = operands.like_input(heads.norm_weight, heads.source, (span,), "a norm weight")
+    return heads if weight is heads.norm_weight else heads._replace(norm_weight=weight)
+
+
+def qk_rope(q: Heads, k: Heads | None, v: Heads | None, head_width: int, rope: Rope | None) -> None:
+    """Norm and rotate q and k into their targets, and copy v into its own. k and v may have fewer heads than q."""
+    x, per_head = q.source, q.norm_weight is not None and len(q.norm_weight) == head_width
+    if not x.numel():
+        return
+    q, k = _with_checked_norm(q, per_head, head_width), _with_checked_norm(k, per_head, head_width) if k else None
+    usual = head_width in HEAD_WIDTHS and x.dtype in DTYPES and len(x) < 1 << 16
+    usual = usual and all(heads is None or _is_aligned(heads, x) for heads in (q, k, v))
+    if usual and (rope is None or _is_readable(rope, x, head_width)):
+        dispatch.run("qk_rope", DispatchKey(x.device, x.dtype), q, k, v, head_width, rope)
+    else:
+        eager.qk_rope(q, k, v, head_width, rope)
+
+
+def norm_residual(x: Tensor, weight: Tensor, eps: float, residual: Tensor, gate: Tensor | None = None) -> Tensor:
+    """`residual + gate * rms_norm(x) * weight`. It may be written over x. The gate is as `Fusion.residual_scale`."""
+    width = x.shape[-1]
+    weight = operands.like_input(weight, x, (width,), "a norm weight")
+    residual = operands.like_input(residual, x, x.shape, "a residual")
+    gate = gate if gate is None else operands.row_vectors(gate, x, width, "a gate")
+    if width % 8 or x.dtype not in DTYPES or not x.numel():
+        return eager.norm_residual(x, weight, eps, residual, gate)
+    return dispatch.run("norm_residual", DispatchKey(x.device, x.dtype), operands.dense(x), weight, eps, residual, gate)
 
 
 @torch.library.custom_op("comfy_w6a8::dequantize", mutates_args=())
@@ -122,7 +140,7 @@ def _dequantize_op(
     codebook: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    weight = _dense_weight(Packed(codes, group_scales, row_scales, group_size, rotation, bits, codebook))
+    weight = operands.dense_weight(Packed(codes, group_scales, row_scales, group_size, rotation, bits, codebook))
     n, k = weight.shape
     out = codes.new_empty(n, k, dtype=dtype)
     for span in spans(n, (1 << 23) // k // 16 * 16):

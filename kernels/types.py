@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,9 +12,26 @@ from torch import Tensor
 
 # A decoded weight never takes more scratch than this; a larger one goes slab by slab.
 SCRATCH_BYTES = 120 << 20
+BITS = (4, 6, 8)
 ROTATIONS = (64, 256)  # that the GPU backends have kernels for
-MAX_INT8_RANK = 128  # of `Fusion.down_int8`. Above it, torch's GEMM is the faster way to `down`'s product
-HEAD_WIDTHS = (32, 64, 128, 256)  # that `head_norm` has kernels for
+MAX_INT8_RANK = 128  # of `Layer.down_int8`. Above it, torch's GEMM is the faster way to `down`'s product
+HEAD_WIDTHS = (32, 64, 128, 256)  # that `head_norm` and `qk_rope` have kernels for
+
+GATES = ("gelu_tanh", "swiglu")  # the activations that may follow a lead
+HALVING = ("swiglu", "geglu")  # those whose input is twice as wide as their output
+NORMS = ("rms_norm", "layer_norm")
+ACTIVATIONS = (*GATES, "geglu", "silu", *NORMS)
+
+
+class WeightSpec(NamedTuple):
+    """A `Packed` without its tensors."""
+
+    n: int
+    k: int
+    bits: int
+    group_size: int
+    rotation: int
+    float_scales: bool
 
 
 class Packed(NamedTuple):
@@ -36,6 +54,11 @@ class Packed(NamedTuple):
         rows, width = self.codes.shape
         return rows, width * 8 // self.bits
 
+    @property
+    def spec(self) -> WeightSpec:
+        float_scales = self.group_scales.dtype == torch.float32
+        return WeightSpec(*self.shape, self.bits, self.group_size, self.rotation, float_scales)
+
     def rows(self, span: slice) -> Packed:
         return self._replace(
             codes=self.codes[span], group_scales=self.group_scales[span], row_scales=self.row_scales[span]
@@ -46,17 +69,95 @@ class Fusion(NamedTuple):
     """Work around a linear layer that a kernel may absorb.
 
     With `a = cat(lead, act(x))`, the result is `residual + residual_scale * (linear(a) + a @ down.T @ up.T)`.
+    After a norm, `a` is `(norm(x) * act_weight + act_bias) * (1 + scale) + shift`.
+
+    `scale`, `shift` and `residual_scale` each hold one vector, or one for each of some equal runs of
+    rows: for each batch item, frame or token. With `vector_index`, they hold the vectors that it names.
     """
 
-    act: str | None = None  # "gelu_tanh", "swiglu" or "rms_norm"
-    act_weight: Tensor | None = None  # [K], for rms_norm
+    act: str | None = None  # one of ACTIVATIONS. SwiGLU's gate is the first half of x, and GEGLU's the second
+    act_weight: Tensor | None = None  # [K]
     eps: float = 0.0
     residual: Tensor | None = None
     residual_scale: Tensor | None = None
-    down: Tensor | None = None  # [rank, K], in the dtype of x
-    up: Tensor | None = None  # [N, rank], in the dtype of x
-    lead: Tensor | None = None  # the first columns of the input, a multiple of 16; with gelu_tanh or swiglu only
-    down_int8: Packed | None = None  # `down` again, for kernels that multiply it by the quantized input
+    down: Tensor | None = None  # [rank, K]
+    up: Tensor | None = None  # [N, rank]
+    lead: Tensor | None = None  # the first columns of the input, a multiple of 16; with one of GATES only
+    act_bias: Tensor | None = None  # [K]
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    in_place: bool = False  # the result is written over the residual, which must be contiguous
+    vector_index: Tensor | None = None  # int32 [rows]. Its values are not checked
+
+
+class LayerSpec(NamedTuple):
+    weight: WeightSpec
+    rank: int  # of its branch
+    has_int8_down: bool
+
+
+class Layer(NamedTuple):
+    """The checked operands of one linear layer, in the dtype of its input. `operands.layer` makes it."""
+
+    weight: Packed
+    bias: Tensor | None
+    down: Tensor | None
+    up: Tensor | None
+    down_int8: Packed | None  # `down` again, for kernels that multiply it by the quantized input
+    spec: LayerSpec
+
+
+class Call(NamedTuple):
+    """Layers that share an input, without their tensors: all that decides which kernels run, and their grids."""
+
+    device: torch.device
+    dtype: torch.dtype
+    shape: tuple[int, ...]  # of x
+    layers: tuple[LayerSpec, ...]
+    act: str | None = None
+    has_lead: bool = False
+    has_residual: bool = False
+
+    @classmethod
+    def of(cls, x: Tensor, layers: Sequence[Layer], fusion: Fusion) -> Call:
+        specs = tuple(layer.spec for layer in layers)
+        return cls(x.device, x.dtype, x.shape, specs, fusion.act, fusion.lead is not None, fusion.residual is not None)
+
+    @property
+    def m(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def n(self) -> int:
+        return sum(layer.weight.n for layer in self.layers)
+
+    @property
+    def k(self) -> int:
+        return self.layers[0].weight.k
+
+    @property
+    def has_branch(self) -> bool:
+        return any(layer.rank for layer in self.layers)
+
+    @property
+    def fusions(self) -> set[str]:
+        """Those that it asks for, as a `Kernel` declares them."""
+        flags = {"lead": self.has_lead, "residual": self.has_residual, "branch": self.has_branch}
+        return {name for name, is_set in flags.items() if is_set} | ({self.act} if self.act else set())
+
+
+class Heads(NamedTuple):
+    """Queries, keys or values on their way to attention, as [batch, tokens, heads * width]."""
+
+    source: Tensor
+    target: Tensor  # it may be the source
+    norm_weight: Tensor | None = None  # of an RMSNorm over one head or over all, as its length says. None for values
+    eps: float = 0.0
+
+
+class Rope(NamedTuple):
+    table: Tensor  # [batch or 1, tokens, heads or 1, pairs, 2, 2]. Columns past the pairs are not rotated
+    split: bool = False  # a pair is a column of each half of the rotated columns, and not two neighbours
 
 
 class DispatchKey(NamedTuple):
@@ -66,6 +167,7 @@ class DispatchKey(NamedTuple):
     dtype: torch.dtype
     rotation: int = 256
     float_scales: bool = False
+    bits: int = 6
 
 
 class Fit(NamedTuple):
@@ -82,12 +184,16 @@ class Fit(NamedTuple):
         return cls(rotated.new_empty(trials, n, 3), codes, scales)
 
 
-# x is contiguous or, beside a lead, has a `row_stride`. The bias and the result have its dtype.
-LinearKernel = Callable[[Tensor, Packed, Tensor | None, Fusion | None], Tensor]
+# Runs one `Call`, and returns the outputs of its layers side by side. x has a `row_stride`.
+Run = Callable[[Tensor, Sequence[Layer], Fusion], Tensor]
 
 
 class UnavailableError(RuntimeError):
     """A backend cannot run here. The message is the reason."""
+
+
+class WrongResultError(UnavailableError):
+    """A kernel ran and differs from the reference. Unlike other failures, that will not pass."""
 
 
 def ceil_div(a: int, b: int) -> int:

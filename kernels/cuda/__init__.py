@@ -5,61 +5,102 @@ from __future__ import annotations
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from ..types import DispatchKey, Fit, LinearKernel, UnavailableError, ceil_div
-from . import nvrtc, programs
-from .linear import decode, linear, quantize_activations
+from ..backend import ALL_FUSIONS, Backend, Kernel
+from ..devices import is_zluda
+from ..types import ROTATIONS, Call, DispatchKey, UnavailableError
+from . import gemms, nvrtc, programs, rows
+from .linear import Gemv, Linears
+from .prepare import decode, quantize_activations
 
-__all__ = ["decode", "fit_groups", "head_norm", "linear_kernels", "quantize_activations", "version"]
+_FEW_ROWS = 768  # above this, decoding in registers cannot win: each block of tokens decodes the weight again
 
 
-def version(kind: DispatchKey) -> str:
-    if kind.device.type != "cuda" or torch.version.hip:
+def _version(key: DispatchKey) -> str:
+    if key.device.type != "cuda" or torch.version.hip:
         raise UnavailableError("it needs an NVIDIA GPU")
-    if programs.architecture(kind.device.index) < 75:
+    if is_zluda(key.device):
+        raise UnavailableError("it needs an NVIDIA GPU, and this one runs through ZLUDA")
+    if programs.architecture(key.device.index) < 75:
         raise UnavailableError("it needs the INT8 tensor cores of an RTX 20 (sm_75) or later")
-    if kind.rotation not in (64, 256):
-        raise UnavailableError(f"it has no kernel for rotation {kind.rotation}")
+    if key.rotation not in ROTATIONS:
+        raise UnavailableError(f"it has no kernel for rotation {key.rotation}")
     return f"NVRTC {nvrtc.version()}"
 
 
-def linear_kernels(kind: DispatchKey) -> dict[str, LinearKernel]:
-    arch = programs.architecture(kind.device.index)
-    offered = {
-        "wgmma": True,
-        "mma": True,
-        "mma-wide": True,
-        "fused": not kind.float_scales,
-        "gemv": not kind.float_scales,
-        "fused-wgmma": not kind.float_scales and kind.rotation == 256,
-    }
-    gemms = [gemm for gemm in offered if offered[gemm] and gemm in programs.sets_for(arch)]
-    for name in ("prepare", *gemms):
-        programs.compile_ahead(name, arch, kind.dtype)
-    return {f"cuda/{gemm}": partial(linear, gemm) for gemm in gemms}
+def _fuses_branch(arch: int, dtype: torch.dtype) -> bool:
+    """Whether the tensor cores multiply this dtype."""
+    return dtype == torch.float16 or (dtype == torch.bfloat16 and arch >= 80)
 
 
-def fit_groups(rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool, dither: Tensor | None) -> Fit:
-    fit = Fit.empty(rotated, len(row_scales), group_size, emit)
-    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (rotated, row_scales, dither, *fit))
-    device = rotated.get_device()
-    search = programs.load("search", device, torch.float32)[""]
-    search(
-        torch._C._cuda_getCurrentRawStream(device),
-        len(rotated),
-        len(row_scales),
-        *addresses,
-        *rotated.shape,
-        group_size,
+def _suits_gemv(call: Call) -> bool:
+    """It takes no layer whose extras would each need a launch of their own."""
+    widths = {layer.weight.bits for layer in call.layers}
+    plain = call.act in (None, "silu") and not call.has_residual and not call.has_branch
+    return (
+        plain and call.m == 1 and call.k <= programs.GEMV["MAX_COLUMNS"] and len(call.layers) <= 2 and len(widths) == 1
     )
-    return fit
 
 
-def head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out, device, lanes = x.new_empty(x.shape), x.get_device(), x.shape[3] // 8
-    programs.load("head_norm", device, x.dtype)[""](
-        torch._C._cuda_getCurrentRawStream(device), ceil_div(x.numel(), 8 * 256), 1,
-        out.data_ptr(), x.data_ptr(), weight.data_ptr(), *x.stride()[:3], *x.shape[:3], lanes.bit_length() - 1, eps,
-    )  # fmt: skip
-    return out
+def _suits_tma(call: Call) -> bool:
+    """TMA must be able to read the rows of scales. A branch needs activations that are not interleaved."""
+    specs = [layer.weight for layer in call.layers]
+    return not call.has_branch and all(s.k // s.group_size % 16 == 0 and s.group_size.bit_count() == 1 for s in specs)
+
+
+def _linear_kernels(key: DispatchKey) -> dict[str, Kernel]:
+    arch = programs.architecture(key.device.index)
+    tensor_cores = ALL_FUSIONS if _fuses_branch(arch, key.dtype) else ALL_FUSIONS - {"branch"}
+
+    def from_scratch(kind: type[gemms.Gemm], program: str) -> tuple[str, Kernel]:
+        return program, Kernel(partial(Linears, kind, lambda bits: program), tensor_cores)
+
+    # In the order to use where they cannot be timed, each with the set of programs that it needs.
+    table = {
+        "cuda/gemv": (
+            f"gemv{key.bits}",
+            Kernel(Gemv, frozenset({"silu"}), float_scales=False, timed_rows=1, suits=_suits_gemv),
+        ),
+        "cuda/wgmma": from_scratch(gemms.Wgmma, "wgmma"),
+        "cuda/mma": from_scratch(gemms.Mma, "mma"),
+        "cuda/mma-wide": from_scratch(gemms.Mma, "mma-wide"),
+        "cuda/fused": (
+            f"dequant{key.bits}",
+            Kernel(
+                partial(Linears, gemms.Dequant, "dequant{}".format),
+                ALL_FUSIONS,
+                float_scales=False,
+                timed_rows=_FEW_ROWS,
+            ),
+        ),
+        "cuda/fused-wgmma": (
+            "dequant-wgmma",
+            Kernel(
+                partial(Linears, gemms.DequantWgmma, lambda bits: "dequant-wgmma"),
+                ALL_FUSIONS - {"branch"},
+                bits=(6,),
+                rotations=(256,),
+                float_scales=False,
+                timed_rows=_FEW_ROWS,
+                suits=_suits_tma,
+            ),
+        ),
+    }
+    offered = {name: row for name, row in table.items() if row[0] in programs.sets_for(arch) and row[1].reads(key)}
+    for program in ("prepare", *(program for program, _ in offered.values()), "lora-down"):
+        programs.compile_ahead(program, arch, key.dtype)
+    return {name: kernel for name, (_, kernel) in offered.items()}
+
+
+BACKEND = Backend(
+    _version,
+    _linear_kernels,
+    {
+        "decode": decode,
+        "quantize_activations": quantize_activations,
+        "fit_groups": rows.fit_groups,
+        "head_norm": rows.head_norm,
+        "qk_rope": rows.qk_rope,
+        "norm_residual": rows.norm_residual,
+    },
+)

@@ -1,19 +1,13 @@
-// 6-bit codes to INT8: clamp(round_half_even((code - 32) * scale), -127, 127). A unit is 16 columns.
+// Codes to INT8: clamp(round_half_even(step * scale), -127, 127). A unit is 16 columns.
+// At 6 bits a step is code - 32. At 4 bits it is the code's entry in the codebook, or code - 8.
 #pragma once
-#include "scalar.cuh"
+#include "arguments.cuh"
 
-struct Weight {
-    const u8* codes;
-    const u8* group_scales;
-    int n, k;
-    int groups;         // in a row
-    u32 group_inverse;  // ceil(2^31 / units in a group)
+template <int WIDTH>
+INLINE const u8* codes_of(const Weight& w, u32 row) { return w.codes + u64(row) * u32(w.k / 8 * WIDTH); }
 
-    INLINE const u8* nibbles(int row) const { return codes + u64(row) * (k / 4 * 3); }
-    INLINE const u8* pairs(int row) const { return nibbles(row) + k / 2; }
-    INLINE u32 group_of(u32 unit) const { return __umulhi(2 * unit, group_inverse); }
-    INLINE u64 scale_index(int row, int unit) const { return u64(row) * groups + group_of(unit); }
-};
+INLINE u32 group_of(const Weight& w, u32 unit) { return __umulhi(2 * unit, w.group_inverse); }
+INLINE u64 scale_index(const Weight& w, u32 row, u32 unit) { return u64(row) * u32(w.groups) + group_of(w, unit); }
 
 INLINE u32 fma_half2(u32 a, u32 b, u32 c) {
     u32 result;
@@ -53,25 +47,78 @@ INLINE uint4 decode_unit(uint2 nibbles, u32 pairs, u32 e4m3) {
     return make_uint4(low.x, low.y, high.x, high.y);
 }
 
-// Some converters store float32 scales. They are rare, so this is plain.
-INLINE uint4 decode_unit(uint2 nibbles, u32 pairs, float scale) {
+// The INT8 values of 16 steps under one scale.
+template <typename Step>
+INLINE uint4 levels(Step step, float scale) {
     u32 words[4] = {};
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-        const int code = ((i < 8 ? nibbles.x : nibbles.y) >> i % 8 * 4 & 15) | (pairs >> i * 2 & 3) << 4;
-        words[i / 4] |= u32(max(min(__float2int_rn((code - 32) * scale), 127), -127) & 255) << i % 4 * 8;
-    }
+    for (int i = 0; i < 16; ++i)
+        words[i / 4] |= u32(max(min(__float2int_rn(__fmul_rn(step(i), scale)), 127), -127) & 255) << i % 4 * 8;
     return make_uint4(words[0], words[1], words[2], words[3]);
 }
 
+// Some converters store float32 scales. They are rare, so this is plain.
+INLINE uint4 decode_unit(uint2 nibbles, u32 pairs, float scale) {
+    auto code = [&](int i) { return ((i < 8 ? nibbles.x : nibbles.y) >> i % 8 * 4 & 15) | (pairs >> i * 2 & 3) << 4; };
+    return levels([&](int i) { return float(int(code(i)) - 32); }, scale);
+}
+
+// What the 16 codes of a 4-bit weight decode to.
+INLINE uint4 codebook_levels(const Weight& w, float scale) {
+    return levels([&](int i) { return w.codebook ? __ldg(w.codebook + i) : float(i - 8); }, scale);
+}
+
+// The same under each of the 256 e4m3 scales, in shared memory. Every thread of the block calls this.
+INLINE const uint4* level_table(const Weight& w) {
+    __shared__ uint4 table[256];
+    for (u32 byte = threadIdx.x; byte < 256; byte += blockDim.x) {
+        float scale;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(scale) : "h"(u16((byte + (byte & 0x80)) << 7)));
+        table[byte] = codebook_levels(w, scale * 256);
+    }
+    __syncthreads();
+    return table;
+}
+
+// prmt picks among 8 bytes, so each half of the levels is tried, and a code's top bit then picks the half.
+INLINE uint4 look_up(uint2 nibbles, uint4 levels) {
+    auto four = [&](u32 codes) {
+        const u32 low = __byte_perm(levels.x, levels.y, codes & 0x7777), high = __byte_perm(levels.z, levels.w, codes & 0x7777);
+        return __byte_perm(low, high, 0x3210 | (codes >> 1 & 0x4444));
+    };
+    return make_uint4(four(nibbles.x), four(nibbles.x >> 16), four(nibbles.y), four(nibbles.y >> 16));
+}
+
 // 32 neighbouring columns of one row, for kernels that decode in registers. e4m3 scales only.
-struct Packed32 {
+template <int WIDTH>
+struct Chunk {
     uint4 nibbles;
-    uint2 pairs;
+    uint2 pairs;  // at 6 bits
     u32 scales[2];
 
-    INLINE void decode(uint4 (&units)[2]) const {
-        units[0] = decode_unit(make_uint2(nibbles.x, nibbles.y), pairs.x, scales[0]);
-        units[1] = decode_unit(make_uint2(nibbles.z, nibbles.w), pairs.y, scales[1]);
+    // `table` is the `level_table` of a 4-bit weight.
+    INLINE void decode(uint4 (&units)[2], const uint4* table = nullptr) const {
+        const uint2 first = make_uint2(nibbles.x, nibbles.y), second = make_uint2(nibbles.z, nibbles.w);
+        units[0] = WIDTH == 4 ? look_up(first, table[scales[0]]) : decode_unit(first, pairs.x, scales[0]);
+        units[1] = WIDTH == 4 ? look_up(second, table[scales[1]]) : decode_unit(second, pairs.y, scales[1]);
+    }
+
+    static INLINE Chunk load(const Weight& w, u32 row, u32 column) {
+        const u8 *codes = codes_of<WIDTH>(w, row), *scales = w.group_scales + u64(row) * u32(w.groups);
+        return {__ldcs(reinterpret_cast<const uint4*>(codes + column / 2)),
+                WIDTH == 6 ? __ldcs(reinterpret_cast<const uint2*>(codes + (w.k / 2 + column / 4))) : uint2{},
+                {__ldg(scales + group_of(w, column / 16)), __ldg(scales + group_of(w, column / 16 + 1))}};
+    }
+};
+
+template <>
+struct Chunk<8> {
+    uint4 values[2];
+
+    INLINE void decode(uint4 (&units)[2], const uint4* = nullptr) const { units[0] = values[0], units[1] = values[1]; }
+
+    static INLINE Chunk load(const Weight& w, u32 row, u32 column) {
+        const uint4* source = reinterpret_cast<const uint4*>(codes_of<8>(w, row) + column);
+        return {{__ldg(source), __ldg(source + 1)}};
     }
 };

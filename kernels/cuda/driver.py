@@ -7,19 +7,32 @@ match to the user's torch. The driver is on every machine with the card, and a l
 from __future__ import annotations
 
 import ctypes
-import struct
 import sys
 import threading
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import torch
 
+from .structs import MapWords
+
 _OUT_OF_MEMORY = 2
 _MAX_DYNAMIC_SHARED_BYTES = 8
-_CONFIG = "=7I4xQQI12x"  # CUlaunchConfig, padded to 64 bytes
-# One CUlaunchAttribute: programmatic stream serialization, which lets a kernel start before the last one ends.
-_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
-_EARLY_START_ADDRESS = ctypes.addressof(_EARLY_START)
+# One CUlaunchAttribute: programmatic stream serialization, which turns on PDL.
+_PDL = (ctypes.c_uint64 * 9)(6, 1)
+
+
+class _Config(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    __slots__ = ()
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
 
 
 @cache
@@ -40,54 +53,59 @@ def _aligned(size: int) -> ctypes.Array[ctypes.c_char]:
     return (ctypes.c_char * size).from_buffer(buffer, -ctypes.addressof(buffer) % 128)
 
 
-class _Thread(threading.local):
-    """A buffer for the launch configuration and then the argument, a pointer to the latter, and the bound device."""
-
-    def __init__(self) -> None:
-        buffer = _aligned(1024)
-        self.state = buffer, (ctypes.c_void_p * 1)(ctypes.addressof(buffer) + 64), -1
+_thread = threading.local()
 
 
-_thread = _Thread()
-
-
-def _bind(device: int) -> None:
+def _make_current(device: int) -> None:
     """Torch makes its context current only at a thread's first real CUDA call, which may not have come yet."""
-    handle, context = ctypes.c_int(), ctypes.c_void_p()
-    _check(library().cuDeviceGet(ctypes.byref(handle), device))
-    _check(library().cuDevicePrimaryCtxRetain(ctypes.byref(context), handle))
-    _check(library().cuCtxSetCurrent(context))
-    _thread.state = *_thread.state[:2], device
+    if getattr(_thread, "device", None) != device:
+        handle, context = ctypes.c_int(), ctypes.c_void_p()
+        _check(library().cuDeviceGet(ctypes.byref(handle), device))
+        _check(library().cuDevicePrimaryCtxRetain(ctypes.byref(context), handle))
+        _check(library().cuCtxSetCurrent(context))
+        _thread.device = device
 
 
 class Function:
     """A kernel on one device, which must be torch's current one. Its argument is one struct."""
 
-    def __init__(
-        self, code: bytes, name: str, device: int, fields: str, threads: int, shared: int, early: bool
-    ) -> None:
-        _bind(device)
-        module, self._handle = ctypes.c_void_p(), ctypes.c_void_p()
+    def __init__(self, code: bytes, name: str, device: int, threads: int, shared: int, pdl: bool) -> None:
+        _make_current(device)
+        module, self.handle = ctypes.c_void_p(), ctypes.c_void_p()
         _check(library().cuModuleLoadData(ctypes.byref(module), code))
-        _check(library().cuModuleGetFunction(ctypes.byref(self._handle), module, name.encode()))
-        _check(library().cuFuncSetAttribute(self._handle, _MAX_DYNAMIC_SHARED_BYTES, shared))
-        self._device, self._threads, self._shared, self._early = device, threads, shared, early
-        self._pack, self._launch = struct.Struct(_CONFIG + fields).pack_into, library().cuLaunchKernelEx
+        _check(library().cuModuleGetFunction(ctypes.byref(self.handle), module, name.encode()))
+        _check(library().cuFuncSetAttribute(self.handle, _MAX_DYNAMIC_SHARED_BYTES, shared))
+        self.device, self.threads, self.shared, self.pdl = device, threads, shared, pdl
 
-    def __call__(self, stream: int, grid_x: int, grid_y: int, *fields: float | bytes) -> None:
-        buffer, parameters, device = _thread.state
-        if device != self._device:
-            _bind(self._device)
-        self._pack(
-            buffer, 0, grid_x, grid_y, 1, self._threads, 1, 1, self._shared, stream, _EARLY_START_ADDRESS, self._early,
-            *fields,
-        )  # fmt: skip
-        if status := self._launch(buffer, self._handle, parameters, None):
+
+class Launch:
+    """A kernel with its grid and its argument, whose fields may be set again between calls. It is for one thread."""
+
+    def __init__(self, function: Function, grid: tuple[int, int], arguments: ctypes.Structure) -> None:
+        _make_current(function.device)
+        self._arguments = arguments
+        self._config = _Config(
+            grid=(*grid, 1),
+            block=(function.threads, 1, 1),
+            shared_bytes=function.shared,
+            attributes=ctypes.addressof(_PDL),
+            attribute_count=function.pdl,
+        )
+        parameters = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
+        self._launch = partial(
+            library().cuLaunchKernelEx, ctypes.byref(self._config), function.handle, parameters, None
+        )
+
+    def __call__(self, stream: int) -> None:
+        self._config.stream = stream
+        if status := self._launch():
             _check(status)
 
 
 @lru_cache(maxsize=4096)  # torch's allocator hands out the same addresses again and again
-def tensor_map(address: int, rows: int, row_bytes: int, box_rows: int, box_bytes: int = 128) -> bytes:
+def tensor_map(
+    address: int, rows: int, row_bytes: int, box_rows: int, box_bytes: int = 128
+) -> ctypes.Array[ctypes.c_uint64]:
     """A TMA descriptor for a contiguous matrix of bytes, read in boxes. Those 128 bytes wide are swizzled."""
     u64, u32, result = ctypes.c_uint64, ctypes.c_uint32, _aligned(128)
     sizes, strides, box, steps = (
@@ -103,4 +121,4 @@ def tensor_map(address: int, rows: int, row_bytes: int, box_rows: int, box_bytes
             no_interleave, swizzle, promote_256, zero_fill,
         )
     )  # fmt: skip
-    return result.raw
+    return MapWords.from_buffer_copy(result)

@@ -1,51 +1,34 @@
-// The INT8 GEMM for every card from Turing on. A block makes 128 x TILE_N outputs, each warp 64 x 64.
+// The INT8 GEMM for every card from Turing on.
+//
+// Tile:     A block makes 128 x TILE_N outputs, and each warp 64 x 64 of them, 64 columns of K at a step.
+// Pipeline: cp.async fills a ring of STAGES steps in shared memory. ldmatrix reads one half of a step into
+//           registers while mma.sync multiplies the other. The sums are then scaled, a LoRA branch is added with
+//           16-bit products, and the gate and the residual are applied as the tile is stored.
+// Why:      RTX cards have no wgmma or TMA, and 64 to 100 KiB of shared memory. A warp tile of 64 x 64 is the
+//           largest whose sums fit in registers, and needs only one ldmatrix for every four products.
 #include "mma.cuh"
-#include "output.cuh"
+#include "epilogue.cuh"
 
 constexpr int TILE_M = 128, TILE_K = 64, THREADS = TILE_N;
 constexpr int STAGE_BYTES = (TILE_M + TILE_N) * TILE_K;
 constexpr int COPY_ROWS = THREADS / 4;  // rows that the block copies with one instruction
 
-struct Arguments {
-    Output output;
-    const u8* a;
-    const u8* b;
-};
-
 // Rows are 64 bytes. Permuting their four chunks spreads the 8 rows of an ldmatrix over all banks.
 INLINE u32 swizzled(int row, int chunk) { return row * TILE_K + (chunk ^ (row >> 1 & 3)) * 16; }
 
-INLINE void copy_16(u32 target, const u8* source) {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source));
-#else
-    *static_cast<uint4*>(__cvta_shared_to_generic(target)) = __ldg(reinterpret_cast<const uint4*>(source));
-#endif
-}
-
-INLINE void commit_copies() {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.commit_group;");
-#endif
-}
-
+// Wait until the oldest stage in flight has arrived, for every thread.
 INLINE void await_oldest_stage() {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-#endif
+    cp_async_wait<STAGES - 2>();
     __syncthreads();
 }
 
+// A warp's operands for 32 columns of K.
 struct Fragments {
     u32 a[4][4], b[4][4];
 
     INLINE void load(u32 a_address, u32 b_address) {
-        auto matrices = [](u32 (&r)[4], u32 address) {
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                         : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
-        };
 #pragma unroll
-        for (int i = 0; i < 4; ++i) matrices(a[i], a_address + i * 16 * TILE_K), matrices(b[i], b_address + i * 16 * TILE_K);
+        for (int i = 0; i < 4; ++i) ldmatrix4(a[i], a_address + i * 16 * TILE_K), ldmatrix4(b[i], b_address + i * 16 * TILE_K);
     }
 
     INLINE void multiply(int (&sums)[4][8][4]) const {
@@ -54,12 +37,75 @@ struct Fragments {
 #pragma unroll
             for (int step = 0; step < 4; ++step) {
                 const int i = j % 2 ? 3 - step : step;  // back and forth, to reuse an operand at each turn
-                mma(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+                mma_s8(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
             }
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS) gemm_mma(const Arguments arguments) {
+#if HAS_MMA_FLOAT
+// Add low @ up.T to a warp's tile. These operands are small and in L2, so they go straight to registers.
+// The order of K inside a product is free, so each thread of a quad takes 8 neighbouring ranks.
+INLINE void add_branch(float (&tile)[4][8][4], const Branch& branch, const Output& o, int top, int left) {
+    const int quad = threadIdx.x % 32 / 4;
+#pragma unroll 1
+    for (int start = 0; start < branch.rank; start += 32) {
+        const int own = start + threadIdx.x % 4 * 8;
+        auto ranks = [&](const Scalar* matrix, int row) {
+            return own < branch.rank ? *reinterpret_cast<const uint4*>(matrix + u64(row) * branch.rank + own) : uint4{};
+        };
+        uint4 low[8], up[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            low[i] = ranks(branch.low, min(top + 8 * i + quad, o.m - 1));
+            up[i] = ranks(branch.up, min(left + 8 * i + quad, o.n - 1));
+        }
+#pragma unroll
+        for (int j = 0; j < 8; ++j)
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const uint4 upper = low[2 * i], lower = low[2 * i + 1];
+                mma_float(tile[i][j], {upper.x, lower.x, upper.y, lower.y}, up[j].x, up[j].y);
+                mma_float(tile[i][j], {upper.z, lower.z, upper.w, lower.w}, up[j].z, up[j].w);
+            }
+    }
+}
+#endif
+
+// Scale a warp's sums, whose first output is at (top, left), and store them.
+INLINE void finish(const int (&sums)[4][8][4], const GemmMmaArguments& arguments, int top, int left) {
+    const Output& o = arguments.output;
+    const int quad = threadIdx.x % 32 / 4;
+    float row_scales[8], tile[4][8][4];
+    float2 terms[8][2];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) row_scales[i] = row_scale(o, top + 8 * i + quad);
+#pragma unroll
+    for (int j = 0; j < 16; ++j) terms[j / 2][j % 2] = column_terms(o, left + j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2);
+#pragma unroll
+    for (int j = 0; j < 8; ++j)
+#pragma unroll
+        for (int i = 0; i < 16; ++i)
+            tile[i / 4][j][i % 4] = fmaf(float(sums[i / 4][j][i % 4]) * row_scales[i / 2], terms[j][i % 2].x, terms[j][i % 2].y);
+#if HAS_MMA_FLOAT
+    add_branch(tile, arguments.branch, o, top, left);
+#endif
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        Run<8> residuals[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) residuals[i] = Strip::residual(o, top + 8 * i + quad, left + 32 * half);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            Strip strip;
+#pragma unroll
+            for (int j = 0; j < 4; ++j) strip.set(j, tile[i / 2][4 * half + j][i % 2 * 2], tile[i / 2][4 * half + j][i % 2 * 2 + 1]);
+            strip.store(o, top + 8 * i + quad, left + 32 * half, residuals[i]);
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS) gemm_mma(const __grid_constant__ GemmMmaArguments arguments) {
     extern __shared__ __align__(128) u8 stages[];
     const Output& o = arguments.output;
     const int lane = threadIdx.x % 32, warp_top = threadIdx.x / 32 % 2 * 64, warp_left = threadIdx.x / 64 * 64;
@@ -81,14 +127,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS) gemm_mma(co
         if (step < steps)
 #pragma unroll
             for (int i = 0; i < COPIES; ++i)
-                copy_16(copy_target + stage + i * COPY_ROWS * TILE_K, (i < A_COPIES ? a : b) + (offsets[i] + step * TILE_K));
-        commit_copies();
+                cp_async16(copy_target + stage + i * COPY_ROWS * TILE_K, (i < A_COPIES ? a : b) + (offsets[i] + step * TILE_K));
+        cp_async_commit();
     };
 
-    wait_for_previous_kernel();
+    griddep_wait();
 #pragma unroll
     for (int step = 0; step < STAGES - 1; ++step) fetch(step, step * STAGE_BYTES);
+    prefetch_residual<THREADS, TILE_N>(o, threadIdx.x, top, left);
 
+    // Where each lane points ldmatrix. Flipping bit 5 of an address gives the second half of the step.
     const u32 a_read = base + swizzled(warp_top + lane % 16, lane / 16);
     const u32 b_read = base + swizzled(TILE_M + warp_left + lane % 8 + lane / 16 * 8, lane / 8 % 2);
     int sums[4][8][4] = {};
@@ -107,23 +155,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS) gemm_mma(co
         first.load(a_read + reading, b_read + reading);
         second.multiply(sums);
     }
-
-    float2 terms[8][2];
-    float row_scales[8];
-#pragma unroll
-    for (int j = 0; j < 16; ++j) terms[j / 2][j % 2] = o.column_terms(left + warp_left + j / 2 * 8 + lane % 4 * 2 + j % 2);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) row_scales[i] = o.row_scale(top + warp_top + 8 * i + lane / 4);
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            auto value = [&](int j, int side) {
-                return fmaf(float(sums[i / 2][j][i % 2 * 2 + side]) * row_scales[i], terms[j][side].x, terms[j][side].y);
-            };
-            Strip strip;
-#pragma unroll
-            for (int j = 0; j < 4; ++j) strip.set(j, value(4 * half + j, 0), value(4 * half + j, 1));
-            strip.store(o, top + warp_top + 8 * i + lane / 4, left + warp_left + 32 * half);
-        }
+    finish(sums, arguments, top + warp_top, left + warp_left);
 }

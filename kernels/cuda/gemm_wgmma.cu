@@ -1,9 +1,14 @@
-// The INT8 GEMM for Hopper: persistent blocks of 128 x TILE_N outputs. One thread copies operands, two warps
-// fetch scales, and two warpgroups multiply. The CLUSTER blocks of a cluster lie one above another and
-// share each weight tile by multicast, without which L2 cannot feed the tensor cores.
-// A low-rank branch is a few more steps of the same pipeline, in 16-bit floats on the scaled sums.
+// The INT8 GEMM for Hopper.
+//
+// Tile:     Persistent blocks of 128 x TILE_N outputs, 128 bytes of K at a step. Each of two consumer warpgroups
+//           takes 64 rows. The CLUSTER blocks of a cluster lie one above another.
+// Pipeline: One producer thread fills a ring of STAGES steps by TMA, two warps fetch scales, and the consumers issue
+//           wgmma. A LoRA branch is a few more steps of the same ring, in 16-bit floats on the scaled sums.
+//           A finished tile is stored during the next one.
+// Why:      Only wgmma reaches the card's INT8 rate, and L2 cannot feed it unless a cluster shares each weight
+//           tile by multicast.
 #include "hopper.cuh"
-#include "output.cuh"
+#include "epilogue.cuh"
 
 constexpr int TILE_M = 128, DEPTH = 128;  // a step is DEPTH bytes of each row
 constexpr int A_BYTES = TILE_M * DEPTH, STAGE_BYTES = A_BYTES + TILE_N * DEPTH;
@@ -11,11 +16,7 @@ constexpr int STRIPS = TILE_N / 32;
 
 using Stages = Ring<STAGES, CLUSTER, STAGE_BYTES>;
 
-struct Arguments {
-    TensorMap a, b, low_a, low_b;  // the last two: x @ down.T, and up
-    Output output;
-    int low_steps;
-};
+using Arguments = GemmWgmmaArguments;
 
 struct Terms {
     float2 columns[TILE_N];
@@ -43,14 +44,14 @@ struct Block {
 
     INLINE void copy_operands(Stages ring) const {
         for_each_tile([&](int top, int left, u32) {
-            wait_for_previous_kernel();
-            for (int step = 0; step < steps() + arguments.low_steps; ++step, ring.advance()) {
+            griddep_wait();
+            for (int step = 0; step < steps() + arguments.branch_steps; ++step, ring.advance()) {
                 const bool low = step >= steps();
                 const int column = (low ? step - steps() : step) * DEPTH, share = rank * (TILE_N / CLUSTER);
                 const u32 stage = ring.claim();
-                const Barrier landed = ring.landed();
-                copy_box<1>(stage, low ? arguments.low_a : arguments.a, column, top, landed);
-                copy_box<CLUSTER>(stage + A_BYTES + share * DEPTH, low ? arguments.low_b : arguments.b, column, left + share, landed);
+                const Barrier full = ring.full_barrier();
+                tma_load<1>(stage, low ? arguments.low : arguments.a, column, top, full);
+                tma_load<CLUSTER>(stage + A_BYTES + share * DEPTH, low ? arguments.up : arguments.b, column, left + share, full);
             }
         });
         ring.drain();
@@ -60,12 +61,12 @@ struct Block {
         const Output& o = arguments.output;
         for_each_tile([&](int top, int left, u32 turn) {
             Terms& target = terms[turn % 2];
-            terms_emptied[turn % 2].wait(turn / 2 % 2 ^ 1);
+            terms_emptied[turn % 2].mbarrier_wait(turn / 2 % 2 ^ 1);
 #pragma unroll 2
-            for (int i = threadIdx.x - 64; i < TILE_N; i += 64) target.columns[i] = o.column_terms(left + i);
-            wait_for_previous_kernel();  // the multiplying warps wait for these terms, so they need not
+            for (int i = threadIdx.x - 64; i < TILE_N; i += 64) target.columns[i] = column_terms(o, left + i);
+            griddep_wait();  // the consumer warps wait for these terms, so they need not
 #pragma unroll 2
-            for (int i = threadIdx.x - 64; i < TILE_M; i += 64) target.rows[i] = o.row_scale(top + i);
+            for (int i = threadIdx.x - 64; i < TILE_M; i += 64) target.rows[i] = row_scale(o, top + i);
             terms_filled[turn % 2].arrive();
         });
     }
@@ -83,8 +84,10 @@ struct Block {
         auto write = [&](int count) {
 #pragma unroll 1
             for (; count > 0 && unwritten; --count, --unwritten, waiting_left += 32) {
-                waiting[0][0].store(o, waiting_row, waiting_left);
-                waiting[0][1].store(o, waiting_row + 8, waiting_left);
+                const Run<8> upper = Strip::residual(o, waiting_row, waiting_left);
+                const Run<8> lower = Strip::residual(o, waiting_row + 8, waiting_left);
+                waiting[0][0].store(o, waiting_row, waiting_left, upper);
+                waiting[0][1].store(o, waiting_row + 8, waiting_left, lower);
 #pragma unroll
                 for (int i = 1; i < WAITING; ++i) waiting[i - 1][0] = waiting[i][0], waiting[i - 1][1] = waiting[i][1];
             }
@@ -94,6 +97,7 @@ struct Block {
 
         for_each_tile([&](int top, int left, u32 turn) {
             u32 previous;
+            prefetch_residual<256, TILE_N>(o, threadIdx.x - 128, top, left);
 #pragma unroll 1
             for (int step = 0; step < steps(); ++step) {
                 const u32 stage = ring.await();
@@ -103,7 +107,7 @@ struct Block {
                 previous = ring.advance();
                 if (DTYPE != 2) write(writes_per_step);
             }
-            terms_filled[turn % 2].wait(turn / 2 % 2);
+            terms_filled[turn % 2].mbarrier_wait(turn / 2 % 2);
             const Terms& t = terms[turn % 2];
             const float row_scales[2] = {t.rows[row], t.rows[row + 8]};
             accumulator.wait<0>();
@@ -122,7 +126,7 @@ struct Block {
             terms_emptied[turn % 2].arrive();
 
 #pragma unroll 1
-            for (int step = 0; DTYPE != 2 && step < arguments.low_steps; ++step, ring.advance()) {
+            for (int step = 0; DTYPE != 2 && step < arguments.branch_steps; ++step, ring.advance()) {
                 const u32 stage = ring.await();
                 accumulator.pin();
                 accumulator.multiply<false>(stage + group * (A_BYTES / 2), stage + A_BYTES, true);
@@ -138,7 +142,8 @@ struct Block {
                     const u32* pair = sums + 16 * (i / 2) + 4 * j + 2 * (i % 2);
                     strip.set(j, __uint_as_float(pair[0]), __uint_as_float(pair[1]));
                 }
-                if (DTYPE == 2) strip.store(o, top + row + 8 * (i % 2), left + 32 * (i / 2));
+                const int strip_row = top + row + 8 * (i % 2), strip_left = left + 32 * (i / 2);
+                if (DTYPE == 2) strip.store(o, strip_row, strip_left, Strip::residual(o, strip_row, strip_left));
             }
             if (DTYPE != 2) unwritten = STRIPS, waiting_row = top + row, waiting_left = left;
             __syncwarp();
@@ -155,19 +160,19 @@ gemm_wgmma(const __grid_constant__ Arguments arguments) {
     const Stages ring(dynamic_shared());
     if (threadIdx.x == 0) {
         ring.init();
-        prefetch_map(arguments.a), prefetch_map(arguments.b);
+        prefetch_tensormap(arguments.a), prefetch_tensormap(arguments.b);
         for (int i = 0; i < 2; ++i) terms_filled[i].init(64), terms_emptied[i].init(256);
     }
     publish_barriers();
     const Block block = {arguments, terms, blockIdx.x % CLUSTER, terms_filled, terms_emptied};
     const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
     if (warp < 4) {
-        give_up_registers();
+        setmaxnreg_dec();
         if (threadIdx.x == 0) block.copy_operands(ring);
         if (warp >= 2) block.fetch_terms();
         __syncwarp();
     } else {
-        take_registers();
+        setmaxnreg_inc();
         block.multiply(ring, warp / 4 - 1);
     }
 }

@@ -1,10 +1,6 @@
 // Hopper's barriers, tensor copies and warpgroup products, for a tile of 64 x TILE_N.
 #pragma once
-#include "scalar.cuh"
-
-struct alignas(64) TensorMap {
-    u64 opaque[16];
-};
+#include "arguments.cuh"
 
 // An mbarrier in shared memory.
 struct Barrier {
@@ -23,11 +19,11 @@ struct Barrier {
                      ::"r"(address), "r"(rank) : "memory");
     }
 
-    INLINE void expect(u32 bytes) const {
+    INLINE void expect_tx(u32 bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
     }
 
-    INLINE void wait(u32 parity) const {
+    INLINE void mbarrier_wait(u32 parity) const {
         asm volatile("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}"
                      ::"r"(address), "r"(parity) : "memory");
     }
@@ -46,7 +42,7 @@ INLINE void publish_barriers() {
 }
 
 // COUNT stages in shared memory, and one thread's place among them. One thread fills them, and the
-// eight multiplying warps of each of BLOCKS blocks must release a stage before it is filled again.
+// eight consumer warps of each of BLOCKS blocks must release a stage before it is filled again.
 template <int COUNT, int BLOCKS, int BYTES>
 struct Ring {
     u32 base, stage = 0, parity = 0;
@@ -68,23 +64,23 @@ struct Ring {
         return left;
     }
 
-    INLINE Barrier landed() const { return filled[stage]; }
+    INLINE Barrier full_barrier() const { return filled[stage]; }
 
     // Wait until this stage is free, and return its address.
     INLINE u32 claim() const {
-        emptied[stage].wait(parity ^ 1);
-        filled[stage].expect(BYTES);
+        emptied[stage].mbarrier_wait(parity ^ 1);
+        filled[stage].expect_tx(BYTES);
         return base + stage * BYTES;
     }
 
     // The filling thread ends with this: a block must not leave while its neighbour can still signal it.
     INLINE void drain() {
-        for (int i = 0; i < COUNT; ++i, advance()) emptied[stage].wait(parity ^ 1);
+        for (int i = 0; i < COUNT; ++i, advance()) emptied[stage].mbarrier_wait(parity ^ 1);
     }
 
     // Wait until this stage is full, and return its address.
     INLINE u32 await() const {
-        filled[stage].wait(parity);
+        filled[stage].mbarrier_wait(parity);
         return base + stage * BYTES;
     }
 
@@ -94,27 +90,27 @@ struct Ring {
     }
 };
 
-// The copying warpgroup hands its registers to the two that multiply.
-INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+// The producer warpgroup hands its registers to the two consumers.
+INLINE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+INLINE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
-INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+INLINE void prefetch_tensormap(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Copy a box to this block, or to the same place in all BLOCKS of the cluster. What lies outside the tensor is zero.
 template <int BLOCKS>
-INLINE void copy_box(u32 target, const TensorMap& map, int column, int row, Barrier landed) {
+INLINE void tma_load(u32 target, const TensorMap& map, int column, int row, Barrier full) {
     if (BLOCKS == 1)
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-                     ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(landed.address) : "memory");
+                     ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(full.address) : "memory");
     else
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                      " [%0], [%1, {%2, %3}], [%4], %5;"
-                     ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(landed.address), "h"(u16((1 << BLOCKS) - 1))
+                     ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(full.address), "h"(u16((1 << BLOCKS) - 1))
                      : "memory");
 }
 
 // Describes rows of 128 bytes with the 128-byte swizzle, 1024 bytes from one group of 8 rows to the next.
-INLINE u64 describe(u32 address) { return u64(0x40000040) << 32 | 1 << 16 | (address & 0x3ffff) >> 4; }
+INLINE u64 make_smem_descriptor(u32 address) { return u64(0x40000040) << 32 | 1 << 16 | (address & 0x3ffff) >> 4; }
 
 // The accumulator registers as asm operands, 16 for each 32 columns. Operands 0 to 2 are the inputs.
 #define FOUR(i) , "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
@@ -161,7 +157,7 @@ struct Accumulator {
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
         for (int part = 0; part < 4; ++part) {
-            u64 a = describe(a_address) + 2 * part, b = describe(b_address) + 2 * part;
+            u64 a = make_smem_descriptor(a_address) + 2 * part, b = make_smem_descriptor(b_address) + 2 * part;
             u32 add = accumulate || part;
             if (INTEGER) WGMMA(TILE_N, "k32.s32.s8.s8", "");
             else if (DTYPE == 1) WGMMA(TILE_N, "k16.f32.f16.f16", ", 1, 1, 0, 0");
@@ -183,7 +179,7 @@ struct Accumulator {
             };
             u64 a01 = part % 2 ? join(upper.z, lower.z) : join(upper.x, lower.x);
             u64 a23 = part % 2 ? join(upper.w, lower.w) : join(upper.y, lower.y);
-            u64 b = describe(b_address) + 2 * part;
+            u64 b = make_smem_descriptor(b_address) + 2 * part;
             WGMMA_REGISTERS(TILE_N);
         }
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");

@@ -1,169 +1,146 @@
-"""The linear layer as launches.
+"""Linear layers as launches: `prepare`, then a GEMM for each slab of each weight.
 
-Host time matters as much as the kernels, so all that a shape decides is worked out once, in a `_Plan`.
-A call then takes addresses, as plain integers, and one block of scratch from torch's allocator.
+Host time matters as much as the kernels, so all that a `Call` decides is worked out once. A run then
+sets addresses, as plain integers, and takes one block of scratch from torch's allocator.
 """
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from .. import unfused
-from ..types import Fusion, Packed, row_stride, slab_rows, spans
+from .. import codec, torch_internals
+from ..types import Call, Fusion, Layer, WeightSpec, ceil_div, slab_rows, spans
 from . import programs, tiles
-from .driver import tensor_map
-
-_ACTIVATIONS = {None: 0, "gelu_tanh": 1, "swiglu": 2, "rms_norm": 3}
-_PLAIN = Fusion()
-
-
-def _weight_sizes(n: int, k: int, group_size: int) -> tuple[int, ...]:
-    """The struct Weight after its two addresses."""
-    return n, k, k // group_size, -(-(1 << 35) // group_size)
+from .arguments import ACTIVATIONS, GemvArguments, GemvLayer, Output
+from .driver import Launch
+from .gemms import Dequant, Gemm
+from .operands import address, point_at, point_at_vectors, weight_sizes
+from .prepare import Prepare
 
 
-class _Plan:
-    def __init__(
-        self, gemm: str, shape: tuple[int, ...], dtype: torch.dtype, device: int, stored: tuple[int, ...],
-        scale_dtype: torch.dtype, group_size: int, rotation: int,
-    ) -> None:  # fmt: skip
-        m, n, k = torch.Size(shape[:-1]).numel(), stored[0], stored[1] // 3 * 4
-        if gemm == "fused-wgmma" and (k // group_size % 16 or group_size.bit_count() > 1):
-            gemm = "wgmma"  # TMA cannot read such rows of scales
-        self.gemm, self.device, self.sizes, self.out_shape = gemm, device, (m, n, k), (*shape[:-1], n)
-        self.prepare = programs.load("prepare", device, dtype)[""]
-        self.group_shift = group_size.bit_length() - 5
-        # The fused kernels decode in registers. The others decode to scratch, a slab at a time.
-        self.decodes = not gemm.startswith("fused")
-        step = slab_rows(n, k) if self.decodes else n
-        self.decoded_at = m * (k + 4) + 1023 & -1024
-        self.scratch_bytes = self.decoded_at + self.decodes * step * k
-        self.slabs = []
-        for span in spans(n, step):
-            first, rows = span.start, span.stop - span.start
-            new_rows = 0 if first else m
-            blocks, row_blocks, team = tiles.prepare(new_rows, self.decodes * rows, k)
-            roles = (row_blocks, tiles.row_share(blocks, row_blocks), team)
-            settings = (new_rows, *roles, rotation, scale_dtype == torch.float32, gemm == "fused-wgmma")
-            skips = (first * stored[1], first * k // group_size * scale_dtype.itemsize, first * dtype.itemsize)
-            build, grid, box = tiles.GRIDS[gemm](m, rows, device)
-            function = programs.load(gemm, device, dtype)[build]
-            self.slabs.append((first, _weight_sizes(rows, k, group_size), skips, blocks, settings, function, grid, box))
+def _aligned(nbytes: int) -> int:
+    return nbytes + 1023 & -1024
 
-    def launch(
-        self, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion, activated: Tensor | None = None
-    ) -> Tensor:
-        """`activated` is filled with the input after a gate. A branch needs one then."""
-        act, norm, eps, residual, gate, down, up, lead = fusion[:8]
-        (m, n, k), gemm = self.sizes, self.gemm
-        layout = (x.shape[-1], 0) if lead is None else (row_stride(x), lead.shape[-1])
-        # Ahead of both launches where it can be, so that they overlap.
-        low = torch.nn.functional.linear(x, down) if down is not None and activated is None else None
-        out = x.new_empty(self.out_shape)
-        stream = torch._C._cuda_getCurrentRawStream(self.device)
-        values = torch._C._cuda_cudaCachingAllocator_raw_alloc(self.scratch_bytes, stream)
-        scales, decoded = values + m * k, values + self.decoded_at
+
+class _Slab(NamedTuple):
+    layer: int  # its index in the call
+    first_row: int  # in that layer's weight
+    first_byte: int  # in a row of the joined output
+    prepare: Prepare | None  # None where the activations are quantized already and nothing is decoded
+    decodes: bool
+    down: Gemm | None  # makes the branch's x @ down.T from the quantized activations
+    gemm: Gemm
+
+
+class Linears:
+    """A `Call` on one kind of GEMM. `program_of` names its set of `programs.SETS` for a width in bits."""
+
+    def __init__(self, kind: type[Gemm], program_of: Callable[[int], str], call: Call) -> None:
+        device, dtype, m, k = call.device.index, call.dtype, call.m, call.k
+        self._device, self._m, self._k, self._itemsize = device, m, k, dtype.itemsize
+        self._out_shape = (*call.shape[:-1], call.n)
+        self._slabs: list[_Slab] = []
+
+        decoded_bytes = column = 0
+        for index, (spec, rank, has_int8_down) in enumerate(call.layers):
+            decodes = spec.bits != 8 and not kind.decodes_in_registers
+            for rows in spans(spec.n, slab_rows(spec.n, k) if decodes else spec.n):
+                n, prepare, down = rows.stop - rows.start, None, None
+                if not self._slabs:
+                    prepare = Prepare(device, dtype, m, spec, decodes * n, call.act, kind.interleaved)
+                elif decodes:
+                    prepare = Prepare(device, dtype, 0, spec, n)
+                if has_int8_down and not rows.start:
+                    down_spec = WeightSpec(rank, k, 8, 0, spec.rotation, False)
+                    down = Dequant("lora-down", device, dtype, m, down_spec, rank, rank, 0)
+                gemm = kind(program_of(spec.bits), device, dtype, m, spec, n, call.n, rank)
+                self._slabs.append(_Slab(index, rows.start, column * dtype.itemsize, prepare, decodes, down, gemm))
+                decoded_bytes, column = max(decoded_bytes, decodes * n * k), column + n
+
+        # The scratch holds the INT8 activations, their scales, x @ down.T and the decoded slab.
+        self._low_at = _aligned(m * (k + 4))
+        self._decoded_at = self._low_at + _aligned(m * max(layer.rank for layer in call.layers) * dtype.itemsize)
+        self._scratch_bytes = self._decoded_at + decoded_bytes
+
+    def __call__(self, x: Tensor, layers: Sequence[Layer], fusion: Fusion) -> Tensor:
+        m, residual, gate = self._m, fusion.residual, fusion.residual_scale
+        out = residual if fusion.in_place and residual is not None else x.new_empty(self._out_shape)
+        target, stream = out.data_ptr(), torch_internals.current_stream(self._device)
+        values = torch_internals.allocate(self._scratch_bytes, stream)
+        row_scales, low = values + m * self._k, 0
         try:
-            for first, sizes, (codes_skip, scales_skip, skip), blocks, settings, function, grid, box in self.slabs:
-                codes, groups = weight.codes.data_ptr() + codes_skip, weight.group_scales.data_ptr() + scales_skip
-                self.prepare(
-                    stream, blocks, 1, codes, groups, *sizes, decoded, x.data_ptr(),
-                    0 if norm is None else norm.data_ptr(), values, scales, 0 if lead is None else lead.data_ptr(),
-                    0 if activated is None else activated.data_ptr(), *settings, _ACTIVATIONS[act], eps, *layout,
-                )  # fmt: skip
-                if low is None and down is not None and activated is not None:
-                    low = torch.nn.functional.linear(activated, down)
-                branch = (0, 0, 0) if low is None or up is None else (low.data_ptr(), up.data_ptr(), up.shape[1])
-                rows = sizes[0]
-                output = (
-                    out.data_ptr() + skip,
-                    0 if residual is None else residual.data_ptr() + skip,
-                    0 if gate is None else gate.data_ptr() + skip,
-                    0 if bias is None else bias.data_ptr() + skip,
-                    scales, weight.row_scales.data_ptr() + 4 * first, m, rows, n, k,
-                )  # fmt: skip
-                if gemm == "wgmma":
-                    low_a = a = tensor_map(values, m, k, 128)
-                    low_b = b = tensor_map(decoded, rows, k, box)
-                    if depth := 2 * branch[2]:
-                        low_a = tensor_map(branch[0], m, depth, 128)
-                        low_b = tensor_map(branch[1] + first * depth, rows, depth, box)
-                    function(stream, *grid, a, b, low_a, low_b, *output, -(-depth // 128))
-                elif gemm == "fused-wgmma":
-                    function(
-                        stream, *grid, tensor_map(values, m, k, box), tensor_map(codes, n, k // 4 * 3, 128),
-                        tensor_map(codes, n, k // 4 * 3, 128, 64), tensor_map(groups, n, sizes[2], 128, 16),
-                        *output, self.group_shift,
-                    )  # fmt: skip
-                elif gemm == "fused":
-                    function(stream, *grid, *output, codes, groups, *sizes, values, *branch)
-                else:
-                    function(stream, *grid, *output, values, decoded)
+            for index, first_row, first_byte, prepare, decodes, down, gemm in self._slabs:
+                layer = layers[index]
+                weight, bias, up = layer.weight, layer.bias, layer.up
+                if layer.down is not None and down is None and not first_row:  # before `prepare`, so that PDL holds
+                    dense_low = codec.product(x.reshape(m, -1), layer.down.t())
+
+                decoded = values + self._decoded_at if decodes else weight.codes.data_ptr()
+                if prepare is not None:
+                    if not first_byte:
+                        prepare.read(x, fusion, values, row_scales)
+                    if decodes:
+                        point_at(prepare.weight, weight, first_row)
+                        prepare.arguments.decoded = decoded
+                    prepare.launch(stream)
+
+                if down is not None and layer.down_int8 is not None:
+                    output, low = down.output, values + self._low_at
+                    output.out, output.row_scales = low, row_scales
+                    output.column_scales = layer.down_int8.row_scales.data_ptr()
+                    down(stream, values, layer.down_int8, 0, 0, 0)
+                elif not first_row:
+                    low = 0 if up is None else dense_low.data_ptr()
+
+                output, skipped = gemm.output, first_row * self._itemsize
+                output.out, output.row_scales = target + first_byte, row_scales
+                output.column_scales = weight.row_scales.data_ptr() + 4 * first_row
+                output.bias = 0 if bias is None else bias.data_ptr() + skipped
+                if residual is not None:
+                    output.residual = residual.data_ptr() + first_byte
+                    point_at_vectors(output.gate, gate, fusion.vector_index, m, first_byte)
+                gemm(stream, values, weight, decoded, low, 0 if up is None else up.data_ptr() + skipped * gemm.rank)
         finally:
-            torch._C._cuda_cudaCachingAllocator_raw_delete(values)  # reused only by later work on this stream
+            torch_internals.free(values)  # reused only by later work on this stream
         return out
 
 
-_plan = lru_cache(maxsize=4096)(_Plan)
-_gemv_grid = lru_cache(maxsize=4096)(tiles.gemv)
+class Gemv:
+    """A `Call` of one row on one or two layers of the same width in bits."""
 
+    def __init__(self, call: Call) -> None:
+        specs, self._device = [layer.weight for layer in call.layers], call.device.index
+        rows = tiles.gemv_rows([spec.n for spec in specs], self._device)
+        blocks = [ceil_div(spec.n, rows) for spec in specs]
+        self._arguments = GemvArguments(
+            activation=ACTIVATIONS.index(call.act or "none"),
+            rotation=specs[0].rotation,
+            first_blocks=blocks[0],
+            rows=rows,
+        )
+        self._parts = []
+        for name, spec in zip(("first", "second"), specs, strict=False):
+            sizes = GemvLayer(output=Output(m=1, n=spec.n, k=spec.k, stride=call.n), weight=weight_sizes(spec, spec.n))
+            setattr(self._arguments, name, sizes)
+            part = getattr(self._arguments, name)
+            self._parts.append((part.output, part.weight, spec.n * call.dtype.itemsize))
+        self._out_shape = (*call.shape[:-1], call.n)
+        function = programs.load(f"gemv{specs[0].bits}", self._device, call.dtype)[""]
+        self._launch = Launch(function, (sum(blocks), 1), self._arguments)
 
-def _gemv(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    codes, group_scales, row_scales, group_size, rotation = weight[:5]
-    (n, k), device = weight.shape, x.get_device()
-    out, (blocks, rows) = x.new_empty((*x.shape[:-1], n)), _gemv_grid(n, device)
-    programs.load("gemv", device, x.dtype)[""](
-        torch._C._cuda_getCurrentRawStream(device), blocks, 1,
-        out.data_ptr(), 0, 0, 0 if bias is None else bias.data_ptr(), 0, row_scales.data_ptr(), 1, n, n, k,
-        codes.data_ptr(), group_scales.data_ptr(), *_weight_sizes(n, k, group_size), x.data_ptr(), rotation, rows,
-    )  # fmt: skip
-    return out
-
-
-def linear(gemm: str, x: Tensor, weight: Packed, bias: Tensor | None, fusion: Fusion | None) -> Tensor:
-    """`gemm` names a set of `programs.SETS`."""
-    if gemm == "gemv":
-        if fusion is None and x.numel() == x.shape[-1] <= programs.GEMV["MOST_COLUMNS"]:
-            return _gemv(x, weight, bias)
-        gemm = "fused"
-    codes, group_scales, _, group_size, rotation = weight[:5]
-    fusion, whole = fusion or _PLAIN, True
-    activated = None  # a branch reads the activated input too
-    if fusion.act == "rms_norm" and (fusion.up is not None or fusion.act_weight is None):
-        x, fusion = unfused.activate(x, fusion), fusion._replace(act=None)
-    if fusion.up is not None:
-        if fusion.act:
-            activated = x.new_empty((*x.shape[:-1], weight.shape[1]))
-        if gemm == "fused-wgmma":
-            gemm = "wgmma"  # decoding to scratch costs less than a branch of its own
-        whole = not fusion.up.shape[1] % 8 and (gemm == "fused" or (gemm == "wgmma" and x.dtype != torch.float32))
-    plan = _plan(gemm, x.shape, x.dtype, x.get_device(), codes.shape, group_scales.dtype, group_size, rotation)
-    if whole:
-        return plan.launch(x, weight, bias, fusion, activated)
-    out = plan.launch(x, weight, bias, Fusion(fusion.act, lead=fusion.lead), activated)
-    return unfused.finish(out, x if activated is None else activated, fusion)
-
-
-def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
-    (m, k), device = x.shape, x.get_device()
-    values, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(m, dtype=torch.float32)
-    blocks, row_blocks, team = tiles.prepare(m, 0, k)
-    roles = (row_blocks, tiles.row_share(blocks, row_blocks), team)
-    programs.load("prepare", device, x.dtype)[""](
-        torch._C._cuda_getCurrentRawStream(device), blocks, 1, 0, 0, *_weight_sizes(0, k, 16), 0, x.data_ptr(), 0,
-        values.data_ptr(), scales.data_ptr(), 0, 0, m, *roles, rotation, False, False, 0, 0.0, k, 0,
-    )  # fmt: skip
-    return values, scales
-
-
-def decode(weight: Packed) -> Tensor:
-    decoded, device = weight.codes.new_empty(weight.shape), weight.codes.get_device()
-    programs.load("prepare", device, torch.float32)[""](
-        torch._C._cuda_getCurrentRawStream(device), tiles.prepare(0, *weight.shape)[0], 1, weight.codes.data_ptr(),
-        weight.group_scales.data_ptr(), *_weight_sizes(*weight.shape, weight.group_size), decoded.data_ptr(),
-        *[0] * 10, weight.rotation, weight.group_scales.dtype == torch.float32, False, 0, 0.0, 0, 0,
-    )  # fmt: skip
-    return decoded
+    def __call__(self, x: Tensor, layers: Sequence[Layer], fusion: Fusion) -> Tensor:
+        out = x.new_empty(self._out_shape)
+        self._arguments.x, target = x.data_ptr(), out.data_ptr()
+        for (output, weight, nbytes), layer in zip(self._parts, layers, strict=True):
+            point_at(weight, layer.weight)
+            output.out, output.bias, output.column_scales = (
+                target,
+                address(layer.bias),
+                layer.weight.row_scales.data_ptr(),
+            )
+            target += nbytes
+        self._launch(torch_internals.current_stream(self._device))
+        return out

@@ -11,6 +11,8 @@ import torch
 
 from .. import cache as disk
 from ..types import UnavailableError
+from . import structs
+from .arguments import ACTIVATIONS
 
 _SOURCES = Path(__file__).parent
 
@@ -48,8 +50,10 @@ def _output(program: ctypes.c_void_p, what: str) -> bytes:
 def compile_source(name: str, options: list[str]) -> tuple[bytes, str]:
     """The machine code of `name`.cu, and the compiler's log."""
     # Headers go in from memory: NVRTC cannot open every path that Windows allows.
-    headers = sorted(_SOURCES.glob("*.cuh"))
-    texts, names = _strings([h.read_bytes() for h in headers]), _strings([h.name.encode() for h in headers])
+    headers = {path.name.encode(): path.read_bytes() for path in _SOURCES.glob("*.cuh")}
+    activations = ", ".join(map(str.upper, ACTIVATIONS))
+    headers[b"arguments.cuh"] = f"{structs.header()}\nenum Activation {{ {activations} }};\n".encode()
+    texts, names = _strings(list(headers.values())), _strings(list(headers))
     library, program, source = _library(), ctypes.c_void_p(), _SOURCES / f"{name}.cu"
     library.nvrtcCreateProgram(
         ctypes.byref(program), source.read_bytes(), source.name.encode(), len(headers), texts, names

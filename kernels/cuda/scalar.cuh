@@ -99,16 +99,21 @@ INLINE Number warp_sum(Number value) {
 INLINE int warp_sum(int value) { return __reduce_add_sync(WARP, value); }
 #endif
 
+INLINE float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+
+INLINE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// From sm_90 a kernel may start while the one before it still runs, and wait only when it needs its results.
-INLINE void let_next_kernel_start() {
+// Programmatic dependent launch (PDL): from sm_90 a kernel may start while the one before it still runs,
+// and wait only when it needs its results.
+INLINE void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-INLINE void wait_for_previous_kernel() {
+INLINE void griddep_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

@@ -1,17 +1,11 @@
-// The group-scale search of eager/search.py. A block takes one row under one trial row scale, a thread one group.
-#include "scalar.cuh"
+// The group-scale search of eager/search.py.
+//
+// Tile:     A block takes one row under one trial row scale, and a thread one group at a time.
+// Pipeline: Three passes over the group: its peak, its error under each of TRIALS scales, and its codes under the best.
+// Why:      It is bound by arithmetic. The later passes hit L1, so no group size needs registers of its own.
+#include "arguments.cuh"
 
 constexpr int THREADS = 64;
-
-struct Arguments {
-    const float* rotated;
-    const float* row_scales;
-    const float* dither;  // or null
-    float* sums;
-    u8* codes;  // or null, with group_scales
-    u8* group_scales;
-    int n, k, group_size;
-};
 
 // Adding and taking away 1.5 * 2^23 rounds without the slow conversion unit.
 INLINE float round_product(float a, float b, float shift = 0.f) { return __fadd_rn(fmaf(a, b, shift), 12582912.f) - 12582912.f; }
@@ -19,7 +13,7 @@ INLINE float level(float step, float scale) { return fminf(fmaxf(fmaf(step, scal
 INLINE float clamp_step(float step) { return fminf(fmaxf(step, -32.f), 30.f); }
 INLINE float e4m3_value(int byte) { return __int_as_float((byte + (120 << 3)) << 20); }
 
-extern "C" __global__ void __launch_bounds__(THREADS) search(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS) search(const SearchArguments a) {
     __shared__ float partial[THREADS / 32][3];
     const u64 slot = u64(blockIdx.y) * a.n + blockIdx.x;
     const float inverse = 1.f / a.row_scales[slot];

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from ..types import ceil_div
+from ..types import BITS, ceil_div
 from .programs import GEMV, PREPARE, SETS
 
 
@@ -36,11 +36,10 @@ def row_share(blocks: int, row_blocks: int) -> int:
     return ceil_div(row_blocks << 31, max((blocks + row_blocks) // 2, 1))
 
 
-def gemv(n: int, device: int) -> tuple[int, int]:
-    """Blocks in whole waves, and the rows of each."""
-    processors = _processors(device)
-    rows = ceil_div(n, processors * ceil_div(n, processors * GEMV["MOST_ROWS"]))
-    return ceil_div(n, rows), rows
+def gemv_rows(sizes: Sequence[int], device: int) -> int:
+    """The rows of a block, such that weights of these sizes take whole waves."""
+    n, processors = sum(sizes), _processors(device) - len(sizes) + 1  # each weight's last block may be short
+    return ceil_div(n, processors * ceil_div(n, processors * GEMV["MAX_ROWS"]))
 
 
 def _wgmma(m: int, n: int, device: int) -> Grid:
@@ -52,18 +51,18 @@ def _wgmma(m: int, n: int, device: int) -> Grid:
     return Grid((width, cluster), (min(tiles[width], clusters) * cluster, 1), width // cluster)
 
 
-def _fused_wgmma(m: int, n: int, device: int) -> Grid:
+def _dequant_wgmma(m: int, n: int, device: int) -> Grid:
     across = 2 * ceil_div(n, 256)
 
     def cost(tokens: int) -> int:  # decoding a block's rows is worth about 160 tokens
         return ceil_div(across * ceil_div(m, tokens), _processors(device)) * (tokens + 160)
 
-    tokens = min(SETS["fused-wgmma"], key=cost)
+    tokens = min(SETS["dequant-wgmma"], key=cost)
     return Grid(tokens, (across, ceil_div(m, tokens)), tokens // 2)
 
 
-def _fused(m: int, n: int, device: int) -> Grid:
-    builds = SETS["fused"]
+def _dequant(name: str, m: int, n: int, device: int) -> Grid:
+    builds = SETS[name]
     tokens = next((tokens for tokens in builds if m <= tokens), max(builds))
     return Grid(tokens, (ceil_div(n, 16 * builds[tokens].constants["ROW_TILES"]), ceil_div(m, tokens)))
 
@@ -74,8 +73,8 @@ def _mma(width: int, m: int, n: int, device: int) -> Grid:
 
 GRIDS: dict[str, Callable[[int, int, int], Grid]] = {
     "wgmma": _wgmma,
-    "fused-wgmma": _fused_wgmma,
-    "fused": _fused,
+    "dequant-wgmma": _dequant_wgmma,
+    **{name: partial(_dequant, name) for name in ("lora-down", *(f"dequant{bits}" for bits in BITS))},
     "mma": partial(_mma, 128),
     "mma-wide": partial(_mma, 256),
 }

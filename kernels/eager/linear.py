@@ -1,7 +1,8 @@
-"""The W6A8 linear layer, step by step."""
+"""The linear layer, step by step."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -9,14 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import codec
-from ..types import Packed, spans
+from ..types import Fusion, Layer, Packed, spans
 
 _CHUNK = 1 << 23  # elements in a float32 temporary
 
 
 def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
     """Rotate [M, K], then round each row to INT8. Returns the values and their float32 row scales."""
-    values = torch.empty_like(x, dtype=torch.int8)
+    values = x.new_empty(x.shape, dtype=torch.int8)
     scales = torch.empty(len(x), dtype=torch.float32, device=x.device)
     for span in spans(len(x), _CHUNK // x.shape[1]):
         rotated = codec.rotate(x[span], rotation)
@@ -72,11 +73,12 @@ def gemm(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, bias: Tensor 
         out[span] = block if bias is None else block.add_(bias)
 
 
-def linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    n, k = weight.shape
-    values, scales = quantize_activations(x, weight.rotation)
-    out = x.new_empty(len(x), n)
-    for span in spans(n, _CHUNK // k // 32 * 32):
-        slab = weight.rows(span)
-        gemm(values, scales, decode(slab), slab.row_scales, None if bias is None else bias[span], out[:, span])
-    return out
+def linear(x: Tensor, layers: Sequence[Layer], fusion: Fusion) -> Tensor:
+    k, sizes = x.shape[-1], [layer.spec.weight.n for layer in layers]
+    values, scales = quantize_activations(x.reshape(-1, k), layers[0].weight.rotation)
+    out = x.new_empty(len(values), sum(sizes))
+    for (weight, bias, *_), part in zip(layers, out.split(sizes, dim=1), strict=True):
+        for span in spans(part.shape[1], _CHUNK // k // 32 * 32):
+            slab = weight.rows(span)
+            gemm(values, scales, decode(slab), slab.row_scales, None if bias is None else bias[span], part[:, span])
+    return out.view(*x.shape[:-1], -1)

@@ -111,7 +111,7 @@ def tma_tile(dtype: torch.dtype) -> dict[str, int]:
 def _tma(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
     from triton.tools.tensor_descriptor import TensorDescriptor  # older Tritons run the portable kernel only
 
-    if out.stride(0) % 8:  # TMA addresses rows in steps of 16 bytes
+    if out.stride(0) % 8 or out.data_ptr() % 16:  # TMA addresses rows in steps of 16 bytes
         _portable(TILES["tiled"], a, a_scales, b, b_scales, bias, out)
         return
     (m, k), n = a.shape, b.shape[0]

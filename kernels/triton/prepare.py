@@ -29,8 +29,10 @@ def e4m3_value(byte: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rotated(row: tl.tensor, start: tl.tensor, k: tl.tensor, ROTATION: tl.constexpr, BLOCKS: tl.constexpr) -> tl.tensor:
-    """BLOCKS * 256 columns, rotated but not normalised, as [block, low index, high index]."""
+def _rotated(
+    row: tl.tensor, start: tl.tensor, k: tl.tensor, ACT: tl.constexpr, ROTATION: tl.constexpr, BLOCKS: tl.constexpr
+) -> tl.tensor:
+    """BLOCKS * 256 columns, activated and rotated but not normalised, as [block, low index, high index]."""
     i, j = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
     low = tl.where(((i ^ j) & 3) == 3, -1.0, 1.0)
     h16 = tl.where(((i ^ j) >> 2) == 3, -low, low)
@@ -38,6 +40,12 @@ def _rotated(row: tl.tensor, start: tl.tensor, k: tl.tensor, ROTATION: tl.conste
     outer = h16 if ROTATION == 256 else tl.where(((i ^ j) >> 2) == 0, low, 0.0)
     columns = start + tl.arange(0, BLOCKS * 16)[:, None] * 16 + j
     x = tl.load(row + columns, mask=columns < k, other=0.0)
+    if ACT == "gelu_tanh":  # its gate is a sigmoid: (1 + tanh(u)) / 2 = sigmoid(2u)
+        wide = x.to(tl.float32)
+        x = (wide * tl.sigmoid(wide * (1.5957691 + 0.07135482 * wide * wide))).to(x.dtype)
+    if ACT == "swiglu":
+        wide = x.to(tl.float32)
+        x = (wide * tl.sigmoid(wide) * tl.load(row + k + columns, mask=columns < k, other=0.0)).to(x.dtype)
     y = tl.permute(tl.reshape(tl.dot(x, h16.to(x.dtype)), (BLOCKS, 16, 16)), (0, 2, 1))
     return tl.reshape(tl.dot(tl.reshape(y, (BLOCKS * 16, 16)), outer), (BLOCKS, 16, 16))
 
@@ -52,13 +60,13 @@ def _store_int8(row: tl.tensor, start: tl.tensor, k: tl.tensor, z: tl.tensor, BL
 @triton.jit
 def _quantize_row(
     x: tl.tensor, values: tl.tensor, scale: tl.tensor, k: tl.tensor,
-    ROTATION: tl.constexpr, BLOCKS: tl.constexpr, LONG: tl.constexpr,
+    ACT: tl.constexpr, ROTATION: tl.constexpr, BLOCKS: tl.constexpr, LONG: tl.constexpr,
 ) -> None:  # fmt: skip
-    z = _rotated(x, 0, k, ROTATION, BLOCKS)
+    z = _rotated(x, 0, k, ACT, ROTATION, BLOCKS)
     magnitude = tl.abs(z).to(tl.int32, bitcast=True)  # as integers, so that a NaN wins the maximum
     if LONG:
         for start in range(BLOCKS * 256, k, BLOCKS * 256):
-            rest = tl.abs(_rotated(x, start, k, ROTATION, BLOCKS))
+            rest = tl.abs(_rotated(x, start, k, ACT, ROTATION, BLOCKS))
             magnitude = tl.maximum(magnitude, rest.to(tl.int32, bitcast=True))
     peak = tl.max(magnitude).to(tl.float32, bitcast=True)
     peak = tl.where(peak < 1e-27, 1e-27, peak)
@@ -66,37 +74,45 @@ def _quantize_row(
     _store_int8(values, 0, k, z * (127.0 / peak), BLOCKS)
     if LONG:
         for start in range(BLOCKS * 256, k, BLOCKS * 256):
-            _store_int8(values, start, k, _rotated(x, start, k, ROTATION, BLOCKS) * (127.0 / peak), BLOCKS)
+            _store_int8(values, start, k, _rotated(x, start, k, ACT, ROTATION, BLOCKS) * (127.0 / peak), BLOCKS)
 
 
 @triton.jit
-def _decode_word(nibbles: tl.tensor, pairs: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def _decode_word(
+    nibbles: tl.tensor, pairs: tl.tensor, scale: tl.tensor, codebook: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
     """Four columns, from the low 16 bits of `nibbles` and the low 8 of `pairs`, as one word of INT8."""
     word = tl.zeros_like(nibbles)
     for column in tl.static_range(4):
-        code = ((nibbles >> (4 * column)) & 15) | (((pairs >> (2 * column)) & 3) << 4)
-        step = (code | 0x4B000000).to(tl.float32, bitcast=True) - 8388640.0  # code - 32, by way of 2^23
+        code = (nibbles >> (4 * column)) & 15
+        if BITS == 6:
+            code |= ((pairs >> (2 * column)) & 3) << 4
+        if codebook is not None:
+            step = tl.load(codebook + code)
+        else:  # the code less half its range, by way of 2^23
+            step = (code | 0x4B000000).to(tl.float32, bitcast=True) - (8388640.0 if BITS == 6 else 8388616.0)
         word |= (round_even(tl.minimum(tl.maximum(step * scale, -127.0), 127.0)) & 255) << (8 * column)
     return word
 
 
 @triton.jit
 def _decode_units(
-    codes: tl.tensor, group_scales: tl.tensor, decoded: tl.tensor, first: tl.tensor, n: tl.tensor, k: tl.tensor,
-    GROUP: tl.constexpr, UNITS: tl.constexpr,
+    codes: tl.tensor, group_scales: tl.tensor, codebook: tl.tensor, decoded: tl.tensor, first: tl.tensor,
+    n: tl.tensor, k: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr, UNITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A unit is 16 columns: one 8-byte and one 4-byte load, one 16-byte store."""
+    """A unit is 16 columns: one 8-byte load, one of 4 bytes at 6 bits, and one 16-byte store."""
     index = first + tl.arange(0, UNITS)
     row, unit = index // (k // 16), index % (k // 16)
     inside = row < n
-    start = codes + row.to(tl.int64) * (k // 4 * 3)
+    start = codes + row.to(tl.int64) * (k // 8 * BITS)
     nibbles = tl.load(start.to(tl.pointer_type(tl.int64)) + unit, mask=inside)
-    pairs = tl.load((start + k // 2).to(tl.pointer_type(tl.int32)) + unit, mask=inside)
+    pairs = tl.load((start + k // 2).to(tl.pointer_type(tl.int32)) + unit, mask=inside) if BITS == 6 else unit
     scale = tl.load(group_scales + index // (GROUP // 16), mask=inside)
     if group_scales.dtype.element_ty == tl.uint8:
         scale = e4m3_value(scale)
     word = tl.arange(0, 4)[None, :]
-    words = _decode_word((nibbles[:, None] >> (16 * word)).to(tl.int32), pairs[:, None] >> (8 * word), scale[:, None])
+    low_bits = (nibbles[:, None] >> (16 * word)).to(tl.int32)
+    words = _decode_word(low_bits, pairs[:, None] >> (8 * word), scale[:, None], codebook, BITS)
     target = decoded.to(tl.pointer_type(tl.int32)) + index.to(tl.int64)[:, None] * 4 + word
     tl.store(target, words, mask=inside[:, None])
 
@@ -104,39 +120,40 @@ def _decode_units(
 @triton.jit(do_not_specialize=["m", "n"])
 def prepare_kernel(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, codes: tl.tensor, group_scales: tl.tensor, decoded: tl.tensor,
-    m: tl.int32, n: tl.int32, k: tl.int32,
+    codebook: tl.tensor, m: tl.int32, n: tl.int32, k: tl.int32, ACT: tl.constexpr, BITS: tl.constexpr,
     ROTATION: tl.constexpr, BLOCKS: tl.constexpr, LONG: tl.constexpr, GROUP: tl.constexpr, UNITS: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0)
     if program < m:
         offset = program.to(tl.int64) * k
-        _quantize_row(x + offset, values + offset, scales + program, k, ROTATION, BLOCKS, LONG)
-    else:
-        _decode_units(codes, group_scales, decoded, (program - m) * UNITS, n, k, GROUP, UNITS)
+        row = x + offset * (2 if ACT == "swiglu" else 1)
+        _quantize_row(row, values + offset, scales + program, k, ACT, ROTATION, BLOCKS, LONG)
+    elif BITS != 8:
+        _decode_units(codes, group_scales, codebook, decoded, (program - m) * UNITS, n, k, BITS, GROUP, UNITS)
 
 
 @cache
-def settings(k: int, rotation: int, group_size: int) -> dict[str, int]:
+def settings(k: int, rotation: int, group_size: int, bits: int = 6, act: str | None = None) -> dict[str, int | str]:
     blocks = min(triton.next_power_of_2(triton.cdiv(k, 256)), _MAX_BLOCKS)
     warps = max(blocks // 16, 2)  # few warps with many registers each measured fastest
     return {
         "ROTATION": rotation, "BLOCKS": blocks, "LONG": k > blocks * 256, "GROUP": group_size, "UNITS": warps * 128,
-        "num_warps": warps, "num_stages": 1,
+        "BITS": bits, "ACT": act or "", "num_warps": warps, "num_stages": 1,
         "enable_fp_fusion": False,  # a fused multiply-add would round float32 group scales differently
     }  # fmt: skip
 
 
-def prepare(x: Tensor, values: Tensor, scales: Tensor, weight: Packed, decoded: Tensor) -> None:
-    """Fill `values` and `scales` from x, and `decoded` from the weight. Either may have no rows."""
-    (m, k), n = x.shape, decoded.shape[0]
-    options = settings(k, weight.rotation, weight.group_size)
-    grid = (m + ceil_div(n * k // 16, options["UNITS"]),)
-    prepare_kernel[grid](x, values, scales, weight.codes, weight.group_scales, decoded, m, n, k, **options)
+def prepare(x: Tensor, values: Tensor, scales: Tensor, weight: Packed, decoded: Tensor, act: str | None = None) -> None:
+    """Fill `values` and `scales` from x, which may have no rows, and `decoded` from a weight of 4 or 6 bits."""
+    m, (n, k) = len(x), weight.shape
+    options = settings(k, weight.rotation, weight.group_size, weight.bits, act)
+    grid = (m + (0 if weight.bits == 8 else ceil_div(n * k // 16, int(options["UNITS"]))),)
+    prepare_kernel[grid](x, values, scales, *weight[:2], decoded, weight.codebook, m, n, k, **options)
 
 
 def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
     values, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
-    prepare(x, values, scales, Packed(values, values.view(torch.uint8), scales, 16, rotation), values[:0])
+    prepare(x, values, scales, Packed.of_int8(values, scales, rotation), values)
     return values, scales
 
 

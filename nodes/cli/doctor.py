@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ...kernels import autotune, cache, dispatch
+from ...kernels import cache, dispatch
 from ...kernels.types import DispatchKey
 from ..host.version_check import installed
 from ..patches import registry
@@ -23,19 +23,16 @@ def _version_in(path: Path) -> str | None:
     return match[1] if match else None
 
 
-def _backends(kind: DispatchKey) -> Iterator[str]:
+def _backends(key: DispatchKey) -> Iterator[str]:
     """This checks and tunes the kernels, as a first run does."""
-    accepted, declined = dispatch.survey(kind)
-    kernels = {name: module.linear_kernels(kind) for name, module in accepted.items()}
-    ranking = dispatch.ranking(kind, accepted)
-    for name in dispatch.BACKENDS:
-        if name in declined:
-            yield f"{name}: unavailable: {declined[name]}"
-        for kernel in kernels.get(name, ()):
-            yield f"{kernel}: " + (f"rejected: {ranking.rejected[kernel]}" if kernel in ranking.rejected else "works")
-    classes = ["one row" if limit == 1 else f"up to {limit} rows" for limit in autotune.ROW_LIMITS] + ["more rows"]
-    chosen = (f"{(names or ['eager'])[0]} for {rows}" for rows, names in zip(classes, ranking.by_class, strict=False))
-    yield f"Chosen: {', '.join(chosen)}" if any(ranking.by_class) else "Chosen: eager, which is slow"
+    ranking, declined, _ = dispatch.route(key, "")
+    for backend in dispatch.BACKENDS:
+        if backend in declined:
+            yield f"{backend}: unavailable: {declined[backend]}"
+        yield from (f"{name}: works" for name in ranking.kernels if name.startswith(backend))
+        yield from (f"{name}: rejected: {why}" for name, why in ranking.rejected.items() if name.startswith(backend))
+    chosen = (f"{name} for {rows} row{'s' * (rows > 1)}" for rows, name in ranking.winners(key).items())
+    yield "Chosen: eager, which is slow" if list(ranking.kernels) == ["eager"] else f"Chosen: {', '.join(chosen)}"
 
 
 def lines(device: torch.device) -> Iterator[str]:

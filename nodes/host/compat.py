@@ -29,7 +29,7 @@ _LOAD_STATE = re.compile(
     r"_v|_v_\w+|_pins?|_pin_\w+|_prefetch|_comfy_graph\w*|seed_key|(weight|bias)_(lowvram_)?function"
     r"|dynamic_(vbars|pins|patchers)|comfy_patched_weights|prev_comfy_cast_weights|comfy_force_cast_weights"
     r"|model_(loaded_weight_memory|lowvram|offload_buffer_memory)|lowvram_patch_counter|current_weight_patches_uuid"
-    r"|_comfy_cross_step_state"
+    r"|_comfy_cross_step_state|w6a8_(block|ledger)"
 )
 
 
@@ -74,9 +74,13 @@ def is_paged_in(layer: Any) -> bool:
     return layer._v_signature is not None
 
 
+def has_global_hooks() -> bool:
+    return bool(_GLOBAL_PRE_HOOKS or _GLOBAL_HOOKS)
+
+
 def is_watched(module: nn.Module) -> bool:
     """Whether anything expects to see the module's own input or output, or has replaced its forward."""
-    if module._forward_pre_hooks or module._forward_hooks or _GLOBAL_PRE_HOOKS or _GLOBAL_HOOKS:
+    if module._forward_pre_hooks or module._forward_hooks or has_global_hooks():
         return True
     # Taking a patch back leaves the class's own method on the instance.
     forward = module.__dict__.get("forward")

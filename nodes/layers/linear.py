@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import comfy.model_management
@@ -14,18 +15,19 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from ... import kernels
-from ...kernels import Fusion, unfused
+from ...kernels import Fusion, operands, unfused
 from ...kernels.log import warn_once
+from ...kernels.torch_ops import PLAIN, joined_linear
+from ...kernels.types import Layer
 from ...ops.formats import W6A8
 from ...ops.tensor import layout
 from ...ops.tensor.change import Factors
-from ...ops.tensor.deferred import Deferred
 from ..host import compat
 from ..patches import registry
 from .base import PackedLayer
-from .patched_weight import PatchedWeight
+from .patched_weight import KeptOperands, PatchedWeight
 
-_PLAIN, _NO_FACTORS = Fusion(), Factors()
+_NO_FACTORS = Factors()
 
 
 class W6A8Linear(PackedLayer, compat.MixedLinear):
@@ -67,6 +69,7 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> W6A8Linear:
         super()._apply(fn, recurse)
+        self.patched.kept = None
         self.patched.move(self.weight.device)
         return self
 
@@ -74,41 +77,70 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
         """The copy keeps the LoRAs that are loaded, and shares the packed bytes, which are never written in place."""
         twin = memo[id(self)] = self.like(self, self._full_precision_mm)
         twin.patched = copy.copy(self.patched)
+        twin.patched.kept = None
         return twin
 
-    def forward(self, x: Tensor, *args: Any, around: Fusion | None = None, **kwargs: Any) -> Tensor:
-        """`around` is the work before and after the layer that its kernel may absorb."""
-        comfy.ops.run_every_op()
-        if type(x) is Deferred:
-            x, around = (x.source, x.fusion) if around is None else (x.computed(), around)
+    def is_resident(self, x: Tensor) -> bool:
+        """Whether it can run on x as it is, with nothing to move or to patch."""
         parameters, patched, device = self._parameters, self.patched, x.device
         weight: Any = parameters["weight"]
         bias = parameters["bias"]
-        if (
+        return not (
             weight.device != device
             or self.weight_function
             or self.bias_function
             or (bias is not None and bias.device != device)
             or (patched.factors is not None and patched.device != device)
-        ):
-            return self._streamed(x, around)
-        return self._run(x, weight, bias, patched.factors, around)
+        )
 
-    def _run(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, factors: Factors | None, around: Fusion | None
+    def operands(
+        self, x: Tensor, weight: Any, bias: Tensor | None, factors: Factors | None, keep: bool
+    ) -> Layer | None:
+        """What the kernels take for x, or None where torch must do part of the work. `keep` them if all stays put."""
+        if self._full_precision_mm or x.requires_grad or type(x) is not Tensor:
+            return None
+        kept = self.patched.kept
+        if kept and kept.weight is weight and kept.bias is bias and kept.factors is factors and kept.dtype is x.dtype:
+            return kept.layer
+        if not isinstance(weight, QuantizedTensor) or (factors and not factors.is_fusable):
+            return None
+
+        packed, branch = layout.unwrap(weight), factors or _NO_FACTORS
+        if branch.row_scales is not None:
+            packed = packed._replace(row_scales=branch.row_scales)
+        layer = operands.layer(x, packed, bias, branch.down, branch.up, branch.down_int8)
+        if keep and layer.bias is bias:  # a copy of the bias would miss a hook's change of it
+            self.patched.kept = KeptOperands(weight, bias, factors, x.dtype, layer)
+        return layer
+
+    def resident_operands(self, x: Tensor) -> Layer | None:
+        if not self.is_resident(x):
+            return None
+        return self.operands(x, self._parameters["weight"], self._parameters["bias"], self.patched.factors, True)
+
+    def forward(self, x: Tensor, *args: Any, around: Fusion | None = None, **kwargs: Any) -> Tensor:
+        """`around` is the work before and after the layer that its kernel may absorb."""
+        comfy.ops.run_every_op()
+        if self.is_resident(x):
+            return self.run(x, self._parameters["weight"], self._parameters["bias"], self.patched.factors, around, True)
+        with self.streamed(x) as (weight, bias, factors, stays):
+            return self.run(x, weight, bias, factors, around, stays)
+
+    def run(
+        self, x: Tensor, weight: Any, bias: Tensor | None, factors: Factors | None, around: Fusion | None, stays: bool
     ) -> Tensor:
+        if not torch.compiler.is_compiling() and (layer := self.operands(x, weight, bias, factors, stays)):
+            return joined_linear(x, (layer,), around or PLAIN, (self.calls,))
         if self._full_precision_mm or x.requires_grad or not isinstance(weight, QuantizedTensor):
-            return self._dense(x, weight, bias, factors or _NO_FACTORS, around or _PLAIN)
-        packed = layout.unwrap(weight)
-        if factors is None:
-            return kernels.linear(x, packed, bias, around, self.calls)
+            return self._dense(x, weight, bias, factors or _NO_FACTORS, around or PLAIN)
 
-        around = around or _PLAIN
+        packed, factors = layout.unwrap(weight), factors or _NO_FACTORS
+        around = around or PLAIN
         if factors.row_scales is not None:
             packed = packed._replace(row_scales=factors.row_scales)
-        branch = {"down": factors.down, "up": factors.up, "down_int8": factors.down_int8}
         if factors.is_fusable:
-            return kernels.linear(x, packed, bias, around._replace(**branch), self.calls)  # type: ignore[arg-type]
+            with_branch = around._replace(down=factors.down, up=factors.up)
+            return kernels.linear(x, packed, bias, with_branch, self.calls, factors.down_int8)
         x = unfused.activate(x, around)
         scaled = x if factors.column_scales is None else x * factors.column_scales.to(x.dtype)
         out = kernels.linear(scaled, packed, bias, None, self.calls)
@@ -131,7 +163,12 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
             out = out if bias is None else out + bias.to(x.dtype)
         return unfused.add_residual(factors.add_terms(out, x), around)
 
-    def _streamed(self, x: Tensor, around: Fusion | None) -> Tensor:
+    @contextlib.contextmanager
+    def streamed(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None, Factors | None, bool]]:
+        """The weight, the bias and the factors on the device of x, and whether the weight stays there afterwards.
+
+        If it does not, it lies in a buffer that the next layers take over.
+        """
         functions, merging = self.weight_function, comfy.model_management.lora_compute_dtype(x.device)
         cast = comfy.ops.cast_bias_weight(
             self, None, merging if functions else self.weight.dtype, x.device, x.dtype,
@@ -143,6 +180,7 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
                 why = registry.why_off("model_patcher")
                 cause = f"the patch model_patcher is off ({why})" if why else "another node wraps them"
                 warn_once(f"weights are dequantized at every step, which is slow, because {cause}.")
-            return self._run(x, weight, bias, self.patched.streamed(self, x.device, stream), around)
+            stays = compat.is_paged(self) and compat.is_paged_in(self) and not functions
+            yield weight, bias, self.patched.streamed(self, x.device, stream), stays
         finally:
             comfy.ops.uncast_bias_weight(self, *cast)

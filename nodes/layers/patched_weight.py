@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import comfy.model_management
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
-from torch import nn
+from torch import Tensor, nn
 
+from ...kernels.types import Layer
 from ...ops.tensor.change import Factors
 from ..host import compat
 from ..lora.branch import Branch, Merge
+
+
+class KeptOperands(NamedTuple):
+    """A layer's checked operands, with what they were made from. Making them costs as much host time as a launch."""
+
+    weight: Tensor
+    bias: Tensor | None
+    factors: Factors | None
+    dtype: torch.dtype
+    layer: Layer
 
 
 class PatchedWeight:
@@ -21,6 +34,7 @@ class PatchedWeight:
         self.device: torch.device | None = None  # of the factors
         self.merge: Merge | None = None  # that is in the layer's weight
         self.original: QuantizedTensor | None = None  # the weight without it, in RAM
+        self.kept: KeptOperands | None = None
 
     def use(self, layer: nn.Module, branch: Branch | None, work_device: torch.device) -> None:
         """Give the layer the weight and the factors of `branch`, where its weight is."""
@@ -39,6 +53,7 @@ class PatchedWeight:
 
     def move(self, device: torch.device) -> None:
         if device != self.device:
+            self.kept = None
             self.factors, self.device = self.branch.factors(device) if self.branch else None, device
 
     def streamed(self, layer: nn.Module, device: torch.device, stream: torch.Stream | None) -> Factors | None:

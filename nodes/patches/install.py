@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..layers.linear import W6A8Linear
 from . import linear_input_act, model_patcher
-from .activations import defer_activations
 from .casts import skip_needless_casts
+from .fused_blocks.guard import fuse_blocks
 from .qk_norm import use_head_norm_kernel
 from .registry import is_on
 
@@ -23,6 +22,6 @@ def install_patches(patcher: Any) -> Any:
         skip_needless_casts(model)
     if is_on("qk_norm"):
         use_head_norm_kernel(model)
-    if is_on("activations"):
-        defer_activations(model, lambda layer: isinstance(layer, W6A8Linear))
+    if is_on("fused_blocks"):  # last, as it notes what each block is made of
+        fuse_blocks(model)
     return patcher

@@ -29,9 +29,13 @@ PATCHES = {
         "comfy.ops.linear_input_act hands the pack's layers their activation, and calls recorded layers as modules",
         "ComfyUI fuses the activation for its own layouts only, and then never calls the module",
     ),
-    "activations": HostPatch(
-        "The activation before a packed layer is left to that layer's kernel",
-        "It saves two passes over the largest tensor of a Flux block",
+    "fused_blocks": HostPatch(
+        "Transformer blocks run their norms, modulation, activations, gates and RoPE inside the pack's kernels",
+        "Apart, these take as long as the matrix products",
+    ),
+    "attention": HostPatch(
+        "Attention runs on the fastest installed kernel, where the model's node asks for that",
+        "ComfyUI picks one kernel at start-up, without timing it",
     ),
     "qk_norm": HostPatch(
         "The RMSNorm of attention heads runs on the pack's kernel",

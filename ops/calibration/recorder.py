@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..tensor.deferred import Deferred
 from . import hessian
 
 # Of a longer input, a fresh random sample of this many rows is taken at each call. The cost of
@@ -95,10 +94,7 @@ class Recorder:
 
     def add(self, layer: str, x: Tensor) -> None:
         """This runs before every layer at every step, so it leaves the work to `_sum_up`."""
-        if isinstance(x, Deferred):
-            rows, x = x.of_rows(partial(self._sample, layer)), x.source
-        else:
-            rows = self._sample(layer, x)
+        rows = self._sample(layer, x)
         if not (count := rows.shape[0]):  # an expert that no token chose
             return
         batch = _Batch(rows.shape, rows.dtype, rows.device, x.numel() == count * x.shape[-1])

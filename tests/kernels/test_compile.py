@@ -55,7 +55,9 @@ def test_triton_kernels_in_the_interpreter():
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_cuda_sources_compile_and_fit(arch):
     def build(program, dtype):
-        code, log = nvrtc.compile_source(program.source, [*program.options(arch, dtype), "--ptxas-options=-v"])
+        code, log = nvrtc.compile_source(
+            program.source, [*program.options(arch, dtype), "--ptxas-options=-v", "-DCHECK_LAYOUT"]
+        )
         assert code.startswith(b"\x7fELF")
         static = sum(map(int, re.findall(r"(\d+) bytes smem", log)))
         assert static + program.shared <= SHARED_KIB[arch] * 1024

@@ -1,11 +1,15 @@
-// The linear layer for a prompt's worth of tokens on Hopper, where writing the INT8 weight out would take
-// longer than the GEMM. Two warpgroups each decode 64 weight rows in registers and multiply them by TILE_N
-// tokens. The two blocks of a cluster take neighbouring rows and share the tokens by multicast.
-// `prepare` has interleaved the activations to match the 64 neighbouring columns that a thread decodes.
-// The packed weight comes through shared memory: loaded straight to registers, each step waited for DRAM.
+// The 6-bit linear layer for a prompt's worth of tokens on Hopper.
+//
+// Tile:     A block takes 128 weight rows and TILE_N tokens, 256 columns of K at a step. The two blocks of a cluster
+//           take neighbouring rows and share the tokens by multicast.
+// Pipeline: TMA fills one ring with packed weights and one with tokens. Two consumer warpgroups each decode 64 rows
+//           in registers, as the A operand of wgmma. `prepare` has interleaved the activations to match the
+//           64 neighbouring columns that a thread decodes.
+// Why:      At these sizes, writing the INT8 weight out takes longer than the GEMM. The packed weight comes through
+//           shared memory because a load straight to registers would wait for DRAM at each step.
 #include "decode.cuh"
 #include "hopper.cuh"
-#include "output.cuh"
+#include "epilogue.cuh"
 
 constexpr int ROWS = 128, SPAN = 256;  // of the weight in one stage; K is a multiple of SPAN
 constexpr int PAIRS_AT = ROWS * 128, SCALES_AT = PAIRS_AT + ROWS * 64, WEIGHT_BYTES = SCALES_AT + ROWS * 16;
@@ -14,19 +18,15 @@ constexpr int TOKEN_BYTES = TILE_N * 128;  // half a span
 using TokenRing = Ring<STAGES, CLUSTER, TOKEN_BYTES>;
 using WeightRing = Ring<WEIGHT_STAGES, 1, WEIGHT_BYTES>;
 
-struct Arguments {
-    TensorMap values, nibbles, pairs, scales;
-    Output output;
-    int group_shift;  // log2 of the units in a group
-};
+using Arguments = DequantGemmWgmmaArguments;
 
-INLINE uint4 read_16(u32 address) {
+INLINE uint4 ld_shared16(u32 address) {
     uint4 v;
     asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
     return v;
 }
 
-INLINE u32 read_byte(u32 address) {
+INLINE u32 ld_shared1(u32 address) {
     u32 byte;
     asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(address) : "memory");
     return byte;
@@ -38,7 +38,7 @@ INLINE void multiply(const Arguments& a, TokenRing tokens, WeightRing weights, c
     // them in reverse, which puts the reads of two quads on different banks.
     const u32 member = threadIdx.x % 4, quad = (threadIdx.x - 128) / 4, reversed = quad % 2;
     const u32 rows[2] = {2 * quad + reversed, 2 * quad + 1 - reversed};
-    const float2 terms[2] = {o.column_terms(blockIdx.x * ROWS + rows[0]), o.column_terms(blockIdx.x * ROWS + rows[1])};
+    const float2 terms[2] = {column_terms(o, blockIdx.x * ROWS + rows[0]), column_terms(o, blockIdx.x * ROWS + rows[1])};
     Accumulator accumulator = {};
     accumulator.pin();
     u32 previous;
@@ -46,18 +46,18 @@ INLINE void multiply(const Arguments& a, TokenRing tokens, WeightRing weights, c
 #pragma unroll 1
     for (int span = 0; span < o.k / SPAN; ++span) {
         const u32 stage = weights.await();
-        Packed32 packed[2][2];
+        Chunk<6> packed[2][2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            const uint4 pairs = read_16(stage + PAIRS_AT + rows[i] * 64 + member * 16);
+            const uint4 pairs = ld_shared16(stage + PAIRS_AT + rows[i] * 64 + member * 16);
             packed[0][i].pairs = make_uint2(pairs.x, pairs.y), packed[1][i].pairs = make_uint2(pairs.z, pairs.w);
 #pragma unroll
             for (u32 half = 0; half < 2; ++half) {
-                packed[half][i].nibbles = read_16(stage + rows[i] * 128 + ((2 * member + half) ^ rows[i] % 8) * 16);
+                packed[half][i].nibbles = ld_shared16(stage + rows[i] * 128 + ((2 * member + half) ^ rows[i] % 8) * 16);
 #pragma unroll
                 for (u32 j = 0; j < 2; ++j) {
                     const u32 group = (16 * span + 4 * member + 2 * half + j) >> a.group_shift;
-                    packed[half][i].scales[j] = read_byte(stage + SCALES_AT + rows[i] * 16 + group % 16);
+                    packed[half][i].scales[j] = ld_shared1(stage + SCALES_AT + rows[i] * 16 + group % 16);
                 }
             }
         }
@@ -90,45 +90,47 @@ INLINE void multiply(const Arguments& a, TokenRing tokens, WeightRing weights, c
     asm volatile("bar.sync 2, 256;" ::: "memory");
     const int column = threadIdx.x % 16 * 8;
 #pragma unroll 2
-    for (int token = (threadIdx.x - 128) / 16; token < TILE_N; token += 16)
-        o.store(blockIdx.y * TILE_N + token, blockIdx.x * ROWS + column, load_run<8>(tile + token * STRIDE + column));
+    for (int token = (threadIdx.x - 128) / 16; token < TILE_N; token += 16) {
+        const int row = blockIdx.y * TILE_N + token, left = blockIdx.x * ROWS + column;
+        store(o, row, left, load_run<8>(tile + token * STRIDE + column), load_residual(o, row, left));
+    }
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384, 1)
-fused_wgmma(const __grid_constant__ Arguments a) {
+dequant_gemm_wgmma(const __grid_constant__ Arguments a) {
     __shared__ float token_scales[TILE_N];
     TokenRing tokens(dynamic_shared());
     WeightRing weights(dynamic_shared() + STAGES * TOKEN_BYTES);
     if (threadIdx.x == 0) {
-        prefetch_map(a.values), prefetch_map(a.nibbles), prefetch_map(a.pairs), prefetch_map(a.scales);
+        prefetch_tensormap(a.values), prefetch_tensormap(a.nibbles), prefetch_tensormap(a.pairs), prefetch_tensormap(a.scales);
         tokens.init(), weights.init();
     }
     publish_barriers();
     const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0), k = a.output.k, first_token = blockIdx.y * TILE_N;
     if (warp < 4) {
-        give_up_registers();
-        if (warp != 1) wait_for_previous_kernel();  // the weight does not come from it
+        setmaxnreg_dec();
+        if (warp != 1) griddep_wait();  // the weight does not come from it
         if (threadIdx.x == 0) {
             for (int column = 0; column < k; column += 128, tokens.advance()) {
                 const int share = blockIdx.x % CLUSTER * (TILE_N / CLUSTER);
-                copy_box<CLUSTER>(tokens.claim() + share * 128, a.values, column, first_token + share, tokens.landed());
+                tma_load<CLUSTER>(tokens.claim() + share * 128, a.values, column, first_token + share, tokens.full_barrier());
             }
             tokens.drain();
         }
         if (threadIdx.x == 32)
             for (int column = 0; column < k; column += SPAN, weights.advance()) {
                 const u32 stage = weights.claim(), top = blockIdx.x * ROWS;
-                copy_box<1>(stage, a.nibbles, column / 2, top, weights.landed());
-                copy_box<1>(stage + PAIRS_AT, a.pairs, k / 2 + column / 4, top, weights.landed());
-                copy_box<1>(stage + SCALES_AT, a.scales, column / 16 >> a.group_shift & ~15, top, weights.landed());
+                tma_load<1>(stage, a.nibbles, column / 2, top, weights.full_barrier());
+                tma_load<1>(stage + PAIRS_AT, a.pairs, k / 2 + column / 4, top, weights.full_barrier());
+                tma_load<1>(stage + SCALES_AT, a.scales, column / 16 >> a.group_shift & ~15, top, weights.full_barrier());
             }
         if (warp >= 2) {
-            for (int i = threadIdx.x - 64; i < TILE_N; i += 64) token_scales[i] = a.output.row_scale(first_token + i);
+            for (int i = threadIdx.x - 64; i < TILE_N; i += 64) token_scales[i] = row_scale(a.output, first_token + i);
             asm volatile("bar.arrive 1, 320;" ::: "memory");
         }
         __syncwarp();
     } else {
-        take_registers();
+        setmaxnreg_inc();
         multiply(a, tokens, weights, token_scales);
     }
 }

@@ -1,23 +1,18 @@
-// The linear layer for few tokens. The weight is the A operand and is decoded in registers, so its bytes
-// are read once and never written. A block takes 16 * ROW_TILES rows and 8 * TOKEN_TILES tokens, and its
-// warps split K. The order of K inside a product is free, so each thread takes 32 neighbouring columns.
+// The linear layer for few tokens, on every card from Turing on. It also makes a LoRA's x @ down.T.
+//
+// Tile:     A block takes 16 * ROW_TILES weight rows and 8 * TOKEN_TILES tokens, and its WARPS warps split K.
+//           The order of K inside a product is free, so each thread takes 32 neighbouring columns.
+// Pipeline: A thread decodes one step of BITS-bit codes in registers while the next is in flight. The weight is the
+//           A operand of mma.sync. The warps add their sums in shared memory.
+// Why:      With few tokens the time is that of reading the weight, so its bytes are read once and never written.
 #include "decode.cuh"
 #include "mma.cuh"
-#include "output.cuh"
+#include "epilogue.cuh"
 
 constexpr int ROWS = 16 * ROW_TILES, TOKENS = 8 * TOKEN_TILES;
 constexpr int STEP = 128;  // columns that a quad takes at a time
 
-struct Arguments {
-    Output output;
-    Weight weight;
-    const u8* values;
-    const Scalar* low;  // x @ down.T of a low-rank branch
-    const Scalar* up;
-    int rank;  // a multiple of 8, or 0
-};
-
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) fused(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) dequant_gemm(const __grid_constant__ DequantGemmArguments a) {
     __shared__ int totals[TOKENS][ROWS + 4];
     __shared__ float2 terms[ROWS];
     const Weight& w = a.weight;
@@ -27,32 +22,26 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) fused(const A
     for (int i = threadIdx.x; i < TOKENS * (ROWS + 4); i += 32 * WARPS) (&totals[0][0])[i] = 0;
     __syncthreads();
 
-    // The next step is always in flight; deeper prefetching measured slower than more resident warps.
-    Packed32 packed[2 * ROW_TILES];
+    Chunk<BITS> packed[2 * ROW_TILES];
     auto fetch = [&](int start) {
-        const u32 column = min(start + 32 * member, w.k - 32);
+        const int column = start + 32 * member;
 #pragma unroll
-        for (int i = 0; i < 2 * ROW_TILES; ++i) {
-            const int row = min(first_row + 8 * i + quad, w.n - 1);
-            packed[i].nibbles = __ldcs(reinterpret_cast<const uint4*>(w.nibbles(row) + column / 2));
-            packed[i].pairs = __ldcs(reinterpret_cast<const uint2*>(w.pairs(row) + column / 4));
-#pragma unroll
-            for (int j = 0; j < 2; ++j)  // past the end of the row, a zero scale makes the columns add nothing
-                packed[i].scales[j] = start + 32 * member < w.k ? __ldg(w.group_scales + w.scale_index(row, column / 16 + j)) : 0;
-        }
+        for (int i = 0; i < 2 * ROW_TILES; ++i)  // past the end of the row, zero scales or values add nothing
+            packed[i] = column < w.k ? Chunk<BITS>::load(w, min(first_row + 8 * i + quad, w.n - 1), column) : Chunk<BITS>{};
     };
     fetch(warp * STEP);
+    const uint4* table = BITS == 4 ? level_table(w) : nullptr;
     const int row = threadIdx.x % ROWS;
-    if (threadIdx.x < ROWS) terms[row] = o.column_terms(first_row + row);
+    if (threadIdx.x < ROWS) terms[row] = column_terms(o, first_row + row);
 
     int sums[ROW_TILES][TOKEN_TILES][4] = {};
 #pragma unroll 1
     for (int start = warp * STEP; start < w.k; start += WARPS * STEP) {
         uint4 decoded[2 * ROW_TILES][2];
 #pragma unroll
-        for (int i = 0; i < 2 * ROW_TILES; ++i) packed[i].decode(decoded[i]);
+        for (int i = 0; i < 2 * ROW_TILES; ++i) packed[i].decode(decoded[i], table);
         if (start + WARPS * STEP < w.k) fetch(start + WARPS * STEP);
-        wait_for_previous_kernel();  // this late, so that the first step is decoded meanwhile
+        griddep_wait();  // this late, so that the first step is decoded meanwhile
 #pragma unroll
         for (int t = 0; t < TOKEN_TILES; ++t) {
             const int token = min(first_token + 8 * t + quad, o.m - 1), column = min(start + 32 * member, w.k - 32);
@@ -63,8 +52,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) fused(const A
 #pragma unroll
                 for (int r = 0; r < ROW_TILES; ++r) {
                     const uint4 upper = decoded[2 * r][unit], lower = decoded[2 * r + 1][unit];
-                    mma(sums[r][t], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-                    mma(sums[r][t], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+                    mma_s8(sums[r][t], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+                    mma_s8(sums[r][t], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
                 }
             }
         }
@@ -80,18 +69,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) fused(const A
                 const int token = 8 * t + 2 * member + i % 2;
                 if (first_token + token < o.m) atomicAdd(&totals[token][16 * r + i / 2 * 8 + quad], sums[r][t][i]);
             }
-    wait_for_previous_kernel();  // for a warp that had no step
+    griddep_wait();  // for a warp that had no step
     __syncthreads();
     for (int token = threadIdx.x / ROWS; token < min(TOKENS, o.m - first_token); token += 32 * WARPS / ROWS) {
-        const float scaled = float(totals[token][row]) * o.row_scale(first_token + token);
+        const float scaled = float(totals[token][row]) * row_scale(o, first_token + token);
         float value = fmaf(scaled, terms[row].x, terms[row].y);
 #pragma unroll 2
-        for (int r = 0; r < a.rank; r += 8) {
-            const Run<8> low = load_run<8>(a.low + u64(first_token + token) * a.rank + r);
-            const Run<8> up = load_run<8>(a.up + u64(min(first_row + row, w.n - 1)) * a.rank + r);
+        for (int r = 0; r < a.branch.rank; r += 8) {
+            const Run<8> low = load_run<8>(a.branch.low + u64(first_token + token) * a.branch.rank + r);
+            const Run<8> up = load_run<8>(a.branch.up + u64(min(first_row + row, w.n - 1)) * a.branch.rank + r);
 #pragma unroll
             for (int i = 0; i < 8; ++i) value = fmaf(low[i], up[i], value);
         }
-        o.store(first_token + token, first_row + row, value);
+        store(o, first_token + token, first_row + row, value);
     }
 }

@@ -1,0 +1,101 @@
+// The epilogue that the GEMMs share: scales, bias, gate, residual and the store.
+#pragma once
+#include "row_vectors.cuh"
+
+INLINE float row_scale(const Output& o, int row) { return row < o.m ? o.row_scales[row] : 0.f; }
+
+// The scale and the bias of a column.
+INLINE float2 column_terms(const Output& o, int column) {
+    if (column >= o.n) return make_float2(0.f, 0.f);
+    return make_float2(o.column_scales[column], o.bias ? widen(o.bias[column]) : 0.f);
+}
+
+INLINE void store(const Output& o, int row, int column, float value) {
+    if (row >= o.m || column >= o.n) return;
+    const u64 at = u64(row) * o.stride + column;
+    if (o.gate.data) value *= widen(vector_of(o.gate, row)[column]);
+    o.out[at] = narrow(o.residual ? value + widen(o.residual[at]) : value);
+}
+
+// Whether rows can be moved 8 columns at a time.
+INLINE bool is_aligned(const Output& o) { return (o.stride | o.n) % 8 == 0 && u64(o.out) % 16 == 0; }
+
+// A store cannot be moved past a load that it may overlap, so callers load several of these first.
+INLINE Run<8> load_residual(const Output& o, int row, int column) {
+    if (!o.residual || row >= o.m || column >= o.n || !is_aligned(o)) return {};
+    return load_run<8>(o.residual + u64(row) * o.stride + column);
+}
+
+// THREADS threads ask for the residual of a tile of 128 rows, so that the epilogue does not wait for DRAM.
+template <int THREADS, int WIDTH>
+INLINE void prefetch_residual(const Output& o, int thread, int top, int left) {
+    constexpr int LINE = 128 / sizeof(Scalar), LINES = (WIDTH + LINE - 1) / LINE;
+    if (!o.residual) return;
+#pragma unroll 1
+    for (int i = thread; i < 128 * LINES; i += THREADS) {
+        const int row = top + i / LINES, column = left + i % LINES * LINE;
+        if (row < o.m && column < o.n) prefetch_l2(o.residual + u64(row) * o.stride + column);
+    }
+}
+
+// 8 columns from a multiple of 8, with their `load_residual`.
+INLINE void store(const Output& o, int row, int column, Run<8> run, const Run<8>& residual) {
+    if (row >= o.m || column >= o.n) return;
+    if (!is_aligned(o)) {
+#pragma unroll 1
+        for (int i = 0; i < 8; ++i) {
+            float value = 0;
+#pragma unroll
+            for (int j = 0; j < 8; ++j) value = j == i ? run[j] : value;  // an index would put the run in memory
+            store(o, row, column + i, value);
+        }
+        return;
+    }
+    if (o.gate.data) {
+        const Run<8> gate = load_run<8>(vector_of(o.gate, row) + column);
+#pragma unroll
+        for (int i = 0; i < 8; i += 2)
+            run.set(i, fmaf(gate[i], run[i], residual[i]), fmaf(gate[i + 1], run[i + 1], residual[i + 1]));
+    } else if (o.residual) {
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) run.set(i, run[i] + residual[i], run[i + 1] + residual[i + 1]);
+    }
+    *reinterpret_cast<Run<8>*>(o.out + u64(row) * o.stride + column) = run;
+}
+
+// Tensor cores leave each thread two neighbouring columns in every 8. A Strip is four such pairs:
+// the share of 32 columns of one row that falls to one thread of a quad.
+struct Strip {
+    Run<8> pairs;
+
+    INLINE void set(int i, float low, float high) { pairs.set(2 * i, low, high); }
+
+    static INLINE Run<8> residual(const Output& o, int row, int left) {
+        return load_residual(o, row, left + threadIdx.x % 4 * 8);
+    }
+
+    // The quad transposes its pairs, so that each thread writes 8 columns and the quad whole sectors.
+    INLINE void store(const Output& o, int row, int left, const Run<8>& residual) const {
+        constexpr int WORDS = sizeof(Scalar) / 2;  // in a pair
+        Run<8> run = pairs;
+        auto trade = [&](int bit, int pair) {
+#pragma unroll
+            for (int i = 0; i < WORDS; ++i) {
+                u32 &low = run.words[pair * WORDS + i], &high = run.words[(pair + bit) * WORDS + i];
+                const bool upper = threadIdx.x & bit;
+                const u32 received = __shfl_xor_sync(WARP, upper ? low : high, bit);
+                low = upper ? received : low, high = upper ? high : received;
+            }
+        };
+        trade(1, 0), trade(1, 2), trade(2, 0), trade(2, 1);
+        ::store(o, row, left + threadIdx.x % 4 * 8, run, residual);
+    }
+};
+
+// Tiles are taken down bands of HEIGHT, so that those in flight share their operands in L2.
+template <int HEIGHT>
+INLINE int2 tile_place(u32 tile, u32 tile_rows, u32 tile_columns) {
+    const u32 top = tile / (HEIGHT * tile_columns) * HEIGHT, within = tile - top * tile_columns;
+    const u32 height = min(tile_rows - top, u32(HEIGHT));
+    return make_int2(within / height, top + within % height);
+}

@@ -1,0 +1,96 @@
+"""The launches of the kernels that work row by row and multiply no matrix."""
+
+from __future__ import annotations
+
+from ctypes import Structure
+
+import torch
+from torch import Tensor
+
+from .. import torch_internals
+from ..types import Fit, Heads, Rope, ceil_div
+from . import arguments, programs
+from .driver import Launch
+from .operands import address, point_at_vectors
+
+
+def _launch(name: str, like: Tensor, grid: tuple[int, int], fields: Structure) -> None:
+    device = like.get_device()
+    Launch(programs.load(name, device, like.dtype)[""], grid, fields)(torch_internals.current_stream(device))
+
+
+def fit_groups(rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool, dither: Tensor | None) -> Fit:
+    (n, k), fit = rotated.shape, Fit.empty(rotated, len(row_scales), group_size, emit)
+    fields = arguments.SearchArguments(
+        rotated=rotated.data_ptr(),
+        row_scales=row_scales.data_ptr(),
+        dither=address(dither),
+        sums=fit.sums.data_ptr(),
+        codes=address(fit.codes),
+        group_scales=address(fit.group_scales),
+        n=n,
+        k=k,
+        group_size=group_size,
+    )
+    _launch("search", rotated, (n, len(row_scales)), fields)
+    return fit
+
+
+def head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out, (outer, middle, inner, width), strides = x.new_empty(x.shape), x.shape, x.stride()
+    fields = arguments.HeadNormArguments(
+        out=out.data_ptr(),
+        x=x.data_ptr(),
+        weight=weight.data_ptr(),
+        outer_stride=strides[0],
+        middle_stride=strides[1],
+        inner_stride=strides[2],
+        outer=outer,
+        middle=middle,
+        inner=inner,
+        lanes_log2=(width // 8).bit_length() - 1,
+        eps=eps,
+    )
+    _launch("head_norm", x, (ceil_div(x.numel(), 8 * 256), 1), fields)
+    return out
+
+
+def _point_at_heads(fields: arguments.Heads, heads: Heads) -> None:
+    source, target = heads.source, heads.target
+    fields.source, fields.target, fields.width = source.data_ptr(), target.data_ptr(), source.shape[2]
+    fields.source_batch_stride, fields.source_stride, _ = source.stride()
+    fields.target_batch_stride, fields.target_stride, _ = target.stride()
+    fields.norm_weight, fields.eps = address(heads.norm_weight), heads.eps
+
+
+def qk_rope(q: Heads, k: Heads | None, v: Heads | None, head_width: int, rope: Rope | None) -> None:
+    assert q.norm_weight is not None
+    fields = arguments.QkRopeArguments(head_width=head_width, norm_whole_rows=len(q.norm_weight) != head_width)
+    for part, heads in ((fields.q, q), (fields.k, k), (fields.v, v)):
+        if heads is not None:
+            _point_at_heads(part, heads)
+    if rope is not None:
+        table = rope.table
+        strides = [
+            stride // 4 if size > 1 else 0 for size, stride in zip(table.shape[:3], table.stride(), strict=False)
+        ]
+        fields.table_batch_stride, fields.table_stride, fields.table_head_stride = strides
+        fields.table, fields.float_table = table.data_ptr(), table.dtype == torch.float32
+        fields.split, fields.rotated_columns = rope.split, 2 * table.shape[3]
+    batch, tokens, _ = q.source.shape
+    _launch("qk_rope", q.source, (tokens, batch), fields)
+
+
+def norm_residual(x: Tensor, weight: Tensor, eps: float, residual: Tensor, gate: Tensor | None) -> Tensor:
+    m = x.numel() // len(weight)
+    fields = arguments.NormResidualArguments(
+        out=x.data_ptr(),
+        x=x.data_ptr(),
+        residual=residual.data_ptr(),
+        weight=weight.data_ptr(),
+        width=len(weight),
+        eps=eps,
+    )
+    point_at_vectors(fields.gate, gate, None, m)
+    _launch("norm_residual", x, (m, 1), fields)
+    return x

@@ -1,0 +1,41 @@
+"""The block of MiniMax-H3. Its one stream has no batch, and runs of text, audio and video tokens."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy.ldm.minimax import model as host
+from torch import Tensor
+
+from ....kernels import Fusion
+from ....kernels.torch_ops import qk_rope
+from ....kernels.types import Rope
+from ...layers.shared_input import linear
+from .pieces import Modulation, NotFusableError, added_to, by_head, feed_forward, heads_of, index_of_runs, normed
+
+
+def _index(segments: list[tuple[int, int, int]], x: Tensor) -> Tensor:
+    starts, stops, rows = zip(*segments, strict=True)
+    if starts != (0, *stops[:-1]) or stops[-1] != len(x) or not all(isinstance(row, int) for row in rows):
+        raise NotFusableError("its tokens are not modulated in whole runs")
+    return index_of_runs(tuple((row, stop - start) for start, stop, row in segments), x.device)
+
+
+def _attend(attention: Any, x: Tensor, before: Fusion, table: Tensor | None, options: Any) -> Tensor:
+    q, k, v = linear(attention.qkv_proj, x, before)[None].chunk(3, dim=-1)
+    rope = None if table is None else Rope(table, split=True)
+    qk_rope(heads_of(q, attention.q_norm), heads_of(k, attention.k_norm), None, attention.head_dim, rope)
+    qkv = (by_head(part, attention.head_dim) for part in (q, k, v))
+    return host.optimized_attention(*qkv, attention.heads, mask=None, skip_reshape=True, transformer_options=options)[0]
+
+
+def block(
+    block: Any, x: Tensor, t_emb: Tensor, mod_segments: list[tuple[int, int, int]], rope_freqs: Tensor | None,
+    transformer_options: Any = None,
+) -> Tensor:  # fmt: skip
+    index, vectors = _index(mod_segments, x), block.adaln_proj(t_emb)
+    first, second = (Modulation(*vectors[start : start + 3])._replace(index=index) for start in (0, 3))
+    attended = _attend(block.attn, x, normed(block.norm1, x, first), rope_freqs, transformer_options)
+    x = linear(block.attn.out_proj, attended, added_to(x, first))
+    del attended
+    return feed_forward([block.mlp.fc1], "swiglu", block.mlp.fc2, x, normed(block.norm2, x, second), second.gate)

@@ -1,0 +1,67 @@
+"""Run a fused block beside ComfyUI's own, on copies of a real call, and say whether they agree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import comfy.model_management
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ....kernels.devices import is_out_of_memory
+from ....kernels.log import cause
+from .pieces import NotFusableError
+
+# The two round different activations to INT8, which moves a block's update by a few percent at most.
+_TOLERANCE = 0.08
+_SAMPLED_ROWS = 1024
+
+
+def _sample(stream: Tensor) -> Tensor:
+    """Some tokens, so that the trial holds no second result."""
+    return stream[..., :: max(stream.shape[-2] // _SAMPLED_ROWS, 1) | 1, :].clone()
+
+
+def _result(block: Callable[..., Any], arguments: dict[str, Any], streams: Sequence[str]) -> list[Tensor]:
+    copies = {name: tree_map_only(Tensor, Tensor.clone, arguments[name]) for name in streams}  # blocks write in place
+    # Another node's attention may count its calls, or record them.
+    options = {
+        key: value for key, value in arguments["transformer_options"].items() if key != "optimized_attention_override"
+    }
+    return [_sample(stream) for stream in tree_leaves(block(**arguments | copies | {"transformer_options": options}))]
+
+
+def _difference(before: Tensor, expected: Tensor, got: Tensor) -> str:
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        return "its result has another shape or dtype than ComfyUI's"
+    rounding, finite = torch.finfo(expected.dtype).eps, expected.isfinite()
+    before, expected, got = (tensor[finite].float() for tensor in (before, expected, got))
+    update, missed = float((expected - before).norm()), float((got - expected).norm())
+    if missed <= _TOLERANCE * update + rounding * float(expected.norm()):
+        return ""
+    return f"its result differs from ComfyUI's by {missed / max(update, 1e-30):.0%} of the block's update"
+
+
+def objection(
+    host: Callable[..., Any],
+    fused: Callable[..., Any],
+    arguments: dict[str, Any],
+    known: dict[str, Any],
+    streams: Sequence[str],
+) -> str:
+    """Empty if they agree. `known` are the arguments that the fused form takes."""
+    before = [_sample(stream) for stream in tree_leaves([arguments[name] for name in streams])]
+    try:
+        got = _result(fused, known, streams)
+    except NotFusableError as error:
+        return str(error)
+    except Exception as error:  # a newer ComfyUI may have moved anything
+        if is_out_of_memory(error) or isinstance(error, comfy.model_management.InterruptProcessingException):
+            raise
+        return f"it does not fit this ComfyUI ({type(error).__name__}: {cause(error)})"
+    expected = _result(host, arguments, streams)
+    if not len(before) == len(expected) == len(got):
+        return "ComfyUI's block has other results"
+    return next(filter(None, map(_difference, before, expected, got)), "")

@@ -1,0 +1,176 @@
+"""Fused blocks against ComfyUI's own, on each family's real class with random weights."""
+
+from functools import cache
+
+import pytest
+import torch
+from support import DEVICE, needs_host, relative_error
+
+needs_host()
+
+import comfy.ldm.flux.layers
+import comfy.model_management
+from host_support import flux_lora, load, mixed_model, ran_int8
+
+from benchmarks.families import FAMILIES
+from benchmarks.flux import with_stock_lora
+from benchmarks.models import converted
+from comfy_w6a8.nodes.host.model_copy import take_over
+from comfy_w6a8.nodes.patches import registry
+from comfy_w6a8.nodes.patches.fused_blocks import pieces
+
+pytestmark = pytest.mark.usefixtures("folders")
+BLOCK = "diffusion_model.double_blocks.0"
+
+
+@cache
+def packed_state(name):
+    return converted(FAMILIES[name].state())
+
+
+def packed(name, fused=True):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(registry.SWITCH, "" if fused else "fused_blocks")
+        take_over(model := FAMILIES[name].load(packed_state(name)))
+    return model
+
+
+def predict(name, model, batch=None, resident=1.0, **options):
+    load(model, resident)
+    inputs = FAMILIES[name].inputs(model, batch=batch)
+    options = model.model_options["transformer_options"] | options
+    return (model.model.apply_model(**inputs, transformer_options=options) - inputs["x"]).cpu()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_fuses_and_loses_no_accuracy(name):
+    family, model, unfused = FAMILIES[name], packed(name), packed(name, fused=False)
+    exact = family.load(family.state(), dtype=torch.float32)
+    for batch in (1,) if name == "minimax_h3" else (1, 2):
+        expected, got = predict(name, exact, batch), predict(name, model, batch)
+        assert relative_error(got, expected) < 1.1 * relative_error(predict(name, unfused, batch), expected)
+        assert torch.equal(predict(name, model, batch), got)  # the trial left no trace
+    assert torch.equal(predict(name, model, batch, resident=0.5), got)
+    assert torch.equal(predict(name, model, batch, resident=0), got)
+    assert model.model.w6a8_ledger.fused and not model.model.w6a8_ledger.unfused
+    assert not hasattr(unfused.model, "w6a8_ledger") and ran_int8(model)
+
+
+@pytest.mark.parametrize("name", ["flux1", "qwen_edit", "wan_22", "ltx", "ltx_av", "minimax_h3", "sdxl"])
+def test_slices_of_tokens_give_the_same_result(name, monkeypatch):
+    model, batch = packed(name), 1 if name == "minimax_h3" else 2
+    expected = predict(name, model, batch)
+    monkeypatch.setattr(pieces, "token_slices", lambda x, ups: list(pieces.spans(x.numel() // x.shape[-1], 13)))
+    assert relative_error(predict(name, model, batch), expected) < 0.003
+
+
+def test_a_large_feed_forward_part_is_sliced_and_a_small_one_is_not():
+    up = torch.nn.Linear(5120, 13824, device="meta")
+    video = pieces.token_slices(torch.empty(1, 32760, 5120, dtype=torch.bfloat16, device="meta"), [up])
+    assert video == [slice(0, 16384), slice(16384, 32760)]
+    assert len(pieces.token_slices(torch.empty(1, 4096, 5120, dtype=torch.bfloat16, device="meta"), [up])) == 1
+
+
+@pytest.mark.parametrize("kind", ["lora", "lokr", "dora"])
+def test_branches_and_mixed_formats_are_fused(kind):
+    model = with_stock_lora(mixed_model(), flux_lora(0.2, kind=kind))
+    predict("flux1", model)
+    assert model.model.w6a8_ledger.fused == 2 and not model.model.w6a8_ledger.unfused
+
+
+def doubled(function):
+    return lambda *args, **kwargs: function(*args, **kwargs) * 2
+
+
+def hook_a_layer(model, monkeypatch):
+    model.model.get_submodule(f"{BLOCK}.img_attn.proj").register_forward_hook(lambda module, inputs, out: out * 2)
+
+
+def patch_a_forward(model, monkeypatch):
+    model.add_object_patch(f"{BLOCK}.img_norm2.forward", doubled(model.get_model_object(f"{BLOCK}.img_norm2.forward")))
+
+
+def replace_a_part(model, monkeypatch):
+    model.add_object_patch(f"{BLOCK}.img_mlp.1", torch.nn.Tanh())
+
+
+def patch_attention(model, monkeypatch):
+    model.set_model_attn1_output_patch(lambda attended, options: attended * 3)
+
+
+def replace_a_helper(model, monkeypatch):
+    monkeypatch.setattr(comfy.ldm.flux.layers, "apply_mod", doubled(comfy.ldm.flux.layers.apply_mod))
+
+
+def replace_a_class_method(model, monkeypatch):
+    stock = comfy.ldm.flux.layers.QKNorm.forward
+    monkeypatch.setattr(comfy.ldm.flux.layers.QKNorm, "forward", lambda self, q, k, v: stock(self, q, -k, v))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (hook_a_layer, "hooked or replaced img_attn.proj"),
+        (patch_a_forward, "hooked or replaced img_norm2"),
+        (replace_a_part, "hooked or replaced img_mlp"),
+        (patch_attention, "the patch attn1_output_patch"),
+        (replace_a_helper, "replaced ComfyUI's code"),
+        (replace_a_class_method, "hooked or replaced img_attn.norm"),
+    ],
+)
+def test_what_another_node_changes_inside_a_block_still_acts(change, reason, monkeypatch, warnings_said):
+    model, unfused = packed("flux1"), packed("flux1", fused=False)
+    plain = predict("flux1", model)  # the trial has passed by now
+    results = []
+    for subject in (model.clone(), unfused):
+        with monkeypatch.context() as patch:
+            change(subject, patch)
+            results.append(predict("flux1", subject))
+    assert relative_error(*results) < 0.2 * relative_error(plain, results[1])
+    assert any(reason in why for why in model.model.w6a8_ledger.unfused)
+    assert any(reason in warning for warning in warnings_said())
+
+
+def test_fusing_comes_back_when_a_patch_is_removed():
+    model = packed("flux1")
+    expected = predict("flux1", model)
+    patch_a_forward(patched := model.clone(), None)
+    predict("flux1", patched)
+    assert torch.equal(predict("flux1", model), expected)
+
+
+def test_a_host_whose_block_computes_something_else_keeps_its_block():
+    model, unfused = packed("flux1"), packed("flux1", fused=False)
+    for subject in (model, unfused):  # the fused form never reads this
+        subject.model.get_submodule(f"{BLOCK}.img_mlp").append(torch.nn.Hardtanh(-0.01, 0.01))
+    take_over(model)
+    assert relative_error(predict("flux1", model), predict("flux1", unfused)) < 0.02
+    (reason,) = model.model.w6a8_ledger.unfused
+    assert "differs from ComfyUI's" in reason and model.model.w6a8_ledger.fused == 1
+
+
+def test_an_argument_that_the_pack_does_not_know_goes_to_the_host():
+    load(model := packed("flux1"))
+    block, x = model.model.diffusion_model.single_blocks[0], torch.randn(1, 8, 256).to(DEVICE, torch.bfloat16)
+    block(x, torch.randn(1, 2, 256).to(x), None, modulation_dims=[(0, 4, 0), (4, 8, 1)])
+    assert list(model.model.w6a8_ledger.unfused) == ["they are given modulation_dims, which the pack does not know"]
+
+
+@pytest.mark.parametrize("name", ["flux1", "qwen_image", "z_image", "wan_i2v", "ltx_av", "minimax_h3", "sdxl"])
+def test_an_attention_override_gets_the_calls_that_the_host_would_make(name):
+    seen = []
+
+    def override(function, q, k, v, *args, **kwargs):
+        seen[-1].append((q.shape, k.shape, kwargs.get("low_precision_attention", True)))
+        return function(q, k, v, *args, **kwargs)
+
+    for fused in (True, False):
+        seen.append([])
+        predict(name, packed(name, fused), optimized_attention_override=override)
+    assert seen[0] == seen[1] and seen[0]
+
+
+def test_comfyui_expects_less_working_memory_of_a_video_model_only():
+    for name, share in (("wan", 0.75), ("flux1", 1)):
+        sizes = [packed(name, fused).model.memory_required((1, 16, 64, 64)) for fused in (True, False)]
+        assert sizes[0] == pytest.approx(share * sizes[1])
