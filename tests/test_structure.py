@@ -97,7 +97,14 @@ def test_the_wheel_has_every_source_and_a_command(tmp_path):
     files = {
         p.relative_to(ROOT) for pattern in shipped for p in ROOT.glob(pattern) if p.is_file() and p.suffix != ".pyc"
     }
-    for file in (*files, "pyproject.toml", "requirements.txt", "README.md", "LICENSE"):  # a build litters its folder
+    for file in (
+        *files,
+        "pyproject.toml",
+        "setup.py",
+        "requirements.txt",
+        "README.md",
+        "LICENSE",
+    ):  # a build litters its folder
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / file).write_bytes((ROOT / file).read_bytes())
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "."], cwd=tmp_path, check=True)

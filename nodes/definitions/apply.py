@@ -15,9 +15,11 @@ from ...ops.sources import Source, open_source
 from ...ops.tensor import layout
 from ..host import compat, text_encoder_names
 from ..host.model_copy import rebuild
+from ..host.model_origin import Origin
 from ..host.model_source import HEADER, header_of
 from ..layers.kinds import adopted, from_tensors
 from ..lora import bypass
+from ..patches.attention import HOST, attention_input, choose_attention
 from . import common
 from .quantizers import compute_dtype
 
@@ -55,6 +57,13 @@ def _file_layers(source: Source, patcher: Any, weight_only: bool) -> dict[str, n
     return layers
 
 
+def _origin(source: Source | None, patcher: Any) -> tuple[Origin, ...]:
+    if source is None:
+        return header_of(patcher)
+    specs = {name: entry.spec for name, entry in source.tensors.items()}
+    return (Origin(source.file_name, source.metadata, specs, source.record),)
+
+
 class W6A8Apply(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -72,17 +81,25 @@ class W6A8Apply(io.ComfyNode):
                 io.Clip.Input("clip", optional=True, tooltip="Connect a model, a text encoder or both."),
                 io.Combo.Input("file", [common.NONE, *files], optional=True, tooltip="A W6A8 file of the same model."),
                 common.weight_only_input(),
+                attention_input(),
             ],
             outputs=[io.Model.Output(), io.Clip.Output()],
         )
 
     @classmethod
     def execute(
-        cls, model: Any = None, clip: Any = None, file: str = common.NONE, weight_only: bool = False
+        cls,
+        model: Any = None,
+        clip: Any = None,
+        file: str = common.NONE,
+        weight_only: bool = False,
+        attention: str = HOST,
     ) -> io.NodeOutput:
         common.require_input("Apply W6A8", model, clip)
         source = (
-            None if file == common.NONE else open_source(Path(folder_paths.get_full_path_or_raise(*file.split("/", 1))))
+            None
+            if file == common.NONE
+            else open_source(Path(folder_paths.get_full_path_or_raise(*file.split("/", 1))), target="int8")
         )
         results, count = [], 0
         for subject in (model, clip):
@@ -97,7 +114,7 @@ class W6A8Apply(io.ComfyNode):
             results.append(rebuild(unbypassed, layers) if layers else subject)
             count += len(layers)
             if layers:
-                compat.patcher_of(results[-1]).set_attachments(HEADER, header_of(patcher))
+                compat.patcher_of(results[-1]).set_attachments(HEADER, _origin(source, patcher))
                 compat.patcher_of(results[-1]).remove_attachments(common.REPORTS)
         if results[0] is model and results[1] is clip:
             if source:
@@ -107,4 +124,6 @@ class W6A8Apply(io.ComfyNode):
             raise W6A8Error(
                 "the input has no W6A8, W4A8 or INT8 convrot layers", "Choose a W6A8 file, or use a quantize node"
             )
+        if results[0] is not model:
+            choose_attention(results[0], attention)
         return io.NodeOutput(*results, ui={"text": [f"{count} quantized layers run on the pack's kernels"]})

@@ -19,6 +19,7 @@ from ...ops.sources import Source, open_source, shards
 from ..host import compat
 from ..host.model_copy import take_over
 from ..host.model_origin import HEADER, Origin
+from ..patches.attention import HOST, attention_input, choose_attention
 from . import common
 
 
@@ -92,17 +93,19 @@ class W6A8ModelLoader(io.ComfyNode):
                 io.Combo.Input("unet_name", files, tooltip="The model file."),
                 *common.quantize_inputs(),
                 common.format_input(),
+                attention_input(),
             ],
             outputs=[io.Model.Output()],
         )
 
     @classmethod
-    def execute(cls, unet_name: str, **settings: Any) -> io.NodeOutput:
+    def execute(cls, unet_name: str, attention: str = HOST, **settings: Any) -> io.NodeOutput:
         file = _read("diffusion_models", unet_name, common.options_from(**settings))
         model = comfy.sd.load_diffusion_model_state_dict(file.state, metadata=file.origin.metadata)
         if model is None:
             raise _unknown_model(file.path)
         _finish(model, [file])
+        choose_attention(model, attention)
         return io.NodeOutput(model, ui=_result([file]))
 
 
@@ -169,12 +172,15 @@ class W6A8CheckpointLoader(io.ComfyNode):
                 common.weight_only_input(),
                 *common.quantize_inputs(),
                 common.format_input(),
+                attention_input(),
             ],
             outputs=[io.Model.Output(), io.Clip.Output(), io.Vae.Output()],
         )
 
     @classmethod
-    def execute(cls, ckpt_name: str, weight_only: bool = False, **settings: Any) -> io.NodeOutput:
+    def execute(
+        cls, ckpt_name: str, weight_only: bool = False, attention: str = HOST, **settings: Any
+    ) -> io.NodeOutput:
         file = _read("checkpoints", ckpt_name, common.options_from(**settings))
         bundled = any(key.endswith(MARKER) and not key.startswith("model.") for key in file.state)
         loaded = comfy.sd.load_state_dict_guess_config(
@@ -187,6 +193,7 @@ class W6A8CheckpointLoader(io.ComfyNode):
             raise _unknown_model(file.path)
         model, clip, vae = loaded[:3]
         _finish(model, [file])
+        choose_attention(model, attention)
         if clip is not None:
             _finish(clip.patcher, [file], weight_only)
         return io.NodeOutput(model, clip, vae, ui=_result([file]))

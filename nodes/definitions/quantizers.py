@@ -24,6 +24,7 @@ from ..host.model_source import model_source, source_and_origin
 from ..host.shared_budget import SharedBudget
 from ..layers.kinds import adopted, from_tensors
 from ..lora import bypass
+from ..patches.attention import HOST, attention_input, choose_attention
 from . import calibrate, common
 
 
@@ -142,6 +143,7 @@ class W6A8QuantizeModel(io.ComfyNode):
                 io.Model.Input("model", tooltip="It stays as it is."),
                 *common.quantize_inputs(),
                 *_further_inputs(),
+                attention_input(),
             ],
             outputs=[io.Model.Output()],
             hidden=[io.Hidden.prompt, io.Hidden.unique_id],
@@ -152,8 +154,10 @@ class W6A8QuantizeModel(io.ComfyNode):
         return calibrate.fingerprint(calibration, clip=False)
 
     @classmethod
-    def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        return _execute(cls, model, **settings)
+    def execute(cls, model: Any, attention: str = HOST, **settings: Any) -> io.NodeOutput:
+        output = _execute(cls, model, **settings)
+        choose_attention(output.args[0], attention)
+        return output
 
 
 class W6A8QuantizeTextEncoder(io.ComfyNode):

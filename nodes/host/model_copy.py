@@ -21,6 +21,7 @@ from ..patches.install import install_patches
 from ..patches.model_patcher import install_mixin
 from ..patches.registry import is_on
 from . import compat
+from .warm_up import warm_up
 
 
 def _copy_model(model: nn.Module, replacements: Mapping[str, nn.Module], memo: dict[int, Any]) -> nn.Module:
@@ -75,6 +76,7 @@ def take_over(patcher: Any, weight_only: bool = False) -> int:
         patcher.model.set_submodule(name, layer)
     patcher.size = 0
     _reload_from_memory(install_patches(patcher))
+    warm_up(patcher)
     return len(layers)
 
 
@@ -106,6 +108,7 @@ def rebuild(subject: Any, replacements: Mapping[str, nn.Module], merged: Iterabl
         if isinstance(patch, types.MethodType) and id(patch.__self__) in memo:
             twin.object_patches[name] = types.MethodType(patch.__func__, memo[id(patch.__self__)])
     _reload_from_memory(twin)
+    warm_up(twin)
     if subject is patcher:
         return twin
     clip = subject.clone()

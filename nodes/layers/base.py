@@ -27,6 +27,8 @@ class PackedLayer(nn.Module):
 
     weight: QuantizedTensor
     bias: Tensor | None
+    in_features: int
+    out_features: int
 
     # Nodes look up every key of the state dict as an attribute.
     weight_s_rel = _stored("weight_s_rel")

@@ -80,7 +80,8 @@ def _pack(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 def _unpack(rms: Tensor, correlation: Tensor) -> Tensor:
     count, width = rms.shape
-    upper = rms.new_zeros(count, width * width).index_copy_(1, _upper(width, rms.device), correlation.float())
+    upper = rms.new_zeros(count, width * width)
+    upper[:, _upper(width, rms.device)] = correlation.float()  # Apple GPUs lack index_copy_ in torch 2.7
     blocks = upper.view(count, width, width) + upper.view(count, width, width).mT
     blocks.diagonal(dim1=1, dim2=2).fill_(1)
     return blocks.mul_(rms[:, :, None]).mul_(rms[:, None])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ... import kernels
 from ...kernels import Packed, codec
+from ...kernels.devices import is_out_of_memory
 from ...kernels.log import warn_once
 from ..errors import W6A8Error
 
@@ -77,7 +78,9 @@ def in_pieces(work: Callable[[slice], None], rows: int, step: int) -> Iterator[s
         span = slice(start, min(start + step, rows))
         try:
             work(span)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             if step == 1:
                 raise W6A8Error(
                     "the GPU has no memory left for even one row", "Close programs that use it, or pass --device cpu"
