@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,24 +36,40 @@ def _backends(key: DispatchKey) -> Iterator[str]:
     yield "Chosen: eager, which is slow" if list(ranking.kernels) == ["eager"] else f"Chosen: {', '.join(chosen)}"
 
 
-def lines(device: torch.device) -> Iterator[str]:
+def versions() -> Iterator[str]:
+    host = getattr(sys.modules.get("comfyui_version"), "__version__", None)
+    host = host or _version_in(_ROOT.parent.parent / "comfyui_version.py")
     yield f"comfy-w6a8: {_version_in(_ROOT / 'pyproject.toml') or installed('comfy-w6a8')}"
-    yield f"ComfyUI: {_version_in(_ROOT.parent.parent / 'comfyui_version.py') or 'not around this copy of the pack'}"
+    yield f"ComfyUI: {host or 'not around this copy of the pack'}"
     yield f"Python: {platform.python_version()} on {platform.platform()}"
     yield f"torch: {torch.__version__}, CUDA {torch.version.cuda}, ROCm {torch.version.hip}"
     yield f"comfy-kitchen: {installed('comfy-kitchen')}"
     yield f"Triton: {installed('triton') or installed('triton-windows') or 'not installed'}"
+
+
+def card(device: torch.device) -> str:
+    if device.type != "cuda":
+        return f"Card: {'none' if device.type == 'cpu' else device.type}"
+    found = torch.cuda.get_device_properties(device)
+    return f"Card: {found.name}, sm_{found.major}{found.minor}, {found.total_memory / 2**30:.1f} GiB"
+
+
+def usual_dtype(device: torch.device) -> torch.dtype:
+    """BF16, or FP16 where a card would emulate that: before the RTX 30, on RDNA 1 and 2, and on older Macs."""
+    if device.type != "cuda":
+        return torch.float16 if device.type == "mps" else torch.bfloat16
+    major, _ = torch.cuda.get_device_capability(device)
+    return torch.float16 if major < 8 or (torch.version.hip and major == 10) else torch.bfloat16
+
+
+def lines(device: torch.device) -> Iterator[str]:
+    yield from versions()
     yield f"Kernel cache: {cache.folder()}"
     yield f"COMFY_W6A8_BACKEND: {os.environ.get('COMFY_W6A8_BACKEND') or 'not set'}"
     yield f"Patches of ComfyUI, which {registry.SWITCH} turns off:"
     for name, patch in registry.PATCHES.items():
         yield f"  {name}: {'on' if registry.is_on(name) else 'off'}. {patch.change}. {patch.why}."
-    dtype = torch.bfloat16
-    if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        yield f"Card: {card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.1f} GiB"
-        dtype = dtype if card.major >= 8 else torch.float16
-    else:
-        yield f"Card: {'none' if device.type == 'cpu' else device.type}"
+    yield card(device)
+    dtype = usual_dtype(device)
     yield f"Backends on {device}, for {str(dtype).removeprefix('torch.')}:"
     yield from (f"  {line}" for line in _backends(DispatchKey(device, dtype)))

@@ -1,0 +1,208 @@
+"""`--benchmark`: check the kernels on this card and time them, as Markdown to paste into a report.
+
+It needs no model and no ComfyUI, and sends nothing anywhere.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels import Packed, autotune, devices, dispatch, linear, selftest
+from ...kernels.log import cause
+from ...kernels.types import DispatchKey, UnavailableError
+from . import doctor
+from .benchmark_work import Block, Linear, dense_linear, fp8_linear, kitchen_linear, packed_weight
+
+NEEDED_BYTES = 3 << 30  # of VRAM
+
+_FORMATS = {"W6A8": 6, "INT8": 8, "W4A8": 4}
+_DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "FP16"}
+_PACK = "Pack W6A8"
+_EVICTOR_BYTES = 256 << 20  # more than any card's cache
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_PER_ROW = 3, 25, 3.0
+
+Work = Callable[[], Tensor]
+
+
+class _Shape(NamedTuple):
+    title: str
+    tokens: int
+    k: int
+    n: int | None = None  # None: a whole block of width k
+
+
+_REAL_SHAPES = (
+    _Shape("Flux q, k and v", 4096, 3072, 9216),
+    _Shape("Flux feed-forward", 4096, 12288, 3072),
+    _Shape("Wan 14B feed-forward", 8192, 5120, 13824),
+    _Shape("SDXL attention", 2048, 1280, 1280),
+    _Shape("T5-XXL feed-forward", 256, 4096, 10240),
+    _Shape("Flux modulation", 1, 3072, 18432),
+    _Shape("One block, with attention", 2560, 3072),
+)
+_CPU_SHAPES = (
+    _Shape("Small layer", 64, 512, 512),
+    _Shape("Small modulation", 1, 512, 1536),
+    _Shape("One small block, with attention", 64, 256),
+)
+
+
+class _Rival(NamedTuple):
+    make: Callable[[DispatchKey, Packed], Linear]
+    bits: int = 6  # of the weight that it is made from
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cell.replace('|', '/') for cell in cells)} |"
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def _verdict(passed: list[str], failed: Mapping[str, str]) -> str:
+    parts = [f"passed: {', '.join(passed)}"] if passed else []
+    parts += [f"**{name} failed**: {why}" for name, why in failed.items()]
+    return "; ".join(parts) or "nothing to check: only the reference runs here"
+
+
+def _check_linears(key: DispatchKey) -> str:
+    """No stored verdict is read or changed."""
+    backends, _ = dispatch.survey(key)
+    kernels = {name: kernel for backend in backends.values() for name, kernel in backend.linear_kernels(key).items()}
+    failed = autotune.rejections(kernels, key, None)
+    return _verdict([name for name in kernels if name != "eager" and name not in failed], failed)
+
+
+def _check_operations(key: DispatchKey) -> str:
+    passed, failed = [], {}
+    for name, backend in dispatch.survey(key)[0].items():
+        for operation, check in selftest.OPERATIONS.items():
+            if name != "eager" and (function := backend.operations.get(operation)):
+                try:
+                    check(function, key._replace(dtype=torch.float32) if operation == "fit_groups" else key)
+                    passed.append(f"{name} {operation}")
+                except Exception as error:  # compilers and drivers raise every type there is
+                    failed[f"{name} {operation}"] = cause(error)
+    return _verdict(passed, failed)
+
+
+def _time_once(work: Work, device: torch.device, evictor: Tensor | None) -> float:
+    """Milliseconds. In a model, other layers push a weight out of the cache between two of its calls."""
+    if evictor is None:
+        began = time.perf_counter()
+        work()
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - began) * 1e3
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    evictor.zero_()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
+def _median_times(works: Mapping[str, Work], device: torch.device) -> dict[str, float]:
+    """They take turns, so that all meet the same clocks and heat."""
+    evictor = torch.empty(_EVICTOR_BYTES, dtype=torch.uint8, device=device) if device.type == "cuda" else None
+    samples: dict[str, list[float]] = {name: [] for name in works}
+    deadline = time.perf_counter() + _SECONDS_PER_ROW
+    for done in range(_MOST_ROUNDS):
+        if done >= _LEAST_ROUNDS and time.perf_counter() > deadline:
+            break
+        for name, work in works.items():
+            samples[name].append(_time_once(work, device, evictor))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+class _Table:
+    """The times. A format that cannot run gets no figure, and a line in `missing` that says why."""
+
+    def __init__(self, key: DispatchKey) -> None:
+        self.key, self.dense = key, _DTYPE_NAMES[key.dtype]
+        self.rivals = {
+            self.dense: _Rival(dense_linear),
+            "FP8": _Rival(fp8_linear),
+            "Kitchen W6A8": _Rival(kitchen_linear),
+            "Kitchen INT8": _Rival(kitchen_linear, bits=8),
+        }
+        self.missing: dict[str, str] = {}
+
+    def head(self) -> list[str]:
+        titles = ("Work", "Tokens", "In to out", *self.rivals, _PACK, "Speed-up", "Difference", "Kernel")
+        return [_row(*titles), _row(*["---"] * len(titles))]
+
+    def _work(self, name: str, shape: _Shape, block: Block, tally: Counter[str]) -> Work:
+        key = self.key if name == _PACK else self.key._replace(bits=self.rivals[name].bits)
+        if name != _PACK and self.rivals[name].make is kitchen_linear:
+            for reason in dispatch.survey(key, "kitchen")[1].values():
+                raise UnavailableError(reason)
+        sizes = Block.layer_shapes(shape.k) if shape.n is None else [(shape.n, shape.k)]
+        weights = [packed_weight(key, n, k) for n, k in sizes]
+        if name == _PACK and shape.n is None:
+            return partial(block.fused, weights, tally)
+        if name == _PACK:
+            return partial(linear, block.x, weights[0], tally=tally)
+        layers = [self.rivals[name].make(key, weight) for weight in weights]
+        return partial(block.plain, layers) if shape.n is None else partial(layers[0], block.x)
+
+    def row(self, shape: _Shape) -> str:
+        block, tally = Block.random(self.key, shape.tokens, shape.k), Counter[str]()
+        works, results = {}, {}
+        for name in (_PACK, *self.rivals):  # the pack's first call may time its kernels, so it goes while VRAM is free
+            try:
+                work = self._work(name, shape, block, tally)
+                results[name] = (work()[:, :64] - (block.x[:, :64] if shape.n is None else 0)).float().cpu()
+                works[name] = work
+            except Exception as error:  # the others are still worth reporting
+                self.missing.setdefault(name, cause(error))
+
+        times = _median_times(works, self.key.device)
+        cells = [f"{times[name]:.3g}" if name in times else "-" for name in (*self.rivals, _PACK)]
+        speed_up = difference = "-"
+        if _PACK in times and self.dense in times:
+            speed_up = f"{times[self.dense] / times[_PACK]:.2f}x"
+            difference = f"{(results[_PACK] - results[self.dense]).norm() / results[self.dense].norm():.1%}"
+        size = f"{shape.k} to {shape.n or shape.k}"
+        return _row(shape.title, str(shape.tokens), size, *cells, speed_up, difference, ", ".join(tally) or "-")
+
+
+def lines(device: torch.device, progress: Callable[[int, int], object] = lambda done, total: None) -> Iterator[str]:
+    """`progress` is told before each step how many are done, and of how many. It may raise to stop."""
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    key = DispatchKey(device, doctor.usual_dtype(device))
+    checks = {f"{name} layers": partial(_check_linears, key._replace(bits=bits)) for name, bits in _FORMATS.items()}
+    checks["Other kernels"] = partial(_check_operations, key)
+    shapes, table = _CPU_SHAPES if device.type == "cpu" else _REAL_SHAPES, _Table(key)
+    done = iter(range(total := len(checks) + len(shapes)))
+
+    def step(work: Callable[[], str]) -> str:
+        progress(next(done), total)
+        with torch.inference_mode(), _on(device):
+            return work()
+
+    yield from (f"- {line}" for line in (doctor.card(device), *doctor.versions()))
+    yield from (f"- Backend {name}: unavailable: {why}" for name, why in dispatch.survey(key)[1].items())
+    if forced := dispatch.forced():
+        yield f"- COMFY_W6A8_BACKEND: {forced}"
+    if device.type == "cuda" and (free := devices.free_memory(device)) < NEEDED_BYTES:
+        yield f"- **Only {free / 2**30:.1f} GiB of VRAM was free**, so the times may be too long."
+
+    yield from ("", _row("Self-check", "Result"), _row("---", "---"))
+    yield from (_row(title, step(check)) for title, check in checks.items())
+    yield from ("", *table.head())
+    yield from (step(partial(table.row, shape)) for shape in shapes)
+    yield ""
+    yield f"Median milliseconds, on random weights. Speed-up and difference are the pack's against {table.dense}."
+    yield from (f"- No time for {name}: {why}" for name, why in table.missing.items())

@@ -1,0 +1,47 @@
+"""The node that checks and times the kernels on this card."""
+
+from __future__ import annotations
+
+import math
+
+import comfy.model_management
+import comfy.utils
+from comfy_api.latest import io
+
+from ..cli import benchmark
+from . import common
+
+
+class W6A8Benchmark(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="W6A8Benchmark",
+            search_aliases=["speed test", "gpu test", "self check"],
+            display_name="Benchmark (W6A8)",
+            category=common.CATEGORY,
+            description="Checks the pack's kernels on this card and times them against BF16, FP8 and ComfyUI's own. "
+            "It needs no model, and sends nothing anywhere.",
+            outputs=[io.String.Output("report")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls) -> float:
+        return math.nan  # it equals nothing, so every run measures again
+
+    @classmethod
+    def execute(cls) -> io.NodeOutput:
+        device, bar = comfy.model_management.get_torch_device(), comfy.utils.ProgressBar(1)
+
+        def show(done: int, total: int) -> None:
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            bar.update_absolute(done, total)
+
+        if device.type != "cpu":
+            comfy.model_management.free_memory(benchmark.NEEDED_BYTES, device)
+        try:
+            report = "\n".join(benchmark.lines(device, show))
+        finally:
+            comfy.model_management.soft_empty_cache()
+        return io.NodeOutput(report, ui={"text": [report]})
