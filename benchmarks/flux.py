@@ -9,20 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from comfy_w6a8.ops.planning.options import Options
+
 from . import random_models
 from .models import converted
 
 ON_GPU = torch.cuda.is_available()
 SIDE, TOKENS = (128, 512) if ON_GPU else (32, 16)
-TITLE = f"{'Flux width, 2 double and 4 single blocks' if ON_GPU else 'A small Flux'}, {SIDE} x {SIDE} latent"
+TITLE = f"{'Flux.1, 4 double and 8 single blocks' if ON_GPU else 'A small Flux'}, {SIDE} x {SIDE} latent"
 
 
 class Flux:
     """`comfyui.start()` comes first. Without a GPU the model is tiny."""
 
     def __init__(self) -> None:
-        module = random_models.flux_module(**(random_models.FLUX_WIDTH if ON_GPU else {}))
-        self.state = random_models.randomise(module, torch.bfloat16, "cuda" if ON_GPU else "cpu")
+        config = random_models.FLUX_WIDTH | {"depth": 4, "depth_single_blocks": 8} if ON_GPU else {}
+        self.device = "cuda" if ON_GPU else "cpu"
+        self.state = random_models.randomise(random_models.flux_module(**config), torch.bfloat16, self.device)
         self.packed = converted(self.state)
 
     def dense(self, dtype: torch.dtype = torch.bfloat16) -> Any:
@@ -30,22 +33,27 @@ class Flux:
 
         return comfy.sd.load_diffusion_model_state_dict(dict(self.state), {"dtype": dtype})
 
-    def stock(self) -> Any:
+    def stock(self, packed: dict[str, Tensor] | None = None) -> Any:
         import comfy.sd
 
-        return comfy.sd.load_diffusion_model_state_dict(dict(self.packed))
+        return comfy.sd.load_diffusion_model_state_dict(dict(packed or self.packed))
 
-    def pack(self) -> Any:
-        return adopted(self.stock())
+    def pack(self, packed: dict[str, Tensor] | None = None) -> Any:
+        return adopted(self.stock(packed))
 
-    def lora(self, share: float = 0.05, rank: int = 32, seed: int = 0) -> dict[str, Tensor]:
-        """On every Linear of every block."""
+    def with_budget(self, share: float) -> dict[str, Tensor]:
+        """The state dict of a mixed model, of this share of the uniform one's size."""
+        size = sum(tensor.nbytes for tensor in self.packed.values())
+        return converted(self.state, Options(budget=int(share * size)))
+
+    def lora(self, share: float = 0.05, rank: int = 32, seed: int = 0, kind: str = "lora") -> dict[str, Tensor]:
+        """On every Linear of every block. A LoKr's `rank` is its factor."""
         layers = {
             f"diffusion_model.{name.removesuffix('.weight')}": weight
             for name, weight in self.state.items()
             if "_blocks." in name and weight.dim() == 2
         }
-        return random_models.random_lora(layers, rank, share, seed)
+        return random_models.ADAPTERS[kind](layers, rank, share, seed)
 
 
 def adopted(subject: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Error and time of LoRAs on 6-bit models, as branches and through the stock loader. The LoRAs are random."""
+"""Error and time of LoRAs from the stock loader, and the time of mixed and INT8 models. The LoRAs are random."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from comfy_w6a8 import kernels
+from comfy_w6a8.ops.planning.options import Options
 
 from . import comfyui, flux, random_models
 from .models import converted
 from .timing import Time, machine, print_table, relative_error, wall_time
 
-SHARES = (0.01, 0.05)
+SHARE = 0.05  # of a weight's norm
+KINDS = {"LoRA, rank 32": ("lora", 32), "LoKr, factor 8": ("lokr", 8), "DoRA, rank 32": ("dora", 32)}
 PROMPTS = (
     "a red fox in deep snow at dawn, long lens, soft light",
     "an old lighthouse keeper repairs a brass lamp while a storm gathers over the sea",
@@ -27,28 +29,26 @@ PROMPTS = (
 
 
 def _errors(
-    title: str, exact: Any, ours: Any, lora_of: Callable[[float], dict[str, Tensor]], run: Callable[[Any], Tensor]
+    title: str, exact: Any, ours: dict[str, Any], loras: dict[str, dict[str, Tensor]], run: Callable[[Any], Tensor]
 ) -> None:
     import comfy.sd
 
-    from comfy_w6a8.nodes.lora.load import load_lora
-
-    def add(loader: Callable[..., Any], subject: Any, lora: dict[str, Tensor]) -> Any:
+    def add(subject: Any, lora: dict[str, Tensor]) -> Any:
         is_clip = hasattr(subject, "patcher")
-        return loader(*((None, subject) if is_clip else (subject, None)), lora, 1.0, 1.0)[is_clip]
+        return comfy.sd.load_lora_for_models(*((None, subject) if is_clip else (subject, None)), lora, 1.0, 1.0)[
+            is_clip
+        ]
 
     plain = run(exact)
-    without = relative_error(run(ours), plain)
-    rows = [["none", "", f"{without:.4f}", "1.00", "", ""]]
-    for share in SHARES:
-        lora = lora_of(share)
-        expected = run(add(comfy.sd.load_lora_for_models, exact, lora))
-        rows.append([f"{share:.0%}", f"{relative_error(plain, expected):.4f}"])
-        for loader in (load_lora, comfy.sd.load_lora_for_models):
-            error = relative_error(run(add(loader, ours, lora)), expected)
-            rows[-1] += [f"{error:.4f}", f"{error / without:.2f}"]
-    print(f"{title}: output error against float32 with the same rank-32 LoRA\n")
-    print_table(["LoRA size", "Its effect", "Branch", "Over no LoRA", "Stock loader", "Over no LoRA"], rows)
+    without = {name: relative_error(run(model), plain) for name, model in ours.items()}
+    rows = [["none", "", *(f"{error:.4f}" for error in without.values())]]
+    for kind, lora in loras.items():
+        expected = run(add(exact, lora))
+        errors = {name: relative_error(run(add(model, lora)), expected) for name, model in ours.items()}
+        cells = (f"{error:.4f} ({error / without[name]:.2f})" for name, error in errors.items())
+        rows.append([kind, f"{relative_error(plain, expected):.4f}", *cells])
+    print(f"{title}: output error against float32 with the same LoRA, and its ratio to that with none\n")
+    print_table(["LoRA", "Its effect", *ours], rows)
 
 
 def _loaded(model: Any) -> Callable[[], Tensor]:
@@ -58,12 +58,13 @@ def _loaded(model: Any) -> Callable[[], Tensor]:
     return partial(model.model.apply_model, **random_models.flux_inputs(model, flux.SIDE, flux.TOKENS))
 
 
-def flux_errors(source: flux.Flux) -> None:
+def flux_errors(source: flux.Flux, mixed: dict[str, Tensor], loras: dict[str, dict[str, Tensor]]) -> None:
     def prediction(model: Any) -> Tensor:
         work: Any = _loaded(model)
         return (work.keywords["x"] - work()).cpu()  # without the input, which every model passes on alike
 
-    _errors(flux.TITLE, source.dense(torch.float32), source.pack(), source.lora, prediction)
+    ours = {"Uniform": source.pack(), "Mixed, 15% smaller": source.pack(mixed)}
+    _errors(flux.TITLE, source.dense(torch.float32), ours, loras, prediction)
 
 
 def t5_errors(path: str) -> None:
@@ -82,45 +83,53 @@ def t5_errors(path: str) -> None:
     _errors(
         "T5-base encoder",
         load([dict(state)], model_options={"dtype": torch.float32}),
-        flux.adopted(load([converted(state)], model_options=compat.text_encoder_options())),
-        partial(random_models.random_lora, layers, 32),
+        {"Uniform": flux.adopted(load([converted(state)], model_options=compat.text_encoder_options()))},
+        {title: random_models.ADAPTERS[kind](layers, rank, SHARE) for title, (kind, rank) in KINDS.items()},
         lambda clip: torch.cat([clip.encode_from_tokens(clip.tokenize(text)) for text in PROMPTS], dim=1),
     )
 
 
-def flux_times(source: flux.Flux) -> None:
-    loras = [source.lora(seed=seed) for seed in range(4)]
-    works = {}
-    for count in (0, 1, 4):
-        model = source.pack()  # its own, so that all three are loaded at once and can take turns
-        for lora in loras[:count]:
-            model = flux.with_branches(model, lora)
-        works[count] = (_loaded(model), model)
-    rounds = [{count: wall_time(work, 6, 1).p50 for count, (work, _) in works.items()} for _ in range(7)]
-    times = {count: Time.of([medians[count] for medians in rounds]) for count in works}
+def _forced(backend: str, work: Callable[[], Tensor]) -> Tensor:
+    with kernels.use_backend(backend):
+        return work()
+
+
+def flux_times(source: flux.Flux, smaller: dict[str, Tensor], loras: dict[str, dict[str, Tensor]]) -> None:
+    # Each has a network of its own, so that all are loaded at once and can take turns.
+    int8, lora = converted(source.state, Options(format="int8")), next(iter(loras))
+    models = {"No LoRA": source.pack()} | {title: flux.with_stock_lora(source.pack(), loras[title]) for title in loras}
+    models["Budget 15% smaller"], models["Budget 15% larger"] = (
+        source.pack(smaller),
+        source.pack(source.with_budget(1.15)),
+    )
+    models["INT8"], models["INT8, stock ComfyUI"] = source.pack(int8), source.stock(int8)
+    works = {name: _loaded(model) for name, model in models.items()}
+    if flux.ON_GPU:
+        works |= {f"{name}, on cuda/mma": partial(_forced, "cuda/mma", works[name]) for name in ("No LoRA", lora)}
+
+    rounds = [{name: wall_time(work, 3, 1).p50 for name, work in works.items()} for _ in range(5)]
+    times = {name: Time.of([medians[name] for medians in rounds]) for name in works}
     rows = []
-    for count, (work, _) in works.items():
+    for name, work in works.items():
         kernels.calls.clear()
         work()
-        ratio = f"{times[count].p50 / times[0].p50:.3f}"
-        rows.append([count, *(f"{ms:.2f}" for ms in times[count]), ratio, dict(kernels.calls)])
+        base = "No LoRA, on cuda/mma" if "cuda/mma" in name else "INT8" if "stock" in name else "No LoRA"
+        ratio = f"{times[name].p50 / times[base].p50:.3f} of {base}"
+        rows.append([name, *(f"{ms:.2f}" for ms in times[name]), ratio, dict(kernels.calls)])
     print(f"{flux.TITLE}: one pass\n")
-    print_table(["Rank-32 LoRAs", "p20 ms", "p50 ms", "p80 ms", "Over no LoRA", "Kernel calls"], rows)
+    print_table(["Model", "p20 ms", "p50 ms", "p80 ms", "Ratio", "Kernel calls"], rows)
 
-    rows = []
-    for name, add in (("branch", flux.with_branches), ("stock loader", flux.with_stock_lora)):
-        for strength in (1.0, 0.8):  # the second counts
-            began = time.perf_counter()
-            model = add(works[0][1], loras[0], strength)
-            _loaded(model)().cpu()
-        rows.append([name, f"{time.perf_counter() - began:.2f}"])
-    print_table(["Another strength", "Seconds to the end of the first pass"], rows)
+    began = time.perf_counter()
+    _loaded(flux.with_stock_lora(models["No LoRA"], loras[lora], 0.8))().cpu()
+    print(f"From adding a LoRA to the end of the first pass: {time.perf_counter() - began:.2f} s\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--t5", metavar="FILE", help="measure only the error, on model.safetensors of T5-base")
-    path = parser.parse_args().t5
+    parser.add_argument("--no-errors", action="store_true", help="measure only the times")
+    arguments = parser.parse_args()
+    path = arguments.t5
     comfyui.start()
     print(machine(), end="\n\n")
     with torch.inference_mode():
@@ -128,8 +137,11 @@ def main() -> None:
             t5_errors(path)
         else:
             source = flux.Flux()
-            flux_times(source)
-            flux_errors(source)
+            loras = {title: source.lora(SHARE, rank, kind=kind) for title, (kind, rank) in KINDS.items()}
+            smaller = source.with_budget(0.85)
+            flux_times(source, smaller, loras)
+            if not arguments.no_errors:
+                flux_errors(source, smaller, loras)
 
 
 if __name__ == "__main__":

@@ -22,12 +22,13 @@ from . import comfyui, random_models
 from .timing import Time, machine, print_table, relative_error, wall_time
 
 
-def converted(state: dict[str, Tensor]) -> dict[str, Tensor]:
+def converted(state: dict[str, Tensor], options: Options | None = None) -> dict[str, Tensor]:
     """The state dict of the pack's file, labelled so that this host's stock loaders take it."""
     from comfy_w6a8.nodes.host import compat
 
     source = Source("random weights", {name: Entry.of(tensor) for name, tensor in state.items()})
-    return compat.relabel(dict(Conversion(source, make_plan(source, Options()), Options()).tensors()))
+    options = options or Options()
+    return compat.relabel(dict(Conversion(source, make_plan(source, options), options).tensors()))
 
 
 def _variants(state: dict[str, Tensor], load: Callable[[dict[str, Tensor]], Any]) -> dict[str, Any]:

@@ -54,12 +54,11 @@ def main() -> None:
             "BF16": dense,
             "stock W6A8": stock,
             "pack": pack,
-            "BF16, stock LoRA": flux.with_stock_lora(dense, lora),
-            "stock W6A8, stock LoRA": flux.with_stock_lora(stock, lora),
-            "pack, stock LoRA": flux.with_stock_lora(pack, lora),
-            "pack, branch": flux.with_branches(pack, lora),
+            "BF16, LoRA": flux.with_stock_lora(dense, lora),
+            "stock W6A8, LoRA": flux.with_stock_lora(stock, lora),
+            "pack, LoRA": flux.with_stock_lora(pack, lora),
         }
-        _row(models["pack, branch"])  # kernels are compiled and tuned here
+        _row(models["pack, LoRA"])  # kernels are compiled and tuned here
         for cap in arguments.caps:
             torch.cuda.empty_cache()
             free, _ = torch.cuda.mem_get_info()

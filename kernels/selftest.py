@@ -116,6 +116,7 @@ def _check_fit_groups(fit_groups: Callable[..., Any], key: DispatchKey) -> None:
     scales = rotated.abs().amax(dim=1)[None] / 127
     got, expected = (function(rotated, scales, 16, True, None) for function in (fit_groups, eager.fit_groups))
     _compare(got.sums[..., 0], expected.sums[..., 0], "search")
+    assert got.codes is not None and expected.codes is not None
     _compare(got.codes, expected.codes, "search")
 
 
@@ -132,7 +133,8 @@ def _check_qk_rope(qk_rope: Callable[..., None], key: DispatchKey) -> None:
         for function in (qk_rope, eager.qk_rope):
             results.append(normal(key, 3, 2, 9, 1280))
             weights = normal(key, span, seed=1), normal(key, span, seed=2), None
-            function(*map(Heads, sources, results[-1], weights, [1e-6] * 3), 128, rope)
+            q, k, v = map(Heads, sources, results[-1], weights, [1e-6] * 3)
+            function(q, k, v, 128, rope)
         _compare(results[0], results[1], "QK norm and RoPE")
 
 

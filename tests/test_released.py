@@ -115,12 +115,16 @@ def test_the_package_declares_its_command_and_what_it_needs():
     assert project["dependencies"] == required and {"gguf", "vllm"} <= project["optional-dependencies"].keys()
 
 
-def test_kernel_names():
-    from comfy_w6a8.kernels import dispatch
+def test_kernel_names(monkeypatch):
+    from comfy_w6a8.kernels import cuda, dispatch
     from comfy_w6a8.kernels.cuda import programs
+    from comfy_w6a8.kernels.types import DispatchKey
 
     assert {"cuda", "triton", "kitchen", "eager"} <= set(dispatch.BACKENDS)
-    assert {"wgmma", "mma", "mma-wide", "fused", "gemv", "fused-wgmma"} <= set(programs.sets_for(90))
+    monkeypatch.setattr(programs, "architecture", lambda device: 90)
+    monkeypatch.setattr(programs, "compile_ahead", lambda *build: None)
+    offered = cuda.BACKEND.linear_kernels(DispatchKey(torch.device("cuda", 0), torch.bfloat16))
+    assert {f"cuda/{name}" for name in ("wgmma", "mma", "mma-wide", "fused", "gemv", "fused-wgmma")} <= set(offered)
     assert {"tma", "tiled", "narrow"} <= set(pytest.importorskip("comfy_w6a8.kernels.triton.gemm").GEMMS)
 
 

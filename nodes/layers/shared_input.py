@@ -82,7 +82,7 @@ def each_output(modules: Sequence[Any], x: Tensor, fusion: Fusion = PLAIN) -> Se
     outputs, widths = linears(modules, x, fusion), [module.out_features for module in modules]
     if len(outputs) == 1:
         return outputs[0].split_with_sizes(widths, -1)
-    parts = []
+    parts: list[Tensor] = []
     for output in outputs:
         start = 0
         while start < output.shape[-1]:

@@ -31,8 +31,14 @@ def build(kernel, types, constants):
     print(kernel.__name__, compiled.metadata.shared)
 
 
-for dtype, scales, k, rotation in (("bf16", "u8", 3072, 256), ("fp16", "fp32", 640, 64), ("fp32", "u8", 18432, 256)):
-    build(prepare_kernel, f"*{dtype} *i8 *fp32 *i8 *{scales} *i8 i32 i32 i32", settings(k, rotation, 16))
+for dtype, scales, k, rotation, bits, act in (
+    ("bf16", "u8", 3072, 256, 6, "gelu_tanh"),
+    ("fp16", "fp32", 640, 64, 4, "swiglu"),
+    ("fp32", "u8", 18432, 256, 6, None),
+):
+    build(
+        prepare_kernel, f"*{dtype} *i8 *fp32 *i8 *{scales} *i8 *fp32 i32 i32 i32", settings(k, rotation, 16, bits, act)
+    )
 for dtype, tile in (("bf16", "tiled"), ("fp32", "narrow")):
     build(gemm.portable_kernel, f"*i8 *i8 *{dtype} *fp32 *fp32 *{dtype} i32 i32 i32 i32 i32", gemm.TILES[tile])
 build(search.search_kernel, "*fp32 *fp32 *fp32 *fp32 *u8 *u8 i32 i32", search.settings(16, True, True))

@@ -1,4 +1,4 @@
-"""Every kernel that runs on this machine against eager. `test_compile` runs this file in Triton's interpreter too."""
+"""Every linear kernel that runs here against the definitions. `test_compile` runs it in Triton's interpreter too."""
 
 import os
 
@@ -7,17 +7,17 @@ import torch
 from support import DEVICE, needs_gpu, relative_error
 
 from comfy_w6a8 import kernels
-from comfy_w6a8.kernels import Fusion, Packed, codec, dispatch, eager
-from comfy_w6a8.kernels.cuda.linear import _plan
+from comfy_w6a8.kernels import Fusion, Packed, codec, dispatch, eager, operands
 from comfy_w6a8.kernels.selftest import random_weight
-from comfy_w6a8.kernels.types import DispatchKey
+from comfy_w6a8.kernels.torch_ops import joined_linear
+from comfy_w6a8.kernels.types import ACTIVATIONS, HALVING, NORMS, Call, DispatchKey
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter has no BF16.
 DTYPES = [torch.float16, torch.float32] if INTERPRETED else [torch.bfloat16, torch.float16, torch.float32]
-KIND = DispatchKey(DEVICE, DTYPES[0])
-BACKENDS = dispatch.survey(KIND)[0]
-KERNELS = [name for backend in BACKENDS.values() for name in backend.linear_kernels(KIND)]
+KEY = DispatchKey(DEVICE, DTYPES[0])
+BACKENDS = dispatch.survey(KEY)[0]
+KERNELS = {name: kernel for backend in BACKENDS.values() for name, kernel in backend.linear_kernels(KEY).items()}
 OWN = [name for name in BACKENDS if name not in ("eager", "kitchen")]
 # Outputs are rounded to their type, and a rotation in TF32 or BF16 moves some activations by one INT8 step.
 TOLERANCE = {"eager": 0.005, "cuda": 0.005, "triton": 0.008, "kitchen": 0.02}
@@ -26,34 +26,88 @@ TOLERANCE = {"eager": 0.005, "cuda": 0.005, "triton": 0.008, "kitchen": 0.02}
 @pytest.fixture(params=KERNELS)
 def kernel(request, monkeypatch):
     if INTERPRETED:  # there the first-use check takes longer than all these tests, which compare with eager too
-        monkeypatch.setattr("comfy_w6a8.kernels.selftest.check_linear", lambda kernel, kind: None)
+        monkeypatch.setattr("comfy_w6a8.kernels.selftest.linear_cases", lambda key: [])
     return request.param
 
 
-def check(kernel, x, weight, bias=None, fusion=None, slack=1):
-    if kernel in ("kitchen", "cuda/fused-wgmma") and weight.rotation != 256:
+def written_out(x, weight, bias, fusion):
+    """The layer from the definitions in `Fusion`, in float64, sharing only the rounding of activations with eager."""
+    shape = x.shape[:-1]
+    x = x.double().reshape(-1, x.shape[-1])
+
+    def for_each_row(vectors):
+        table = vectors.double().reshape(-1, vectors.shape[-1])
+        if fusion.vector_index is not None:
+            return table[fusion.vector_index.long()]
+        return table.repeat_interleave(len(x) // len(table), dim=0)
+
+    first, second = x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
+    if fusion.act == "gelu_tanh":
+        x = x / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)))
+    elif fusion.act == "silu":
+        x = x * x.sigmoid()
+    elif fusion.act == "swiglu":
+        x = first * first.sigmoid() * second
+    elif fusion.act == "geglu":
+        x = first * second / 2 * (1 + torch.erf(second / 2**0.5))
+    elif fusion.act in NORMS:
+        x = x - x.mean(dim=1, keepdim=True) * (fusion.act == "layer_norm")
+        x = x / (x.square().mean(dim=1, keepdim=True) + fusion.eps).sqrt()
+        x = x * (1 if fusion.act_weight is None else fusion.act_weight) + (
+            0 if fusion.act_bias is None else fusion.act_bias
+        )
+        x = x if fusion.scale is None else x * (1 + for_each_row(fusion.scale))
+        x = x if fusion.shift is None else x + for_each_row(fusion.shift)
+    if fusion.lead is not None:
+        x = torch.cat([fusion.lead.reshape(len(x), -1), x], dim=1)
+
+    values, scales = eager.quantize_activations(x.float(), weight.rotation)
+    out = (values.double() @ eager.decode(weight).double().t()) * scales[:, None] * weight.row_scales
+    out = out if bias is None else out + bias
+    out = out if fusion.down is None else out + x @ fusion.down.double().t() @ fusion.up.double().t()
+    out = out if fusion.residual_scale is None else out * for_each_row(fusion.residual_scale)
+    out = out if fusion.residual is None else out + fusion.residual.reshape(out.shape)
+    return out.view(*shape, weight.shape[0])
+
+
+def require(kernel, weight, dtype):
+    if not KERNELS[kernel].reads(dispatch.key_of(DEVICE, dtype, weight.spec)):
+        pytest.skip("it does not declare this format")
+    if kernel == "kitchen" and weight.rotation != 256:
         pytest.skip("it is offered for rotation 256 only")
-    if kernel == "kitchen" and x.dtype == torch.float16:
+    if kernel == "kitchen" and dtype == torch.float16:
         pytest.skip("comfy-kitchen's rotation overflows in FP16, so the first-use check rejects it")
-    before = kernels.calls[kernel]
+
+
+def assert_close_by_row(got, expected, tolerance):
+    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)).max() < tolerance
+
+
+def check(kernel, x, weight, bias=None, fusion=None, slack=1, down_int8=None):
+    require(kernel, weight, x.dtype)
+    before, around = kernels.calls[kernel], fusion or Fusion()
+    expected = written_out(x, weight, bias, around)
     with kernels.use_backend(kernel):
-        got = kernels.linear(x, weight, bias, fusion)
-    with kernels.use_backend("eager"):
-        wide = fusion and Fusion(*(part.float() if torch.is_tensor(part) else part for part in fusion))
-        expected = kernels.linear(x.float(), weight, bias, wide)
+        got = kernels.linear(x, weight, bias, fusion, None, down_int8)
     assert (got.shape, got.dtype) == (expected.shape, x.dtype)
     if x.numel():
-        assert kernels.calls[kernel] > before
-        worst = ((got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)).max()
-        assert worst < slack * TOLERANCE[kernel.partition("/")[0]]
+        call = Call.of(x, [operands.layer(x, weight, bias, around.down, around.up)], around)
+        assert (kernels.calls[kernel] > before) == KERNELS[kernel].suits(call)  # the tally names what really ran
+        assert_close_by_row(got, expected, slack * TOLERANCE[kernel.partition("/")[0]])
+    return got
 
 
 def normal(*shape, dtype=DTYPES[0]):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
-def layer(n, k, group_size=16, float_scales=False):
-    return random_weight(KIND._replace(rotation=64 if k % 256 else 256, float_scales=float_scales), n, k, group_size)
+def layer(n, k, group_size=16, float_scales=False, bits=6):
+    key = KEY._replace(rotation=64 if k % 256 else 256, float_scales=float_scales, bits=bits)
+    return random_weight(key, n, k, group_size)
+
+
+def quantized(down, weight):
+    return Packed.of_int8(*eager.quantize_activations(down, weight.rotation), weight.rotation)
 
 
 def test_every_row_count_up_to_130(kernel):
@@ -83,8 +137,6 @@ def test_activation_types(kernel, dtype):
 
 @pytest.mark.parametrize(("group_size", "float_scales"), [(32, False), (48, False), (64, False), (32, True)])
 def test_group_sizes_and_float_scales(kernel, group_size, float_scales):
-    if float_scales and kernel.startswith(("cuda/fused", "cuda/gemv")):
-        pytest.skip("kernels that decode in registers are not offered for float32 scales")
     for m in (9,) if INTERPRETED else (1, 9):
         check(kernel, normal(m, 3072), layer(72, 3072, group_size, float_scales))
 
@@ -124,18 +176,84 @@ def test_a_nan_shows_in_its_row_only(kernel):
         assert kernels.linear(x[1], layer(72, 512)).isnan().all()
 
 
-@pytest.mark.parametrize("act", [None, "gelu_tanh", "swiglu", "rms_norm"])
+@pytest.mark.parametrize("form", ["int8", "codebook", "uniform 4 bits", "4 bits with float scales"])
+@pytest.mark.parametrize(("n", "k"), [(77, 640), (264, 1536)])
+def test_int8_and_4_bit_weights(kernel, form, n, k):
+    weight = layer(n, k, 32, "float" in form, 8 if form == "int8" else 4)
+    weight = weight._replace(codebook=None) if "uniform" in form else weight
+    branch = Fusion("gelu_tanh", down=normal(8, k) * 0.02, up=normal(n, 8) * 0.01)
+    for m in (5,) if INTERPRETED else (1, 19, 70, 259):
+        check(kernel, normal(m, k), weight, normal(n) * 0.01)
+        check(kernel, normal(m, k), weight, None, branch, 3, quantized(branch.down, weight))
+
+
+@pytest.mark.parametrize("act", [None, *ACTIVATIONS])
 @pytest.mark.parametrize(("m", "n", "rank"), [(3, 77, 5), (150, 264, 32), (300, 520, 136)])
 def test_fusions(kernel, act, m, n, rank):
-    if INTERPRETED and m > 3:
+    if INTERPRETED and (m > 3 or act not in (None, "gelu_tanh", "swiglu")):
         pytest.skip("too slow in the interpreter")
-    x = normal(m, 1024 if act == "swiglu" else 512)
-    weight, norm = layer(n, 512), normal(512) if act == "rms_norm" else None
+    x = normal(m, 1024 if act in HALVING else 512) + 0.3
+    weight, norm = layer(n, 512), normal(512) if act in NORMS else None
     branch = {"down": normal(rank, 512) * 0.02, "up": normal(n, rank) * 0.02 / rank**0.5}
     residual = {"residual": normal(m, n) * 0.02, "residual_scale": normal(n)}
     for extras in ({}, branch, residual, branch | residual):
         # An activation rounded to 16 bits moves many values by one INT8 step.
         check(kernel, x, weight, normal(n) * 0.01, Fusion(act, norm, 1e-6, **extras), slack=3)
+    check(kernel, x, weight, None, Fusion(act, norm, 1e-6, **extras), 3, quantized(branch["down"], weight))
+
+
+@pytest.mark.parametrize("act", NORMS)
+@pytest.mark.parametrize("k", [320, 3072, 9216])
+def test_modulation_and_gates_for_each_batch_item_frame_or_token(kernel, act, k):
+    if INTERPRETED:
+        pytest.skip("Triton leaves these to torch")
+    weight, tokens = layer(136, k), 72
+    index = torch.randint(0, 6, (2 * tokens,), dtype=torch.int32, device=DEVICE)
+    for groups, vector_index in (((1, 1), None), ((2, 1), None), ((2, 3), None), ((2, tokens), None), ((2, 3), index)):
+        scale, shift = normal(*groups, 2, k).unbind(2)  # as models make them: views of one tensor
+        fusion = Fusion(
+            act, normal(k), 1e-6, normal(2, tokens, 136) * 0.02, normal(*groups, 3, 136)[:, :, 1],
+            act_bias=normal(k), scale=scale, shift=shift, in_place=True, vector_index=vector_index,
+        )  # fmt: skip
+        assert check(kernel, normal(2, tokens, k) * 3 + 1, weight, None, fusion, slack=4) is fusion.residual
+    check(
+        kernel,
+        normal(2, tokens, k),
+        weight,
+        None,
+        Fusion(act, eps=1e-6, residual=normal(2, tokens, 136) * 0.02),
+        slack=4,
+    )
+
+
+@pytest.mark.parametrize("m", [1, 40, 300])
+@pytest.mark.parametrize("bits", [(6, 6), (8, 4, 6)])
+@pytest.mark.parametrize("rank", [0, 16])
+def test_layers_that_share_an_input(kernel, m, bits, rank):
+    if INTERPRETED and (m != 40 or rank):
+        pytest.skip("too slow in the interpreter")
+    x, layers, expected = normal(m, 512), [], []
+    for n, width in zip((264, 77, 136), bits, strict=False):
+        weight, bias = layer(n, 512, bits=width), normal(n) * 0.01
+        down, up = normal(rank, 512) * 0.02, normal(n, rank) * 0.01
+        require(kernel, weight, x.dtype)
+        layers.append(operands.layer(x, weight, bias, down, up, quantized(down, weight)))
+        expected.append(written_out(x, weight, bias, Fusion("silu", down=down, up=up)))
+    with kernels.use_backend(kernel):
+        got = joined_linear(x, layers, Fusion("silu"))
+    for part, wanted in zip(got.split([e.shape[1] for e in expected], dim=1), expected, strict=True):
+        assert_close_by_row(part, wanted, 3 * TOLERANCE[kernel.partition("/")[0]])
+
+
+@pytest.mark.parametrize("quantize_down", [False, True])
+def test_autocast_to_another_dtype_changes_nothing(kernel, quantize_down):
+    if INTERPRETED:
+        pytest.skip("the interpreter has no BF16")
+    x, weight = normal(200, 512), layer(136, 512)
+    fusion = Fusion("layer_norm", eps=1e-6, down=normal(16, 512) * 0.05, up=normal(136, 16) * 0.01)
+    down_int8 = quantized(fusion.down, weight) if quantize_down else None
+    with torch.autocast(DEVICE.type, torch.float16):
+        check(kernel, x, weight, None, fusion, 3, down_int8)
 
 
 @pytest.mark.parametrize("act", ["gelu_tanh", "swiglu"])
@@ -165,7 +283,7 @@ def test_one_row_on_a_large_weight(kernel, shape):
 
 def test_a_weight_larger_than_the_scratch_goes_in_slabs(kernel, monkeypatch):
     monkeypatch.setattr("comfy_w6a8.kernels.types.SCRATCH_BYTES", 256 * 320)
-    _plan.cache_clear()
+    dispatch._thread.choices.clear()
     extras = Fusion(None, None, 0.0, normal(40, 600) * 0.02, normal(600), normal(8, 320) * 0.02, normal(600, 8) * 0.01)
     for fusion in (None, extras):
         check(kernel, normal(40, 320), layer(600, 320), normal(600) * 0.01, fusion, slack=2)
@@ -174,8 +292,8 @@ def test_a_weight_larger_than_the_scratch_goes_in_slabs(kernel, monkeypatch):
 @needs_gpu
 @pytest.mark.parametrize(("n", "k"), [(20480, 256), (256, 20480)])
 def test_more_than_2_to_the_31_elements(kernel, n, k):
-    if torch.cuda.get_device_properties(DEVICE).total_memory < 20e9:
-        pytest.skip("needs 20 GB of VRAM")
+    if torch.cuda.mem_get_info()[0] < 20e9:
+        pytest.skip("needs 20 GB of free VRAM")
     x, weight = normal(200, k).repeat(540, 1), layer(n, k)
     with kernels.use_backend(kernel):
         last = kernels.linear(x, weight)[-200:]
@@ -190,15 +308,18 @@ def test_decoding_is_exact_for_every_code_and_scale(backend):
     )
     codes = codec.pack(torch.arange(64, dtype=torch.uint8, device=DEVICE).repeat(254, 1))
     exhaustive = Packed(codes, scales, torch.ones(254, device=DEVICE), 16, 64)
-    for weight in (exhaustive, layer(37, 2688, 48), layer(37, 768, 32, float_scales=True)):
-        assert torch.equal(BACKENDS[backend].decode(weight), eager.decode(weight))
+    nibbles = torch.tensor([2 * i + 1 << 4 | 2 * i for i in range(8)], dtype=torch.uint8, device=DEVICE).repeat(254, 4)
+    uniform = exhaustive._replace(codes=nibbles.view(torch.int8), bits=4)
+    four_bits = uniform, uniform._replace(codebook=torch.randn(16, device=DEVICE)), layer(37, 768, 32, True, bits=4)
+    for weight in (exhaustive, *four_bits, layer(37, 2688, 48), layer(37, 768, 32, float_scales=True)):
+        assert torch.equal(BACKENDS[backend].operations["decode"](weight), eager.decode(weight))
 
 
 @pytest.mark.parametrize("backend", OWN)
 @pytest.mark.parametrize(("k", "rotation"), [(64, 64), (2688, 64), (3072, 256), (16640, 256)])
 def test_activations_are_within_one_step(backend, k, rotation):
     x = normal(3, k)
-    values, scales = BACKENDS[backend].quantize_activations(x, rotation)
+    values, scales = BACKENDS[backend].operations["quantize_activations"](x, rotation)
     expected, expected_scales = eager.quantize_activations(x, rotation)
     assert (values.int() - expected.int()).abs().max() <= 1
     assert (values != expected).float().mean() < 0.05
@@ -212,31 +333,12 @@ def test_search(backend, group_size, dithered):
     rotated = normal(5, 1344, dtype=torch.float32)
     scales = rotated.abs().amax(dim=1) / 127 * torch.tensor([[0.97], [1.1]], device=DEVICE)
     dither = torch.rand_like(rotated) if dithered else None
-    modules = (BACKENDS[backend], eager)
-    got, expected = (module.fit_groups(rotated, scales, group_size, False, None).sums for module in modules)
+    searches = (BACKENDS[backend].operations["fit_groups"], eager.fit_groups)
+    got, expected = (search(rotated, scales, group_size, False, None).sums for search in searches)
     torch.testing.assert_close(got, expected, rtol=2e-3, atol=0)
-    got, expected = (module.fit_groups(rotated, scales[:1], group_size, True, dither) for module in modules)
+    got, expected = (search(rotated, scales[:1], group_size, True, dither) for search in searches)
     assert (got.group_scales == expected.group_scales).float().mean() > 0.99
     levels = [
         eager.decode(Packed(codec.pack(f.codes), f.group_scales, scales[0], group_size, 64)) for f in (got, expected)
     ]
     assert (levels[0] == levels[1]).float().mean() > 0.99
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("width", [32, 64, 120, 128, 256])
-@pytest.mark.parametrize("eps", [None, 1e-6])
-def test_head_norm_is_torchs(dtype, width, eps):
-    qkv, weight = normal(2, 37, 3, 5, width, dtype=dtype), normal(width, dtype=dtype)
-    qkv[0] *= 1e-3  # where eps matters
-    key = qkv.permute(2, 0, 3, 1, 4)[1]
-    for x in (key, key.contiguous(), key[0], key[:, :, :0], normal(1, 2, 3, width + 1, dtype=dtype)[..., 1:]):
-        expected = torch.nn.functional.rms_norm(x, (width,), weight, eps)
-        torch.testing.assert_close(kernels.head_norm(x, weight, eps), expected)
-
-
-def test_a_head_norm_in_training_stays_with_torch(monkeypatch):
-    monkeypatch.setattr(dispatch, "head_norm", None)
-    weight = normal(128).requires_grad_()
-    kernels.head_norm(normal(1, 2, 3, 128), weight, None).sum().backward()
-    assert weight.grad.any()

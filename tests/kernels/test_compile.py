@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from benchmarks import ROOT
-from comfy_w6a8.kernels.cuda import nvrtc, programs
+from comfy_w6a8.kernels.cuda import nvrtc, programs, structs
+from comfy_w6a8.kernels.types import UnavailableError
 
 pytestmark = pytest.mark.slow
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
@@ -52,6 +53,14 @@ def test_triton_kernels_in_the_interpreter():
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NVRTC")
+def test_the_compiler_notices_a_struct_that_python_lays_out_differently(monkeypatch):
+    swapped = structs.header().replace("    int n;\n    int k;\n", "    int k;\n    int n;\n", 1)
+    monkeypatch.setattr(structs, "header", lambda: swapped)
+    with pytest.raises(UnavailableError, match="Python lays out Weight differently"):
+        nvrtc.compile_source("search", [*programs.SETS["search"][""].options(86, torch.float32), "-DCHECK_LAYOUT"])
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NVRTC")
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_cuda_sources_compile_and_fit(arch):
     def build(program, dtype):
@@ -65,6 +74,11 @@ def test_cuda_sources_compile_and_fit(arch):
 
     # Every type where the code differs by type and architecture: Turing's conversions, and Hopper.
     dtypes = programs.DTYPES if arch in (75, 90) else programs.DTYPES[:1]
-    builds = [(p, dtype) for name in programs.sets_for(arch) for p in programs.SETS[name].values() for dtype in dtypes]
+    builds = [
+        (program, dtype)
+        for name in programs.sets_for(arch)
+        for index, program in enumerate(programs.SETS[name].values())
+        for dtype in (dtypes if index == 0 or "wgmma" in name else dtypes[:1])  # the others differ only in sizes
+    ]
     with ThreadPoolExecutor(os.cpu_count()) as compilers:
         list(compilers.map(build, *zip(*builds, strict=True)))

@@ -9,16 +9,22 @@ import torch
 from support import DEVICE, needs_gpu, relative_error
 
 from comfy_w6a8 import kernels
-from comfy_w6a8.kernels import cache, dispatch, eager, selftest
-from comfy_w6a8.kernels.types import DispatchKey, UnavailableError
+from comfy_w6a8.kernels import Fusion, autotune, cache, devices, dispatch, eager, operands, selftest, timing
+from comfy_w6a8.kernels.backend import ALL_FUSIONS, Backend, Kernel
+from comfy_w6a8.kernels.types import Call, DispatchKey, UnavailableError
+from comfy_w6a8.ops.quantize.quantizer import in_pieces
 
-KIND = DispatchKey(DEVICE, torch.bfloat16)
-REFERENCE = eager.linear_kernels(KIND)["eager"]
+KEY = DispatchKey(DEVICE, torch.bfloat16)
+REFERENCE = eager.linear
+
+
+def as_kernel(run, **declared):
+    return Kernel(lambda call: run, **declared)
 
 
 def forget_choices():
     dispatch.route.cache_clear()
-    dispatch._routes.clear()
+    dispatch._thread.choices.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -35,9 +41,8 @@ def backends(monkeypatch, tmp_path):
 
     def install(**table):
         for name, kernel in table.items():
-            module = types.SimpleNamespace(
-                version=lambda kind: "1", linear_kernels=lambda kind, n=name, k=kernel: {n: k}
-            )
+            declared = kernel if isinstance(kernel, Kernel) else as_kernel(kernel)
+            module = types.SimpleNamespace(BACKEND=Backend(lambda key: "1", lambda key, n=name, k=declared: {n: k}, {}))
             monkeypatch.setitem(sys.modules, f"comfy_w6a8.kernels.{name}", kernel and module)
         monkeypatch.setattr(dispatch, "BACKENDS", (*table, "eager"))
 
@@ -46,9 +51,9 @@ def backends(monkeypatch, tmp_path):
 
 def run_layer(m=5, n=72, k=256):
     """Runs a layer, checks its result, and returns the name of the kernel."""
-    weight, x = selftest.random_weight(KIND, n, k), torch.randn(m, k, device=DEVICE).bfloat16()
+    weight, x = selftest.random_weight(KEY, n, k), torch.randn(m, k, device=DEVICE).bfloat16()
     kernels.calls.clear()
-    assert relative_error(kernels.linear(x, weight), REFERENCE(x, weight, None, None)) < 0.02
+    assert relative_error(kernels.linear(x, weight), x.float() @ kernels.dequantize(weight).t()) < 0.02
     (name,) = kernels.calls
     return name
 
@@ -74,7 +79,11 @@ def test_a_missing_broken_or_wrong_backend_gives_way_with_one_warning(backends, 
 
 
 def test_a_kernel_that_fails_on_one_shape_keeps_the_others(backends, warnings_said):
-    backends(first=lambda x, weight, *rest: (cannot_compile if weight.shape[0] == 33 else REFERENCE)(x, weight, *rest))
+    backends(
+        first=lambda x, layers, fusion: (cannot_compile if layers[0].spec.weight.n == 33 else REFERENCE)(
+            x, layers, fusion
+        )
+    )
     assert [run_layer(n=33), run_layer(n=33), run_layer(n=72)] == ["eager", "eager", "first"]
     (warning,) = warnings_said()
     assert "first failed (Failed to find C compiler)" in warning
@@ -98,6 +107,146 @@ def test_forcing(backends):
     ):
         with kernels.use_backend(name), pytest.raises(UnavailableError, match=message):
             run_layer()
+
+
+def test_forcing_holds_for_its_own_thread_only(backends):
+    backends(first=REFERENCE)
+    names = []
+    with kernels.use_backend("eager"):
+        thread = threading.Thread(target=lambda: names.append(run_layer()))
+        thread.start()
+        thread.join()
+        names.append(run_layer())
+    assert names == ["first", "eager"]
+
+
+def test_a_kernel_gets_only_the_calls_and_the_fusions_that_it_declares(backends):
+    seen = []
+    backends(
+        few=as_kernel(REFERENCE, suits=lambda call: call.m == 1),
+        many=lambda x, layers, fusion: seen.append(fusion.act) or REFERENCE(x, layers, fusion),
+    )
+    assert run_layer(m=1) in ("few", "many") and run_layer(m=2) == "many"
+    weight, x = selftest.random_weight(KEY, 72, 256), torch.randn(3, 256, device=DEVICE).bfloat16()
+    assert torch.equal(
+        kernels.linear(x, weight, None, Fusion("silu")), kernels.linear(torch.nn.functional.silu(x), weight)
+    )
+    assert seen and not any(seen)
+
+
+@pytest.mark.parametrize("fusion", sorted(ALL_FUSIONS - {"lead"}))
+def test_a_kernel_that_gets_any_fusion_wrong_is_rejected(fusion):
+    def ignores_it(x, layers, fusion):
+        return REFERENCE(x[..., : layers[0].spec.weight.k], layers, fusion)
+
+    rejected = autotune.rejections({"kernel": as_kernel(ignores_it, fuses=frozenset({fusion}))}, KEY, None)
+    assert "differs from the reference" in rejected["kernel"]
+
+
+def test_only_a_wrong_result_is_kept_for_the_next_start(monkeypatch, tmp_path):
+    monkeypatch.setenv("COMFY_W6A8_CACHE", str(tmp_path))
+    first = {"unlucky": as_kernel(cannot_compile), "wrong": as_kernel(lambda *a: -REFERENCE(*a))}
+    assert autotune.rejections(first, KEY, "card").keys() == {"unlucky", "wrong"}
+    assert autotune.rejections(dict.fromkeys(first, eager.KERNEL), KEY, "card").keys() == {"wrong"}
+
+
+@pytest.mark.parametrize("message", ["CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory"])
+def test_a_lack_of_memory_in_the_check_is_no_verdict(backends, message):
+    errors = [RuntimeError(message)]
+
+    def kernel(*operands):
+        if errors:
+            raise errors.pop()
+        return REFERENCE(*operands)
+
+    backends(first=kernel)
+    with pytest.raises(RuntimeError, match=message):
+        run_layer()
+    assert run_layer() == "first"
+
+
+def test_autocast_does_not_spoil_the_reference():
+    expected = selftest.linear_cases(KEY)
+    with torch.autocast(DEVICE.type, torch.float16):
+        cases = selftest.linear_cases(KEY)
+    assert all(torch.equal(a.expected, b.expected) for a, b in zip(cases, expected, strict=True))
+
+
+def failing_timer(*_):
+    raise RuntimeError("CUDA error: unspecified launch failure")
+
+
+@pytest.mark.parametrize(
+    ("free", "timer", "warning", "kept"),
+    [
+        (1 << 30, lambda *_: timing.Times({"a": 1.0}, False), None, True),
+        (1 << 30, lambda *_: timing.Times({"a": 1.0}, True), "something else used the GPU", False),
+        (1 << 30, failing_timer, "unspecified launch failure", False),
+        (100 << 20, None, "too little VRAM", False),
+    ],
+)
+def test_only_calm_timings_are_kept_and_none_fails_the_run(
+    monkeypatch, tmp_path, warnings_said, free, timer, warning, kept
+):
+    monkeypatch.setenv("COMFY_W6A8_CACHE", str(tmp_path))
+    monkeypatch.setattr(devices, "free_memory", lambda device: free)
+    monkeypatch.setattr(timing, "time_linear", timer)
+    autotune.timed_costs({"a": eager.KERNEL}, KEY, "card")
+    assert (cache.load("card") is not None) == kept
+    assert [warning in said for said in warnings_said()] == ([True] if warning else [])
+
+
+def test_scattered_samples_count_as_disturbed():
+    assert timing.is_scattered([100, 400, 380, 105, 900]) and not timing.is_scattered([4000, 100, 104, 99, 101])
+
+
+def test_a_faster_gemm_that_lacks_the_fusions_wins_only_plain_calls():
+    x = torch.empty(4096, 256, dtype=torch.bfloat16, device=DEVICE)
+    layers = [operands.layer(x, selftest.random_weight(KEY, 256, 256))]
+    table = {"ours": as_kernel(None, fuses=ALL_FUSIONS), "theirs": as_kernel(None)}
+    ranking = autotune.Ranking(table, {}, {"square 4096": {"ours": 110, "theirs": 100, timing.EXTRA_PASS: 30}})
+    assert ranking.order(Call.of(x, layers, Fusion())) == ["theirs", "ours"]
+    assert ranking.order(Call.of(x, layers, Fusion("layer_norm"))) == ["ours", "theirs"]
+
+
+def test_eager_is_timed_only_on_cards_that_may_lack_tensor_cores(monkeypatch):
+    timed = []
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA GeForce")
+    monkeypatch.setattr(autotune, "rejections", lambda *_: {})
+    monkeypatch.setattr(autotune, "timed_costs", lambda kernels, *_: timed.append(list(kernels)) or {})
+    for capability in ((7, 5), (8, 6)):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device, c=capability: c)
+        autotune.rank(
+            dict.fromkeys(["a", "b", "eager"], eager.KERNEL), KEY._replace(device=torch.device("cuda", 0)), {}
+        )
+    assert timed == [["a", "b", "eager"], ["a", "b"]]
+
+
+def test_zluda_gets_no_kernel_that_assumes_an_nvidia_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "AMD Radeon RX 6800 [ZLUDA]")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 8))
+    accepted, declined = dispatch.survey(DispatchKey(torch.device("cuda", 0), torch.float16))
+    assert list(accepted) == ["eager"] and all("ZLUDA" in why or "No module" in why for why in declined.values())
+
+
+@pytest.mark.parametrize("has_wmma", [False, True])
+def test_kitchens_hip_gemm_needs_matrix_cores(monkeypatch, has_wmma):
+    from comfy_kitchen.registry import registry
+
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "AMD Radeon")
+    monkeypatch.setattr(registry, "is_available", lambda name: name == "hip")
+    monkeypatch.setattr("comfy_kitchen.backends.hip.has_wmma", lambda: has_wmma)
+    accepted, declined = dispatch.survey(DispatchKey(torch.device("cuda", 0), torch.float16, bits=8), "kitchen")
+    assert bool(accepted) == has_wmma and (has_wmma or "no matrix cores" in declined["kitchen"])
+
+
+def test_quantizing_shrinks_its_pieces_on_an_apple_gpu_too():
+    def work(span):
+        if span.stop - span.start > 2:
+            raise RuntimeError("MPS backend out of memory (MPS allocated: 18.01 GB)")
+
+    assert [span.stop for span in in_pieces(work, 7, 8)] == [1, 2, 3, 4, 5, 6, 7]
 
 
 @pytest.mark.parametrize("damage", [b"", b"garbage", b"x" * 99])
@@ -125,6 +274,7 @@ def test_an_unwritable_cache_is_said_once(monkeypatch, tmp_path, warnings_said):
 )
 def test_old_cards_are_declined_with_a_reason(monkeypatch, backend, capability, reason):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA GeForce")
     accepted, declined = dispatch.survey(DispatchKey(torch.device("cuda", 0), torch.float16), backend)
     assert not accepted
     assert any(words in declined[backend] for words in reason.split("|"))
@@ -142,7 +292,7 @@ def test_the_fastest_wins_in_each_class_and_is_remembered(backends, monkeypatch)
     backends(few=slow_when(lambda m: m > 32), many=slow_when(lambda m: m <= 32))
     assert [run_layer(4), run_layer(2000)] == ["few", "many"]
     forget_choices()
-    monkeypatch.setattr(selftest, "check_linear", None)
+    monkeypatch.setattr(timing, "time_linear", None)
     assert [run_layer(4), run_layer(2000)] == ["few", "many"]
 
 
@@ -159,18 +309,21 @@ def test_with_kitchens_cuda_off_and_no_triton_the_packs_cuda_runs(monkeypatch, c
 
 @needs_gpu
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
-def test_new_row_counts_compile_nothing_and_never_wait_for_the_gpu(monkeypatch, backend):
-    from comfy_w6a8.kernels.cuda import nvrtc
+def test_new_row_counts_compile_nothing_and_never_wait_for_the_gpu(monkeypatch, tmp_path, backend):
+    """Loading a build is watched, and not compiling it, because a build on disk would hide that."""
+    from comfy_w6a8.kernels.cuda import driver, programs
 
-    weight = selftest.random_weight(KIND, 1024, 512)
+    programs.load.cache_clear()
+    weight = selftest.random_weight(KEY, 1024, 512)
     inputs = [torch.randn(m, 512, device=DEVICE).bfloat16() for m in (3, 1, 16, 77, 256, 1001, 5000)]
     compiled = []
+    monkeypatch.setenv("COMFY_W6A8_CACHE", str(tmp_path))  # so the first call checks every kernel, as on a new card
     with kernels.use_backend(backend):
         kernels.linear(inputs[0], weight)
-        if backend == "triton":  # a kernel that was tuned in an earlier process is only read from disk
-            knobs = sys.modules["triton"].knobs.compilation
-            monkeypatch.setattr(knobs, "listener", lambda cache_hit, **call: cache_hit or compiled.append(call))
-        monkeypatch.setattr(nvrtc, "compile_source", lambda *call: compiled.append(call))
+        if backend == "triton":
+            runtime = sys.modules["triton"].knobs.runtime
+            monkeypatch.setattr(runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
+        monkeypatch.setattr(driver, "Function", lambda *build: compiled.append(build[1]))
         torch.cuda.set_sync_debug_mode("error")
         try:
             for x in inputs:
@@ -182,15 +335,20 @@ def test_new_row_counts_compile_nothing_and_never_wait_for_the_gpu(monkeypatch, 
 
 @needs_gpu
 def test_every_kernel_follows_the_stream_and_can_be_captured():
-    weight, x = selftest.random_weight(KIND, 264, 512), torch.randn(200, 512, device=DEVICE).bfloat16()
-    for name, kernel in dispatch.route(KIND)[0]:
+    weight, x = selftest.random_weight(KEY, 264, 512), torch.randn(200, 512, device=DEVICE).bfloat16()
+    for name in dispatch.route(KEY, "").ranking.kernels:
         graph = torch.cuda.CUDAGraph()
-        kernel(x, weight, None, None)
+
+        def kernel(name=name):
+            with kernels.use_backend(name):
+                return kernels.linear(x, weight)
+
+        kernel()
         with torch.cuda.graph(graph):  # capture fails on a launch in another stream, or on a synchronisation
-            out = kernel(x, weight, None, None)
+            out = kernel()
         x.normal_()
         graph.replay()
-        assert torch.equal(out, kernel(x, weight, None, None)), name
+        assert torch.equal(out, kernel()), name
 
 
 @needs_gpu

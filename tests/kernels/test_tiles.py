@@ -18,9 +18,10 @@ def test_prepare_gives_each_job_its_blocks(m, n, width):
     assert before[-1] == row_blocks and set(before.diff().tolist()) <= {0, 1}
 
 
-@given(st.integers(1, 300_000), st.integers(14, 188))
-def test_gemv_blocks_cover_the_rows_and_none_is_empty(n, processors):
+@given(st.lists(st.integers(1, 300_000), min_size=1, max_size=2), st.integers(14, 188))
+def test_gemv_blocks_fill_whole_waves(sizes, processors):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiles, "_processors", lambda device: processors)
-        blocks, rows = tiles.gemv(n, 0)
-    assert rows <= GEMV["MOST_ROWS"] and (blocks - 1) * rows < n <= blocks * rows
+        rows = tiles.gemv_rows(sizes, 0)
+    blocks, waves = sum(-(-n // rows) for n in sizes), -(-sum(sizes) // ((processors - 1) * GEMV["MAX_ROWS"]))
+    assert 0 < rows <= GEMV["MAX_ROWS"] and blocks <= waves * processors

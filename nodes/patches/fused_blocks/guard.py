@@ -45,7 +45,7 @@ def _is_stock(function: Any) -> bool:
     return home.startswith(("comfy.", "torch.", f"{_PACK}."))
 
 
-def _kind_of(value: Any) -> Hashable:
+def _kind_of(value: Any) -> object:
     if type(value) is Tensor:
         shape = value.shape
         return value.dtype, len(shape), len(shape) > 1 and shape[0] > 1, len(shape) > 2 and shape[1] > 1
@@ -109,7 +109,8 @@ def _fused_class(stock: Any, row: Fused) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or comfy.model_management.in_training or len(args) > len(positions):
             return stock.forward(self, *args, **kwargs)
-        record, named = self.w6a8_block, {"transformer_options": {}} | dict(zip(positions, args, strict=False)) | kwargs
+        record = self.w6a8_block
+        named: dict[str, Any] = {"transformer_options": {}} | dict(zip(positions, args, strict=False)) | kwargs
         ledger, reason = record.ledger, obstacle(self, record, named)
         if not reason:
             taken = named if named.keys() <= known else {key: named[key] for key in named.keys() & known}

@@ -80,9 +80,13 @@ def video_block(
     first = modulation(0)
     x = _attend(block.attn1, x, _normed(first), first, transformer_options, self_attention_mask, pe)
     del first
-    text = (modulation(6), block.prompt_scale_shift_table) if block.cross_attention_adaln else (None, None)
-    x = _attend_to_text(block.attn2, x, context, *text, prompt_timestep, attention_mask, transformer_options, PLAIN)
-    del text
+    for_text, prompt_table = (
+        (modulation(6), block.prompt_scale_shift_table) if block.cross_attention_adaln else (None, None)
+    )
+    x = _attend_to_text(
+        block.attn2, x, context, for_text, prompt_table, prompt_timestep, attention_mask, transformer_options, PLAIN
+    )
+    del for_text
     return _mix(block.ff, x, modulation(3))
 
 

@@ -34,7 +34,7 @@ def block(
     transformer_options: Any = None,
 ) -> Tensor:  # fmt: skip
     index, vectors = _index(mod_segments, x), block.adaln_proj(t_emb)
-    first, second = (Modulation(*vectors[start : start + 3])._replace(index=index) for start in (0, 3))
+    first, second = (Modulation(*vectors[start : start + 3])._replace(vector_index=index) for start in (0, 3))
     attended = _attend(block.attn, x, normed(block.norm1, x, first), rope_freqs, transformer_options)
     x = linear(block.attn.out_proj, attended, added_to(x, first))
     del attended

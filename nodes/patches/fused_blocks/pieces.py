@@ -25,12 +25,12 @@ class NotFusableError(Exception):
 
 
 class Modulation(NamedTuple):
-    """Each is a vector for every batch item, frame or token, or a table of the vectors that `index` names."""
+    """Each is a vector for every batch item, frame or token, or a table of the vectors that `vector_index` names."""
 
     shift: Tensor | None = None
     scale: Tensor | None = None
     gate: Tensor | None = None
-    index: Tensor | None = None
+    vector_index: Tensor | None = None
 
 
 UNMODULATED = Modulation()
@@ -38,7 +38,7 @@ UNMODULATED = Modulation()
 
 @lru_cache(maxsize=16)
 def index_of_runs(runs: tuple[tuple[int, int], ...], device: torch.device) -> Tensor:
-    """A `Modulation.index`, from the vector and the length of each run of rows."""
+    """A `Modulation.vector_index`, from the vector and the length of each run of rows."""
     vectors, lengths = torch.tensor(runs, dtype=torch.int32, device="cpu").unbind(1)
     with compat.outliving_the_block():
         return vectors.repeat_interleave(lengths).to(device)
@@ -71,7 +71,9 @@ def added_to(
 ) -> Fusion:
     """The work around a layer whose output is gated and added to the stream x."""
     in_place = in_place and x.is_contiguous()
-    return Fusion(act, None, 0.0, x, modulation.gate, lead=lead, in_place=in_place, vector_index=modulation.index)
+    return Fusion(
+        act, None, 0.0, x, modulation.gate, lead=lead, in_place=in_place, vector_index=modulation.vector_index
+    )
 
 
 def heads_of(source: Tensor, norm: Any, target: Tensor | None = None) -> Heads:
@@ -126,7 +128,7 @@ def feed_forward(
     """`x + gate * down(act(up(x)))`, written over x. It works row by row, so slices of tokens give the same result."""
     x, index = x.contiguous(), before.vector_index
     if len(slices := token_slices(x, ups)) == 1:
-        return up_and_down(ups, down, x, before, added_to(x, Modulation(gate=gate, index=index), act=act))
+        return up_and_down(ups, down, x, before, added_to(x, Modulation(gate=gate, vector_index=index), act=act))
 
     rows = x.view(-1, x.shape[-1])
     if index is None and (vectors := before.scale if gate is None else gate) is not None:
@@ -136,7 +138,7 @@ def feed_forward(
         index = index.flatten()
     for span in slices:
         part, part_index = rows[span], None if index is None else index[span]
-        after = added_to(part, Modulation(gate=gate, index=part_index), act=act)
+        after = added_to(part, Modulation(gate=gate, vector_index=part_index), act=act)
         up_and_down(ups, down, part, before._replace(vector_index=part_index), after)
     return x
 

@@ -27,7 +27,7 @@ def _modulations(block: Any, x: Tensor, e: Tensor) -> tuple[Modulation, Modulati
             (item % batches * frames + frame, lengths[frame]) for item in range(len(x)) for frame in range(frames)
         )
         index = index_of_runs(runs, x.device)
-    return Modulation(*vectors[:3])._replace(index=index), Modulation(*vectors[3:])._replace(index=index)
+    return Modulation(*vectors[:3])._replace(vector_index=index), Modulation(*vectors[3:])._replace(vector_index=index)
 
 
 def _self_attention(attention: Any, x: Tensor, before: Fusion, freqs: Tensor, options: Any) -> Tensor:

@@ -16,7 +16,7 @@ import comfy.utils
 from host_support import denoise, encode, ran_int8, run, sample, six_bit_layers, small, stock_model
 
 from benchmarks.random_models import clip_module, randomise, wan_module
-from comfy_w6a8.kernels import cuda
+from comfy_w6a8.kernels import dispatch
 from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader, W6A8TextEncoderLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
@@ -180,14 +180,14 @@ def test_apply_with_no_file_adopts_what_a_stock_loader_made(flux_file):
 
 
 @needs_gpu
-def test_head_norms_run_on_the_packs_kernel_resident_or_offloaded(monkeypatch):
-    model, heads, kernel = run(W6A8QuantizeModel, model=stock_model()), [], cuda.head_norm
+def test_head_norms_of_unfused_blocks_run_on_the_packs_kernel_resident_or_offloaded(monkeypatch):
+    monkeypatch.setenv("COMFY_W6A8_DISABLE_PATCHES", "fused_blocks")
+    model, operations, run_operation = run(W6A8QuantizeModel, model=stock_model()), [], dispatch.run
     expected = denoise(model)
-    monkeypatch.setattr(cuda, "head_norm", lambda x, *rest: (heads.append(x), kernel(x, *rest))[1])
+    monkeypatch.setattr(dispatch, "run", lambda name, *rest: (operations.append(name), run_operation(name, *rest))[1])
     assert torch.equal(denoise(model, resident=0), expected)
-    assert len(heads) == 6
     denoise(stock_model())
-    assert len(heads) == 6
+    assert operations == ["head_norm"] * 6
 
 
 def test_apply_spares_norms_the_same_casts_as_the_loader(flux_file):

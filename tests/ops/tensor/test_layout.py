@@ -46,8 +46,7 @@ def test_the_custom_op_passes_torchs_own_checks(dense):
     arguments = (
         torch.randn(2, 3, 512, device=DEVICE),
         *layout.unwrap(quantize_weight(dense)),
-        None,
-        *kernels.Fusion()[:8],
+        *[None] * 5,
     )
     assert set(torch.library.opcheck(torch.ops.comfy_w6a8.linear, arguments).values()) == {"SUCCESS"}
 
