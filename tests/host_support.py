@@ -1,10 +1,13 @@
 """Helpers for tests in a real ComfyUI. All models here have random weights."""
 
+import contextlib
 import itertools
+import types
 from dataclasses import replace
 from functools import cache
 
 import comfy.model_management
+import comfy.model_prefetch
 import comfy.sample
 import comfy.sd
 import torch
@@ -117,3 +120,19 @@ def ran_int8(subject):
     """Whether every 6-bit layer has run, and never dequantized."""
     layers = six_bit_layers(subject).values()
     return bool(layers) and all(layer.calls and "dequantized" not in layer.calls for layer in layers)
+
+
+def memory_compiler(monkeypatch):
+    """Gives ComfyUI the pause that newer versions have. Returns the state of the recording."""
+    graph = types.SimpleNamespace(paused=False)
+
+    @contextlib.contextmanager
+    def pause_malloc_graph():
+        graph.paused = True
+        try:
+            yield
+        finally:
+            graph.paused = False
+
+    monkeypatch.setattr(comfy.model_prefetch, "pause_malloc_graph", pause_malloc_graph, raising=False)
+    return graph

@@ -79,6 +79,14 @@ def test_a_host_that_is_too_old(host, kitchen, culprit):
     assert complaint is None if culprit is None else culprit in complaint
 
 
+@pytest.mark.parametrize(("torch", "is_refused"), [("2.6.0+cu124", True), ("2.7.0a0+git3f", False), ("2.10.0", False)])
+def test_a_torch_that_is_too_old(torch, is_refused, monkeypatch):
+    monkeypatch.setattr(version_check, "installed", {"torch": torch}.get)
+    complaint = version_check.complaint({"ComfyUI": "0.33.0", "comfy-kitchen": "0.2.31"})
+    expected = f"comfy-w6a8 needs torch 2.7 or later and found {torch}, so it is not loaded. Install a newer torch."
+    assert complaint == (expected if is_refused else None)
+
+
 def test_links_in_the_manual_lead_somewhere():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     for page in pages:

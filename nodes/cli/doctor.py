@@ -68,7 +68,8 @@ def lines(device: torch.device) -> Iterator[str]:
     yield f"COMFY_W6A8_BACKEND: {os.environ.get('COMFY_W6A8_BACKEND') or 'not set'}"
     yield f"Patches of ComfyUI, which {registry.SWITCH} turns off:"
     for name, patch in registry.PATCHES.items():
-        yield f"  {name}: {'on' if registry.is_on(name) else 'off'}. {patch.change}. {patch.why}."
+        state = f"off, because {why}" if (why := registry.why_off(name)) else "on"
+        yield f"  {name}: {state}. {patch.change}. {patch.why}."
     yield card(device)
     dtype = usual_dtype(device)
     yield f"Backends on {device}, for {str(dtype).removeprefix('torch.')}:"

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import comfy.model_management
@@ -22,25 +22,18 @@ from ...ops.formats import MARKER, W4A8, W6A8, Format, marker_tensor, parse_mark
 MixedLinear: Any = comfy.ops.mixed_precision_ops().Linear
 MixedExperts: Any = comfy.ops.mixed_precision_ops().MoEExperts
 
+# On newer hosts, a child module by which a model's file or a LoRA names the kernel of its parent's attention.
+ATTENTION_SETTING = "comfy_attention"
+
 _GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
-# What loading, offloading and dynamic VRAM hang on a module. A copy must start without it.
-_LOAD_STATE = re.compile(
-    r"_v|_v_\w+|_pins?|_pin_\w+|_prefetch|_comfy_graph\w*|seed_key|(weight|bias)_(lowvram_)?function"
-    r"|dynamic_(vbars|pins|patchers)|comfy_patched_weights|prev_comfy_cast_weights|comfy_force_cast_weights"
-    r"|model_(loaded_weight_memory|lowvram|offload_buffer_memory)|lowvram_patch_counter|current_weight_patches_uuid"
-    r"|_comfy_cross_step_state|w6a8_(block|ledger)"
-)
+_is_paused: ContextVar[bool] = ContextVar("w6a8_is_paused", default=False)
 
 
 def text_encoder_options() -> dict[str, Any]:
     # ComfyUI looks for markers only in some text encoders. This makes all of them look.
     offload = comfy.model_management.text_encoder_offload_device()
     return {"quantization_metadata": {"mixed_ops": True}, "initial_device": offload}
-
-
-def is_load_state(attribute: str) -> bool:
-    return bool(_LOAD_STATE.fullmatch(attribute))
 
 
 def relabel(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -87,9 +80,48 @@ def is_watched(module: nn.Module) -> bool:
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 
-def outliving_the_block() -> contextlib.AbstractContextManager[object]:
-    """For VRAM that is taken during a forward and kept. Newer hosts record a block's allocations to replay them."""
-    return getattr(comfy.model_prefetch, "pause_malloc_graph", contextlib.nullcontext)()
+@contextlib.contextmanager
+def outliving_the_block() -> Iterator[None]:
+    """For VRAM that is taken during a forward and kept. Newer hosts record a block's allocations to replay them.
+
+    Nothing that the block allocated may be freed in here. The host's pause is a flag, so only the outermost sets it.
+    """
+    pause = getattr(comfy.model_prefetch, "pause_malloc_graph", None)
+    if pause is None or _is_paused.get():
+        yield
+        return
+    token = _is_paused.set(True)
+    try:
+        with pause():
+            yield
+    finally:
+        _is_paused.reset(token)
+
+
+@contextlib.contextmanager
+def repeatable_casts(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Around a run of layers that will run again within the same call of their block.
+
+    A prefetched weight that dynamic VRAM cannot keep gets its LoRA added in place at every cast. This takes it off.
+    """
+    buffers = []
+    for module in modules:
+        state = vars(module)
+        is_patched = state.get("weight_lowvram_function") or state.get("bias_lowvram_function")
+        if is_patched and (prefetch := state.get("_prefetch")) and prefetch["signature"] is None:
+            buffers.append((prefetch["xfer_dest"], prefetch["xfer_dest"].clone()))
+    try:
+        yield
+    finally:
+        for buffer, unpatched in buffers:
+            buffer.copy_(unpatched)
+
+
+def attention_keywords(module: nn.Module, transformer_options: Any) -> dict[str, Any]:
+    """What ComfyUI passes to each attention call that `module` makes."""
+    if (setting := module._modules.get(ATTENTION_SETTING)) is None:
+        return {"transformer_options": transformer_options}
+    return {"transformer_options": transformer_options, "preferred_attention": setting}
 
 
 def patcher_of(subject: Any) -> Any:

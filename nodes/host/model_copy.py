@@ -21,6 +21,7 @@ from ..patches.install import install_patches
 from ..patches.model_patcher import install_mixin
 from ..patches.registry import is_on
 from . import compat
+from .load_state import without_load_state
 from .warm_up import warm_up
 
 
@@ -35,8 +36,9 @@ def _copy_model(model: nn.Module, replacements: Mapping[str, nn.Module], memo: d
         for parameter in module.parameters(recurse=False):
             if isinstance(parameter, QuantizedTensor):  # never written in place, so the bytes are shared
                 memo[id(parameter)] = nn.Parameter(parameter.detach(), requires_grad=False)
+    kinds = {type(module) for module in model.modules()}
     for module in fresh:
-        state = {name: value for name, value in vars(module).items() if not compat.is_load_state(name)}
+        state = without_load_state(module, kinds)
         # The config is read-only, and answers for attributes that it lacks, which misleads deepcopy.
         shared = {name: state.pop(name) for name in ("model_config", "current_patcher", "tokenizer") if name in state}
         twin = memo[id(module)]

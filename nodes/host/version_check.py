@@ -1,23 +1,35 @@
-"""The oldest ComfyUI that the pack runs in. This imports nothing from it, so that it works in any version."""
+"""The versions that the pack runs in. This imports nothing from ComfyUI, so that it works in any of them."""
 
 from __future__ import annotations
 
 import importlib.metadata
 import re
+import sys
 
-OLDEST = {"ComfyUI": (0, 33), "comfy-kitchen": (0, 2, 31)}
+OLDEST = {"ComfyUI": (0, 33), "comfy-kitchen": (0, 2, 31), "torch": (2, 7)}  # ComfyUI 0.33 asks for that torch too
+NEWEST_READ = (0, 42)  # of ComfyUI
 
 
 def installed(package: str) -> str | None:
     return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
+
+
+def is_unread_host() -> bool:
+    """Whether the running ComfyUI is newer than any whose source the pack was checked against."""
+    host = sys.modules.get("comfyui_version")
+    return host is not None and _numbers(host.__version__)[:2] > NEWEST_READ
+
+
 def complaint(versions: dict[str, str]) -> str | None:
-    """What to tell the user, if one of `versions` is too old."""
+    """What to tell the user, if one of `versions`, or the torch that is installed, is too old."""
     for name, oldest in OLDEST.items():
-        if tuple(map(int, re.findall(r"\d+", versions[name]))) < oldest:
-            return (
-                f"comfy-w6a8 needs {name} {'.'.join(map(str, oldest))} or later and found {versions[name]}, so its "
-                "nodes are not loaded. Update ComfyUI together with its requirements."
-            )
+        found = versions.get(name) or installed(name)
+        if found and _numbers(found) < oldest:
+            remedy = "Install a newer torch" if name == "torch" else "Update ComfyUI together with its requirements"
+            needed = ".".join(map(str, oldest))
+            return f"comfy-w6a8 needs {name} {needed} or later and found {found}, so it is not loaded. {remedy}."
     return None

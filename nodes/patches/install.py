@@ -9,6 +9,9 @@ from .casts import skip_needless_casts
 from .fused_blocks.guard import fuse_blocks
 from .qk_norm import use_head_norm_kernel
 from .registry import is_on
+from .targets import switch_off_misfits
+
+switch_off_misfits()  # as ComfyUI starts
 
 
 def install_patches(patcher: Any) -> Any:
