@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from contextvars import ContextVar
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from comfy.ldm.modules import attention as host
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from ...kernels.log import warn_once
 from ...ops.errors import W6A8Error
+from ..host.compat import ATTENTION_SETTING
 from . import attention_ranking
 from .attention_kernels import Call, Kernel, describe
 from .registry import why_off
@@ -36,6 +38,16 @@ class Use(NamedTuple):
     kernel: str
 
 
+_with_settings: WeakKeyDictionary[nn.Module, list[nn.Module]] = WeakKeyDictionary()  # of each model
+
+
+def _names_its_kernels(model: nn.Module) -> bool:
+    """On newer hosts a file or a LoRA may, block by block. Any override would displace that."""
+    if model not in _with_settings:
+        _with_settings[model] = [module for module in model.modules() if ATTENTION_SETTING in module._modules]
+    return any(getattr(module._modules[ATTENTION_SETTING], "function", None) for module in _with_settings[model])
+
+
 class Chooser:
     """The wrapper. Clones of a patcher share it, so that Inspect sees what a sampler ran."""
 
@@ -45,7 +57,6 @@ class Chooser:
         self.stood_aside = ""  # why the last pass was left alone
         self._watched: dict[torch.Size, Counter[Use]] = {}  # by the latent's shape
         self._picked: dict[tuple[Call, bool], tuple[str, Kernel]] = {}
-        self._configured: dict[object, bool] = {}  # by the id of the model's patches
 
     def __call__(
         self, executor: Any, x: Tensor, t: Tensor, c_concat: Any = None, c_crossattn: Any = None, control: Any = None,
@@ -70,7 +81,7 @@ class Chooser:
     def _why_stand_aside(self, model: nn.Module, options: dict[str, Any]) -> str:
         if OVERRIDE in options:
             return OTHER_NODE
-        if self._names_its_kernels(model):
+        if _names_its_kernels(model):
             return "the model or a LoRA names its own attention kernels"
         if self.choice == HOST:  # watching must cost no second compilation, and no VRAM
             if _COMPILE_WRAPPER in options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}):
@@ -78,16 +89,6 @@ class Chooser:
             if getattr(host.optimized_attention, "container_function", None):
                 return f"ComfyUI was started with {host.optimized_attention.__name__.removeprefix('attention_')}"
         return ""
-
-    def _names_its_kernels(self, model: nn.Module) -> bool:
-        """Newer hosts let a file choose for each block. Any override would displace that."""
-        configurable = getattr(host, "ComfyAttention", None)
-        if configurable is None:
-            return False
-        patches = getattr(model, "current_weight_patches_uuid", None)
-        if patches not in self._configured:
-            self._configured[patches] = any(isinstance(m, configurable) and m.function for m in model.modules())
-        return self._configured[patches]
 
     def pick(self, call: Call, needs_exact: bool) -> tuple[str, Kernel | None]:
         """None stands for ComfyUI's own function."""

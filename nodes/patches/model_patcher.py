@@ -100,7 +100,7 @@ class BranchingPatcher(_Base):
     def add_patches(self, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> Any:
         before, layers = self.patches_uuid, self.packed_layers
         added = super().add_patches(patches, *args, **kwargs)
-        keys = sorted(set(map(target_key, added)))
+        keys = sorted(self.patches.keys() & map(target_key, added))  # on newer hosts, a LoRA has settings too
         if not (keys and all(key in layers for key in keys)):
             return added
 

@@ -13,7 +13,7 @@ class Fused(NamedTuple):
     memory_share: float = 1.0
 
 
-_FLUX = ("attention", "apply_mod")
+_FLUX = ("attention", "apply_mod", "modulated_norm")
 _LTX = ("apply_rotary_emb", "apply_rotary_emb_qk", "apply_cross_attention_adaln")
 
 FUSED = {
@@ -23,9 +23,11 @@ FUSED = {
         "qwen_image.block", ("encoder_hidden_states", "hidden_states"), ("apply_rope1",)
     ),
     "comfy.ldm.lumina.model.JointTransformerBlock": Fused("z_image.block", ("x",), ("modulate", "apply_gate")),
-    "comfy.ldm.wan.model.WanAttentionBlock": Fused("wan.block", ("x",), ("apply_rope1", "repeat_e"), 0.75),
+    "comfy.ldm.wan.model.WanAttentionBlock": Fused("wan.block", ("x",), ("apply_rope1", "repeat_e", "modulate"), 0.75),
     "comfy.ldm.lightricks.model.BasicTransformerBlock": Fused("ltx.video_block", ("x",), _LTX, 0.75),
     "comfy.ldm.lightricks.av_model.BasicAVTransformerBlock": Fused("ltx.audio_video_block", ("x",), _LTX),
-    "comfy.ldm.minimax.model.DiTBlock": Fused("minimax_h3.block", ("x",), ("_mod_scale_shift", "_mod_gate")),
+    "comfy.ldm.minimax.model.DiTBlock": Fused(
+        "minimax_h3.block", ("x",), ("_mod_scale_shift", "_mod_gate", "_mod_row")
+    ),
     "comfy.ldm.modules.attention.BasicTransformerBlock": Fused("sdxl.block", ("x",)),
 }

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from comfy.ldm.flux import layers as host
+from comfy.ldm.flux import math as host_math
 from torch import Tensor, nn
 
 from ....kernels import Fusion
 from ....kernels.torch_ops import qk_rope
 from ....kernels.types import Rope
+from ...host.compat import attention_keywords
 from ...layers.shared_input import each_output, linear
 from .pieces import (
     Modulation,
@@ -44,6 +47,11 @@ def _given(modulation: Any) -> Modulation:
     return Modulation(modulation.shift, modulation.scale, modulation.gate)
 
 
+def _attend(block: Any, qkv: Iterable[Tensor], mask: Tensor | None, options: Any) -> Tensor:
+    keywords = attention_keywords(block, options)
+    return host_math.optimized_attention(*qkv, block.num_heads, skip_reshape=True, mask=mask, **keywords)
+
+
 def double_block(
     block: Any, img: Tensor, txt: Tensor, vec: Any, pe: Tensor | None, attn_mask: Tensor | None = None,
     transformer_options: Any = None,
@@ -64,7 +72,7 @@ def double_block(
     ]
     qkv = joined_heads(streams, img.shape[2] // block.num_heads, pe)
     del streams
-    attended = host.attention(*qkv, pe=None, mask=attn_mask, transformer_options=transformer_options)
+    attended = _attend(block, qkv, attn_mask, transformer_options)
     del qkv
 
     img = linear(block.img_attn.proj, attended[:, txt.shape[1] :], added_to(img, img_mods[0]))
@@ -81,6 +89,8 @@ def double_block(
 def single_block(
     block: Any, x: Tensor, vec: Any, pe: Tensor | None, attn_mask: Tensor | None = None, transformer_options: Any = None
 ) -> Tensor:
+    if transformer_options.get("chunk_tokens") and transformer_options.get("chunked_attention_override"):
+        raise NotFusableError("another node's attention takes their tokens in chunks")
     act, width = _act(block.mlp_act), x.shape[2]
     modulation = _modulations([block.modulation], vec)[0][0] if block.modulation else _given(vec)
     projected = linear(block.linear1, x, normed(block.pre_norm, x, modulation))
@@ -89,5 +99,5 @@ def single_block(
     head_width, rope = width // block.num_heads, None if pe is None else Rope(pe[:, :, : x.shape[1]].transpose(1, 2))
     qk_rope(heads_of(q, block.norm.query_norm), heads_of(k, block.norm.key_norm), None, head_width, rope)
     qkv = (by_head(part, head_width) for part in (q, k, v))
-    attended = host.attention(*qkv, pe=None, mask=attn_mask, transformer_options=transformer_options)
+    attended = _attend(block, qkv, attn_mask, transformer_options)
     return clamp_fp16(linear(block.linear2, mlp, added_to(x, modulation, act=act, lead=attended)))

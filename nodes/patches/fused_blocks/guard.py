@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import comfy.model_management
@@ -52,27 +52,34 @@ def _kind_of(value: Any) -> object:
     return value if value is None or type(value) is bool else type(value)
 
 
+def _only_settings_differ(children: dict[str, Any], before: dict[str, Any]) -> bool:
+    """A LoRA may replace the attention setting. The fused form passes on whichever is there."""
+    return children | {compat.ATTENTION_SETTING: None} == before | {compat.ATTENTION_SETTING: None}
+
+
 class _Block:
     """What a block was made of when the pack took it over."""
 
     def __init__(self, block: nn.Module, ledger: Ledger) -> None:
         self.ledger = ledger
-        members = list(block.named_modules())
+        members = [(name, m) for name, m in block.named_modules() if not name.endswith(compat.ATTENTION_SETTING)]
         self.members = [(name, m, type(m), type(m).forward, dict(m._modules)) for name, m in members[1:]]
         self.children = dict(block._modules)
         self.foreign = next((name for name, module in members[1:] if not _is_stock(type(module).forward)), "")
-        # Newer hosts let a file choose each block's attention.
-        self.configured = any(getattr(module, "config", None) for name, module in members if "comfy_attention" in name)
         flags = tuple(item for item in vars(block).items() if type(item[1]) is bool)
         self.structure = hash((type(block), flags, *((name, kind.__name__) for name, _, kind, *_ in self.members)))
 
     def changed_part(self, block: nn.Module) -> str:
         """The name of a part that another node has hooked, patched or replaced."""
-        if self.foreign or block._modules != self.children:
+        if self.foreign or not (
+            block._modules == self.children or _only_settings_differ(block._modules, self.children)
+        ):
             return self.foreign or "a part"
         for name, module, kind, forward, children in self.members:
             state = module.__dict__
-            if type(module) is not kind or kind.forward is not forward or state["_modules"] != children:
+            if type(module) is not kind or kind.forward is not forward:
+                return name
+            if state["_modules"] != children and not _only_settings_differ(state["_modules"], children):
                 return name
             if (state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state) and compat.is_watched(
                 module
@@ -94,8 +101,6 @@ def _fused_class(stock: Any, row: Fused) -> type:
             return f"another node has hooked or replaced {part}"
         if not _is_stock(stock.forward) or not all(_is_stock(home[name]) for name in row.skipped if name in home):
             return "another pack has replaced ComfyUI's code for them"
-        if record.configured:
-            return "the model's file chooses their attention"
         options = named["transformer_options"]
         for group in ("patches", "patches_replace"):
             for key, patches in options.get(group, {}).items():
@@ -118,8 +123,8 @@ def _fused_class(stock: Any, row: Fused) -> type:
             options = [(key, value is True, value is False) for key, value in named["transformer_options"].items()]
             kind = (record.structure, dispatch.forced(), *named, *map(_kind_of, named.values()), *options)
             if (objection := ledger.objections.get(kind)) is None:
-                blocks = partial(stock.forward, self), partial(function, self)
-                objection = ledger.objections[kind] = trial.objection(*blocks, named, taken, row.streams)
+                objection = trial.objection(self, stock.forward, function, named, taken, row.streams)
+                ledger.objections[kind] = objection
             reason = objection
         if not reason:
             try:

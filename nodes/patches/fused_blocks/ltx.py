@@ -12,6 +12,7 @@ from torch import Tensor
 from ....kernels import Fusion
 from ....kernels.torch_ops import PLAIN, qk_rope
 from ....kernels.types import Rope
+from ...host.compat import attention_keywords
 from ...layers.shared_input import each_output, linear
 from .pieces import Modulation, NotFusableError, added_to, feed_forward, heads_of
 
@@ -41,7 +42,13 @@ def _attend(
         qk_rope(heads_of(q, attention.q_norm), None, None, width, rope)
         qk_rope(heads_of(k, attention.k_norm), None, None, width, rope if context_pe is None else Rope(*context_pe))
     attended = comfy.ldm.modules.attention.optimized_attention(
-        q, k, v, attention.heads, mask=mask, attn_precision=attention.attn_precision, transformer_options=options
+        q,
+        k,
+        v,
+        attention.heads,
+        mask=mask,
+        attn_precision=attention.attn_precision,
+        **attention_keywords(attention, options),
     )
     del q, k, v
 

@@ -10,15 +10,24 @@ from torch import Tensor
 from ....kernels import Fusion
 from ....kernels.torch_ops import qk_rope
 from ....kernels.types import Rope
+from ...host.compat import attention_keywords
 from ...layers.shared_input import linear
 from .pieces import Modulation, NotFusableError, added_to, by_head, feed_forward, heads_of, index_of_runs, normed
 
+# The start and stop of a run of tokens, and its modulation vector. Under a mask, newer hosts name one for each token.
+Segment = tuple[int, int, int | Tensor]
 
-def _index(segments: list[tuple[int, int, int]], x: Tensor) -> Tensor:
-    starts, stops, rows = zip(*segments, strict=True)
-    if starts != (0, *stops[:-1]) or stops[-1] != len(x) or not all(isinstance(row, int) for row in rows):
+
+def _index(segments: list[Segment], x: Tensor) -> Tensor:
+    starts, stops, _ = zip(*segments, strict=True)
+    if starts != (0, *stops[:-1]) or stops[-1] != len(x):
         raise NotFusableError("its tokens are not modulated in whole runs")
-    return index_of_runs(tuple((row, stop - start) for start, stop, row in segments), x.device)
+    runs = tuple((0 if isinstance(row, Tensor) else row, stop - start) for start, stop, row in segments)
+    index = index_of_runs(runs, x.device)
+    for start, stop, row in segments:
+        if isinstance(row, Tensor):
+            index = index.slice_scatter(row.to(index), 0, start, stop)
+    return index
 
 
 def _attend(attention: Any, x: Tensor, before: Fusion, table: Tensor | None, options: Any) -> Tensor:
@@ -26,11 +35,12 @@ def _attend(attention: Any, x: Tensor, before: Fusion, table: Tensor | None, opt
     rope = None if table is None else Rope(table, split=True)
     qk_rope(heads_of(q, attention.q_norm), heads_of(k, attention.k_norm), None, attention.head_dim, rope)
     qkv = (by_head(part, attention.head_dim) for part in (q, k, v))
-    return host.optimized_attention(*qkv, attention.heads, mask=None, skip_reshape=True, transformer_options=options)[0]
+    keywords = attention_keywords(attention, options)
+    return host.optimized_attention(*qkv, attention.heads, mask=None, skip_reshape=True, **keywords)[0]
 
 
 def block(
-    block: Any, x: Tensor, t_emb: Tensor, mod_segments: list[tuple[int, int, int]], rope_freqs: Tensor | None,
+    block: Any, x: Tensor, t_emb: Tensor, mod_segments: list[Segment], rope_freqs: Tensor | None,
     transformer_options: Any = None,
 ) -> Tensor:  # fmt: skip
     index, vectors = _index(mod_segments, x), block.adaln_proj(t_emb)

@@ -139,7 +139,8 @@ def feed_forward(
     for span in slices:
         part, part_index = rows[span], None if index is None else index[span]
         after = added_to(part, Modulation(gate=gate, vector_index=part_index), act=act)
-        up_and_down(ups, down, part, before._replace(vector_index=part_index), after)
+        with compat.repeatable_casts((*ups, down)):
+            up_and_down(ups, down, part, before._replace(vector_index=part_index), after)
     return x
 
 

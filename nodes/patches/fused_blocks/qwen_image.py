@@ -8,6 +8,7 @@ from comfy.ldm.qwen_image import model as host
 from torch import Tensor
 
 from ....kernels import Fusion
+from ...host.compat import attention_keywords
 from ...layers.shared_input import each_output, linear
 from .pieces import Modulation, added_to, feed_forward, index_of_runs, joined_heads, normed
 
@@ -47,7 +48,7 @@ def block(
         mask = img.new_zeros(batch, 1, txt_tokens + img_tokens)
         mask[:, 0, :txt_tokens] = encoder_hidden_states_mask
     attended = host.optimized_attention_masked(
-        *qkv, attention.heads, mask, transformer_options=transformer_options, skip_reshape=True
+        *qkv, attention.heads, mask, skip_reshape=True, **attention_keywords(attention, transformer_options)
     )
     del qkv
 

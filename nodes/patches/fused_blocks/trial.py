@@ -7,11 +7,12 @@ from typing import Any
 
 import comfy.model_management
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ....kernels.devices import is_out_of_memory
 from ....kernels.log import cause
+from ...host import compat
 from .pieces import NotFusableError
 
 # The two round different activations to INT8, which moves a block's update by a few percent at most.
@@ -24,13 +25,17 @@ def _sample(stream: Tensor) -> Tensor:
     return stream[..., :: max(stream.shape[-2] // _SAMPLED_ROWS, 1) | 1, :].clone()
 
 
-def _result(block: Callable[..., Any], arguments: dict[str, Any], streams: Sequence[str]) -> list[Tensor]:
+def _result(
+    block: nn.Module, forward: Callable[..., Any], arguments: dict[str, Any], streams: Sequence[str]
+) -> list[Tensor]:
     copies = {name: tree_map_only(Tensor, Tensor.clone, arguments[name]) for name in streams}  # blocks write in place
     # Another node's attention may count its calls, or record them.
     options = {
         key: value for key, value in arguments["transformer_options"].items() if key != "optimized_attention_override"
     }
-    return [_sample(stream) for stream in tree_leaves(block(**arguments | copies | {"transformer_options": options}))]
+    with compat.repeatable_casts(block.modules()):
+        results = forward(block, **arguments | copies | {"transformer_options": options})
+    return [_sample(stream) for stream in tree_leaves(results)]
 
 
 def _difference(before: Tensor, expected: Tensor, got: Tensor) -> str:
@@ -44,7 +49,9 @@ def _difference(before: Tensor, expected: Tensor, got: Tensor) -> str:
     return f"its result differs from ComfyUI's by {missed / max(update, 1e-30):.0%} of the block's update"
 
 
+@compat.outliving_the_block()  # it holds the first use of each kernel, and no later block allocates as it does
 def objection(
+    block: nn.Module,
     host: Callable[..., Any],
     fused: Callable[..., Any],
     arguments: dict[str, Any],
@@ -54,14 +61,14 @@ def objection(
     """Empty if they agree. `known` are the arguments that the fused form takes."""
     before = [_sample(stream) for stream in tree_leaves([arguments[name] for name in streams])]
     try:
-        got = _result(fused, known, streams)
+        got = _result(block, fused, known, streams)
     except NotFusableError as error:
         return str(error)
     except Exception as error:  # a newer ComfyUI may have moved anything
         if is_out_of_memory(error) or isinstance(error, comfy.model_management.InterruptProcessingException):
             raise
         return f"it does not fit this ComfyUI ({type(error).__name__}: {cause(error)})"
-    expected = _result(host, arguments, streams)
+    expected = _result(block, host, arguments, streams)
     if not len(before) == len(expected) == len(got):
         return "ComfyUI's block has other results"
     return next(filter(None, map(_difference, before, expected, got)), "")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ....kernels import Fusion
 from ....kernels.torch_ops import PLAIN, qk_rope
 from ....kernels.types import Rope, ceil_div
+from ...host.compat import attention_keywords
 from ...layers.shared_input import each_output, linear
 from .pieces import Modulation, added_to, feed_forward, heads_of, index_of_runs, normed
 
@@ -33,18 +34,18 @@ def _modulations(block: Any, x: Tensor, e: Tensor) -> tuple[Modulation, Modulati
 def _self_attention(attention: Any, x: Tensor, before: Fusion, freqs: Tensor, options: Any) -> Tensor:
     q, k, v = each_output([attention.q, attention.k, attention.v], x, before)
     qk_rope(heads_of(q, attention.norm_q), heads_of(k, attention.norm_k), None, attention.head_dim, Rope(freqs))
-    return host.optimized_attention(q, k, v, heads=attention.num_heads, transformer_options=options)
+    return host.optimized_attention(q, k, v, heads=attention.num_heads, **attention_keywords(attention, options))
 
 
 def _cross_attention(
     attention: Any, x: Tensor, before: Fusion, context: Tensor, image_tokens: int | None, options: Any
 ) -> Tensor:
-    q = linear(attention.q, x, before)
+    q, keywords = linear(attention.q, x, before), attention_keywords(attention, options)
     qk_rope(heads_of(q, attention.norm_q), None, None, attention.head_dim, None)
 
     def attend(tokens: Tensor, to_k: Any, to_v: Any, norm: Any, **flags: bool) -> Tensor:
         k, v = each_output([to_k, to_v], tokens)
-        return host.optimized_attention(q, norm(k), v, heads=attention.num_heads, transformer_options=options, **flags)
+        return host.optimized_attention(q, norm(k), v, heads=attention.num_heads, **keywords, **flags)
 
     if not isinstance(attention, host.WanI2VCrossAttention):
         return attend(context, attention.k, attention.v, attention.norm_k)

@@ -11,6 +11,7 @@ from torch import Tensor
 from ....kernels import Fusion
 from ....kernels.torch_ops import norm_residual, qk_rope
 from ....kernels.types import HEAD_WIDTHS, Rope
+from ...host.compat import attention_keywords
 from ...layers.shared_input import linear
 from .pieces import (
     UNMODULATED,
@@ -35,7 +36,8 @@ def _attend(attention: Any, x: Tensor, before: Fusion, mask: Tensor | None, tabl
     q, k, v = (by_head(part, head_width) for part in (q, k, v))
     if shared_heads != heads:
         k, v = (part.repeat_interleave(heads // shared_heads, dim=1) for part in (k, v))
-    return host.optimized_attention_masked(q, k, v, heads, mask, skip_reshape=True, transformer_options=options)
+    keywords = attention_keywords(attention, options)
+    return host.optimized_attention_masked(q, k, v, heads, mask, skip_reshape=True, **keywords)
 
 
 def _add_normed(x: Tensor, update: Tensor, norm: Any, modulation: Modulation) -> Tensor:

@@ -1,7 +1,5 @@
 """Fused blocks against ComfyUI's own, on each family's real class with random weights."""
 
-from functools import cache
-
 import pytest
 import torch
 from support import DEVICE, needs_host, relative_error
@@ -10,36 +8,16 @@ needs_host()
 
 import comfy.ldm.flux.layers
 import comfy.model_management
+from family_support import packed, predict
 from host_support import flux_lora, load, mixed_model, ran_int8
 
 from benchmarks.families import FAMILIES
 from benchmarks.flux import with_stock_lora
-from benchmarks.models import converted
 from comfy_w6a8.nodes.host.model_copy import take_over
-from comfy_w6a8.nodes.patches import registry
 from comfy_w6a8.nodes.patches.fused_blocks import pieces
 
 pytestmark = pytest.mark.usefixtures("folders")
 BLOCK = "diffusion_model.double_blocks.0"
-
-
-@cache
-def packed_state(name):
-    return converted(FAMILIES[name].state())
-
-
-def packed(name, fused=True):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(registry.SWITCH, "" if fused else "fused_blocks")
-        take_over(model := FAMILIES[name].load(packed_state(name)))
-    return model
-
-
-def predict(name, model, batch=None, resident=1.0, **options):
-    load(model, resident)
-    inputs = FAMILIES[name].inputs(model, batch=batch)
-    options = model.model_options["transformer_options"] | options
-    return (model.model.apply_model(**inputs, transformer_options=options) - inputs["x"]).cpu()
 
 
 @pytest.mark.parametrize("name", FAMILIES)

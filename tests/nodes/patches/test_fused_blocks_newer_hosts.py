@@ -1,0 +1,132 @@
+"""Blocks stay fused under what newer versions of ComfyUI add to them, put into this one piece by piece."""
+
+import pytest
+import torch
+from support import DEVICE, needs_host, relative_error
+
+needs_host()
+
+import comfy.ldm.minimax.model
+from family_support import packed, predict
+from host_support import load, memory_compiler
+
+from comfy_w6a8.nodes.host.model_copy import take_over
+from comfy_w6a8.nodes.patches import attention
+from comfy_w6a8.nodes.patches.fused_blocks import pieces, trial
+
+pytestmark = pytest.mark.usefixtures("folders")
+
+# The parts of a block that call attention, in the order of their calls.
+CALLERS = {
+    "flux1": ["double_blocks.0", "single_blocks.0"],
+    "qwen_image": ["transformer_blocks.0.attn"],
+    "z_image": ["layers.0.attention"],
+    "wan_i2v": ["blocks.0.self_attn", "blocks.0.cross_attn", "blocks.0.cross_attn"],
+    "ltx": ["transformer_blocks.0.attn1", "transformer_blocks.0.attn2"],
+    "minimax_h3": ["blocks.0.attn"],
+    "sdxl": ["middle_block.1.transformer_blocks.0.attn1", "middle_block.1.transformer_blocks.0.attn2"],
+}
+
+
+class Setting(torch.nn.Module):
+    """Has the fields of ComfyAttention."""
+
+    __module__ = "comfy.ldm.modules.attention"
+
+    def __init__(self, config=None, function=None):
+        super().__init__()
+        self.config, self.function = config, function
+
+
+def with_settings(name):
+    model = packed(name)
+    for caller in CALLERS[name]:
+        model.get_model_object(f"diffusion_model.{caller}").comfy_attention = Setting(caller)
+    take_over(model)
+    return model
+
+
+def settings_passed(name, model):
+    seen = []
+
+    def override(function, *args, preferred_attention=None, **kwargs):
+        seen.extend([preferred_attention.config] if preferred_attention else [])
+        return function(*args, **kwargs)
+
+    predict(name, model, optimized_attention_override=override)
+    return seen
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_the_attention_that_a_file_or_a_lora_names_reaches_its_call(name):
+    model, (first, *others) = with_settings(name), CALLERS[name]
+    assert settings_passed(name, model) == [first, *others]
+
+    with_lora = model.clone()
+    with_lora.add_object_patch(f"diffusion_model.{first}.comfy_attention", Setting("of the LoRA"))
+    assert settings_passed(name, with_lora) == ["of the LoRA", *others]
+    assert model.model.w6a8_ledger.fused and not model.model.w6a8_ledger.unfused
+
+
+def test_the_attention_input_gives_way_to_a_lora_that_has_settings_only():
+    attention.choose_attention(model := with_settings("flux1"))
+    with_lora = model.clone()
+    with_lora.add_object_patch("diffusion_model.single_blocks.0.comfy_attention", Setting("int8", print))
+    for subject, stands_aside in ((model, False), (with_lora, True), (model, False)):
+        predict("flux1", subject, wrappers=subject.wrappers)
+        assert ("names its own" in attention.chooser_of(subject).stood_aside) == stands_aside
+
+
+def test_tokens_in_chunks_are_fused_unless_an_attention_node_takes_the_chunks():
+    model = packed("flux1")
+    predict("flux1", model, chunk_tokens=True)
+    assert not model.model.w6a8_ledger.unfused
+    predict("flux1", model, chunk_tokens=True, chunked_attention_override=print)
+    assert model.model.w6a8_ledger.unfused == {"another node's attention takes their tokens in chunks": 1}
+
+
+def test_minimax_under_a_mask_has_a_modulation_for_each_token():
+    model, unfused = packed("minimax_h3"), packed("minimax_h3", fused=False)
+    x, t_emb = torch.randn(12, 256).to(DEVICE, torch.bfloat16), torch.randn(2, 128).to(DEVICE, torch.bfloat16)
+    rows = torch.tensor([0, 3, 3, 0, 3, 0, 0, 3], device=DEVICE)
+
+    def update(subject, segments):
+        load(subject)
+        return subject.model.diffusion_model.blocks[0](x.clone(), t_emb, segments, None) - x
+
+    plain = update(model, [(0, 4, 1), (4, 12, 0)])
+    expected = update(unfused, [(0, 4, 1), *((4 + i, 5 + i, row) for i, row in enumerate(rows.tolist()))])
+    assert relative_error(update(model, [(0, 4, 1), (4, 12, rows)]), expected) < 0.1 * relative_error(plain, expected)
+    assert torch.equal(update(model, [(0, 4, 1), (4, 12, 0)]), plain)  # the cached index is as it was
+    assert not model.model.w6a8_ledger.unfused
+
+
+def test_a_new_argument_that_is_none_keeps_a_block_fused():
+    load(model := packed("minimax_h3"))
+    x, t_emb = torch.randn(4, 256).to(DEVICE, torch.bfloat16), torch.randn(1, 128).to(DEVICE, torch.bfloat16)
+    block = model.model.diffusion_model.blocks[0]
+    stock = comfy.ldm.minimax.model.DiTBlock.forward
+
+    def newer(self, *args, attention=None, **kwargs):
+        return stock(self, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(newer.__globals__, "__name__", stock.__module__)
+        patch.setattr(comfy.ldm.minimax.model.DiTBlock, "forward", newer)
+        for given in (None, block.attn):
+            block(x, t_emb, [(0, 4, 0)], None, attention=given)
+    ledger = model.model.w6a8_ledger
+    assert ledger.fused == 1 and list(ledger.unfused) == ["they are given attention, which the pack does not know"]
+
+
+def test_the_memory_compiler_records_no_trial_and_no_cached_index(monkeypatch):
+    model, graph, paused = packed("qwen_edit"), memory_compiler(monkeypatch), []
+    sample, repeat = trial._sample, torch.Tensor.repeat_interleave
+    monkeypatch.setattr(trial, "_sample", lambda x: paused.append(graph.paused) or sample(x))
+    predict("qwen_edit", model)
+    assert paused and all(paused) and not graph.paused
+
+    monkeypatch.setattr(torch.Tensor, "repeat_interleave", lambda *args: paused.append(graph.paused) or repeat(*args))
+    paused.clear()
+    pieces.index_of_runs.cache_clear()
+    assert pieces.index_of_runs(((1, 2), (0, 1)), torch.device(DEVICE)).tolist() == [1, 1, 0] and paused == [True]
