@@ -13,9 +13,9 @@ import comfy.model_patcher
 import comfy.model_prefetch
 import comfy.ops
 import comfy.quant_ops
-import comfy.sd1_clip
 from torch import Tensor, nn
 
+from ...ops.errors import W6A8Error
 from ...ops.formats import MARKER, W4A8, W6A8, Format, marker_tensor, parse_marker
 
 # Every call of mixed_precision_ops makes new classes. The pack's layers share these.
@@ -124,6 +124,15 @@ def attention_keywords(module: nn.Module, transformer_options: Any) -> dict[str,
     return {"transformer_options": transformer_options, "preferred_attention": setting}
 
 
+def refuse_gguf(model: nn.Module) -> None:
+    """The layers of ComfyUI-GGUF show their weights to no other node."""
+    if any(hasattr(module, "is_ggml_quantized") for module in model.modules()):
+        raise W6A8Error(
+            "the input comes from a GGUF loader, whose weights other nodes cannot read",
+            "Choose the .gguf file in Load Diffusion Model (W6A8) or Load Text Encoder (W6A8) instead",
+        )
+
+
 def patcher_of(subject: Any) -> Any:
     """The ModelPatcher of a MODEL or a CLIP."""
     return getattr(subject, "patcher", subject)
@@ -136,7 +145,7 @@ def networks(patcher: Any) -> Iterator[tuple[str, nn.Module]]:
         yield "diffusion_model.", model.diffusion_model
         return
     for name, module in model.named_modules():
-        if isinstance(module, comfy.sd1_clip.SDClipModel):
+        if hasattr(module, "encode_token_weights") and isinstance(getattr(module, "transformer", None), nn.Module):
             yield f"{name}.transformer.".lstrip("."), module.transformer
 
 

@@ -98,6 +98,7 @@ def rebuild(subject: Any, replacements: Mapping[str, nn.Module], merged: Iterabl
     any, the patches of unquantized tensors are merged too. All others carry over.
     """
     patcher = compat.patcher_of(subject)
+    compat.refuse_gguf(patcher.model)
     compat.unload(patcher)
     memo: dict[int, Any] = {}
     twin = install_patches(compat.with_model(patcher, _copy_model(patcher.model, replacements, memo)))
