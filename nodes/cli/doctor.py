@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import platform
 import re
@@ -12,11 +13,13 @@ from pathlib import Path
 import torch
 
 from ...kernels import cache, dispatch
+from ...kernels.log import cause
 from ...kernels.types import DispatchKey
 from ..host.version_check import installed
 from ..patches import registry
 
 _ROOT = Path(__file__).resolve().parents[2]
+_HOST = _ROOT.parent.parent  # if the pack is in custom_nodes
 
 
 def _version_in(path: Path) -> str | None:
@@ -36,9 +39,33 @@ def _backends(key: DispatchKey) -> Iterator[str]:
     yield "Chosen: eager, which is slow" if list(ranking.kernels) == ["eager"] else f"Chosen: {', '.join(chosen)}"
 
 
+def _check_patches(device: torch.device) -> str:
+    """Import the ComfyUI around the pack, and check the patches as its start does. Returns why that failed."""
+    is_running = "comfy.ops" in sys.modules
+    if not (is_running or (_HOST / "comfyui_version.py").exists()):
+        return "there is none around this copy of the pack"
+    try:
+        if not is_running:
+            sys.path.insert(0, str(_HOST))
+            importlib.import_module("comfy.cli_args").args.cpu = device.type == "cpu"
+        importlib.import_module("..patches.targets", __package__).switch_off_misfits()
+    except Exception as error:  # this may be another Python than ComfyUI's
+        return f"importing it failed ({type(error).__name__}: {cause(error)})"
+    return ""
+
+
+def _patches(device: torch.device) -> Iterator[str]:
+    yield f"Patches of ComfyUI, which {registry.SWITCH} turns off:"
+    if failure := _check_patches(device):
+        yield f"  They were not checked against ComfyUI, because {failure}."
+    for name, patch in registry.PATCHES.items():
+        state = f"off, because {why}" if (why := registry.why_off(name)) else "on"
+        yield f"  {name}: {state}. {patch.change}. {patch.why}."
+
+
 def versions() -> Iterator[str]:
     host = getattr(sys.modules.get("comfyui_version"), "__version__", None)
-    host = host or _version_in(_ROOT.parent.parent / "comfyui_version.py")
+    host = host or _version_in(_HOST / "comfyui_version.py")
     yield f"comfy-w6a8: {_version_in(_ROOT / 'pyproject.toml') or installed('comfy-w6a8')}"
     yield f"ComfyUI: {host or 'not around this copy of the pack'}"
     yield f"Python: {platform.python_version()} on {platform.platform()}"
@@ -66,10 +93,7 @@ def lines(device: torch.device) -> Iterator[str]:
     yield from versions()
     yield f"Kernel cache: {cache.folder()}"
     yield f"COMFY_W6A8_BACKEND: {os.environ.get('COMFY_W6A8_BACKEND') or 'not set'}"
-    yield f"Patches of ComfyUI, which {registry.SWITCH} turns off:"
-    for name, patch in registry.PATCHES.items():
-        state = f"off, because {why}" if (why := registry.why_off(name)) else "on"
-        yield f"  {name}: {state}. {patch.change}. {patch.why}."
+    yield from _patches(device)
     yield card(device)
     dtype = usual_dtype(device)
     yield f"Backends on {device}, for {str(dtype).removeprefix('torch.')}:"

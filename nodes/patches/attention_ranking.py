@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import cache
+from ...kernels.devices import is_out_of_memory
 from ...kernels.log import cause, warn_once
 from ..host import compat
 from .attention_kernels import LONGEST, Call, Kernel, candidates, is_exact
@@ -121,9 +122,9 @@ def _measure(call: Call, kernels: dict[str, Kernel], untried: list[str], ranking
     for name in untried:
         try:
             error = trial.error(kernels[name])
-        except torch.OutOfMemoryError:
-            raise
         except Exception as failure:  # mostly a kernel that is not for this card, dtype or mask
+            if is_out_of_memory(failure):
+                raise
             ranking.failed[name] = cause(failure)
             continue
         if error <= (_EXACT_TOLERANCE if is_exact(name) else _TOLERANCE):

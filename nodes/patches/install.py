@@ -8,7 +8,7 @@ from . import linear_input_act, model_patcher
 from .casts import skip_needless_casts
 from .fused_blocks.guard import fuse_blocks
 from .qk_norm import use_head_norm_kernel
-from .registry import is_on
+from .registry import is_on, warn_of_unfit
 from .targets import switch_off_misfits
 
 switch_off_misfits()  # as ComfyUI starts
@@ -17,6 +17,7 @@ switch_off_misfits()  # as ComfyUI starts
 def install_patches(patcher: Any) -> Any:
     """Nobody else may hold the patcher's model, and it must be unloaded."""
     model = patcher.model
+    warn_of_unfit()  # at start-up there was no node to show it on
     if is_on("model_patcher"):
         model_patcher.install_mixin(patcher)
     if is_on("linear_input_act"):

@@ -52,8 +52,13 @@ _unfit: dict[str, str] = {}  # patches that do not fit this ComfyUI, with the ca
 
 def switch_off(name: str, cause: str) -> None:
     _unfit[name] = cause
-    cost = "LoRAs add noise" if name == "model_patcher" else "may be slower"
-    warn_once(f"the patch {name} is off, because {cause}. Models still run, but {cost}. Update the pack.")
+    warn_of_unfit()
+
+
+def warn_of_unfit() -> None:
+    for name, cause in _unfit.items():
+        cost = "LoRAs add noise" if name == "model_patcher" else "may be slower"
+        warn_once(f"the patch {name} is off, because {cause}. Models still run, but {cost}. Update the pack.")
 
 
 def why_off(name: str) -> str:

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from . import registry
-from .fused_blocks.families import FUSED
 from .model_patcher import BranchingPatcher
 
 
@@ -35,6 +34,7 @@ TARGETS: dict[str, Sequence[Target]] = {
         Target("comfy.ops:INPUT_ACT_EAGER"),
         *_CAST,
     ),
+    # Each kind of block is left to its guard, so that a change in one family does not slow the others.
     "fused_blocks": (Target("comfy.model_management:in_training"), *_CAST),
     "attention": (
         Target("comfy.patcher_extension:WrappersMP.APPLY_MODEL"),
@@ -77,12 +77,6 @@ def _can_override(method: Callable[..., Any], theirs: Callable[..., Any]) -> boo
     return all(map(str.__eq__, own, expected))
 
 
-def _takes_streams(streams: Sequence[str], forward: Callable[..., Any]) -> bool:
-    """All else is left to the block's trial, and another pack's wrapper to the guard."""
-    names = _positional(forward)
-    return bool(inspect.getfullargspec(forward).varargs) or {*streams, "transformer_options"} <= set(names)
-
-
 def _checks(patch: str) -> Iterator[tuple[str, Callable[[Any], bool]]]:
     """The paths of its targets, each with what must be true of it."""
     for target in TARGETS[patch]:
@@ -92,9 +86,6 @@ def _checks(patch: str) -> Iterator[tuple[str, Callable[[Any], bool]]]:
             if inspect.isfunction(method) and "__class__" in method.__code__.co_freevars:  # it calls super()
                 for base in (_PATCHER, f"{_PATCHER}Dynamic"):
                     yield f"{base}.{name}", partial(_can_override, method)
-    if patch == "fused_blocks":
-        for block, row in FUSED.items():
-            yield "{}:{}.forward".format(*block.rsplit(".", 1)), partial(_takes_streams, row.streams)
 
 
 def misfit(patch: str) -> str:

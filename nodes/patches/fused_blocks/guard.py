@@ -94,6 +94,7 @@ def _fused_class(stock: Any, row: Fused) -> type:
     function: Callable[..., Any] = getattr(importlib.import_module(f".{module}", __package__), name)
     known = set(inspect.signature(function).parameters)
     positions = list(inspect.signature(stock.forward).parameters)[1:]
+    takes_streams = {*row.streams, "transformer_options"} <= set(positions)
     home = vars(sys.modules[stock.__module__])
 
     def obstacle(block: nn.Module, record: _Block, named: dict[str, Any]) -> str:
@@ -101,6 +102,8 @@ def _fused_class(stock: Any, row: Fused) -> type:
             return f"another node has hooked or replaced {part}"
         if not _is_stock(stock.forward) or not all(_is_stock(home[name]) for name in row.skipped if name in home):
             return "another pack has replaced ComfyUI's code for them"
+        if not takes_streams:
+            return "they take other arguments in this ComfyUI"
         options = named["transformer_options"]
         for group in ("patches", "patches_replace"):
             for key, patches in options.get(group, {}).items():

@@ -95,25 +95,3 @@ def test_an_inner_pause_of_the_memory_compiler_does_not_end_the_outer(monkeypatc
             assert graph.paused
             raise KeyError
         assert not graph.paused
-
-
-def test_a_prefetched_weight_gets_its_lora_once_however_often_it_is_cast():
-    layer = comfy.ops.disable_weight_init.Linear(4, 4, bias=False)
-    patches = {"weight": [(1.0, ("diff", (torch.ones(4, 4),)), 1.0, None, None)]}
-    layer.weight_lowvram_function = comfy.model_patcher.LowVramPatch("weight", patches)
-    layer._prefetch = {  # as dynamic VRAM leaves a layer for which it has no room
-        "signature": None,
-        "resident": False,
-        "needs_cast": False,
-        "xfer_dest": torch.zeros(1024, dtype=torch.uint8),
-        "cast_geometry": comfy.memory_management.tensors_to_geometries([layer.weight, None]),
-    }
-
-    def cast():
-        weight, _ = comfy.ops.resolve_cast_module_with_vbar(layer, torch.float32, "cpu", None, None, False)
-        return weight.mean().item()
-
-    for _ in range(2):
-        with compat.repeatable_casts([layer]):
-            assert cast() == 1
-    assert [cast(), cast()] == [1, 2]

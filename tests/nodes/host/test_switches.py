@@ -1,5 +1,6 @@
 """Each patch can be off, by the user's switch or because ComfyUI has changed, and the model still samples."""
 
+import shutil
 import subprocess
 import sys
 from functools import cache
@@ -19,7 +20,7 @@ import comfy.ops
 import comfy.sd
 from host_support import denoise, flux_lora, ran_int8, run, sample, small, stock_model
 
-from benchmarks import ROOT
+from benchmarks import ROOT, comfyui
 from benchmarks.flux import with_stock_lora
 from benchmarks.models import converted
 from comfy_w6a8.nodes.definitions.calibrate import W6A8Calibrate
@@ -116,10 +117,6 @@ def with_a_new_first_argument(stock):
     )
 
 
-def with_renamed_options(stock):
-    return lambda self, x, vec, pe, attn_mask=None, **options: stock(self, x, vec, pe, attn_mask, **options)
-
-
 def with_a_renamed_argument(stock):
     return lambda self, x, t, c_concat=None, crossattn=None, *rest, **named: stock(
         self, x, t, c_concat, crossattn, *rest, **named
@@ -131,7 +128,6 @@ CHANGES = [
     ("linear_input_act", comfy.ops, "INPUT_ACT_EAGER", None),
     ("model_patcher", comfy.model_patcher.ModelPatcherDynamic, "unpatch_model", with_a_new_first_argument),
     ("model_patcher", comfy.model_patcher.ModelPatcher, "clone_has_same_weights", None),
-    ("fused_blocks", comfy.ldm.flux.layers.SingleStreamBlock, "forward", with_renamed_options),
     ("attention", comfy.model_base.BaseModel, "_apply_model", with_a_renamed_argument),
     ("attention", comfy.ldm.modules.attention, "attention_pytorch", None),
 ]
@@ -159,7 +155,6 @@ def test_the_signatures_of_comfyui_0_42_and_other_packs_wrappers_fit(monkeypatch
     for owner, name in (
         (comfy.model_patcher.ModelPatcher, "unpatch_model"),
         (comfy.model_patcher.ModelPatcher, "patch_weight_to_device"),
-        (comfy.ldm.flux.layers.SingleStreamBlock, "forward"),
     ):
         monkeypatch.setattr(owner, name, lambda self, *args, **kwargs: None)
     misfits = list(filter(targets.misfit, registry.PATCHES))
@@ -190,6 +185,25 @@ with torch.inference_mode():
 assert before == [dict(vars(owner)) for owner in owners]
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+@pytest.mark.slow
+def test_the_doctor_checks_the_patches_against_the_comfyui_around_it(tmp_path):
+    host = comfyui.find()
+    for name in ("comfyui_version.py", "node_helpers.py", "folder_paths.py"):
+        shutil.copy(host / name, tmp_path)
+    shutil.copytree(host / "comfy", tmp_path / "comfy", ignore=shutil.ignore_patterns("*.json", "*.txt", "*.model"))
+    with (tmp_path / "comfy" / "ops.py").open("a") as file:
+        file.write("\ndel INPUT_ACT_EAGER\n")
+    pack = tmp_path / "custom_nodes" / "comfy-w6a8"
+    for folder in ("nodes", "ops", "kernels"):
+        shutil.copytree(ROOT / folder, pack / folder)
+    shutil.copy(ROOT / "__init__.py", pack)
+
+    command = [sys.executable, "-m", "nodes.quantize", "--doctor", "--device", "cpu"]
+    printed = subprocess.run(command, cwd=pack, check=True, capture_output=True, text=True).stdout
+    assert "  linear_input_act: off, because this ComfyUI has no comfy.ops.INPUT_ACT_EAGER." in printed
+    assert printed.count(": on.") == len(registry.PATCHES) - 1 and "not checked" not in printed
 
 
 def test_calibration_unfuses_only_the_model_that_it_records():

@@ -6,10 +6,15 @@ from support import DEVICE, needs_host, relative_error
 
 needs_host()
 
+import comfy.ldm.flux.layers
 import comfy.ldm.minimax.model
+import comfy.memory_management
+import comfy.model_patcher
+import comfy.ops
 from family_support import packed, predict
 from host_support import load, memory_compiler
 
+from comfy_w6a8.kernels import Fusion
 from comfy_w6a8.nodes.host.model_copy import take_over
 from comfy_w6a8.nodes.patches import attention
 from comfy_w6a8.nodes.patches.fused_blocks import pieces, trial
@@ -117,6 +122,55 @@ def test_a_new_argument_that_is_none_keeps_a_block_fused():
             block(x, t_emb, [(0, 4, 0)], None, attention=given)
     ledger = model.model.w6a8_ledger
     assert ledger.fused == 1 and list(ledger.unfused) == ["they are given attention, which the pack does not know"]
+
+
+def test_a_block_that_takes_other_arguments_does_not_slow_the_other_kinds(monkeypatch, warnings_said):
+    expected, stock = predict("flux1", packed("flux1")), comfy.ldm.flux.layers.SingleStreamBlock
+
+    class SingleStreamBlock(stock):
+        def forward(self, tokens, vec, pe, attn_mask=None, modulation_dims=None, transformer_options=None):
+            return stock.forward(self, tokens, vec, pe, attn_mask, modulation_dims, transformer_options)
+
+    model, SingleStreamBlock.__module__ = packed("flux1"), stock.__module__
+    model.model.diffusion_model.single_blocks[0].__class__ = SingleStreamBlock
+    take_over(model)
+    monkeypatch.setitem(globals(), "__name__", stock.__module__)  # as if ComfyUI had written it
+    assert relative_error(predict("flux1", model), expected) < 0.02
+    ledger = model.model.w6a8_ledger
+    assert ledger.fused == 1 and ledger.unfused == {"they take other arguments in this ComfyUI": 1}
+    assert sum("SingleStreamBlock run unfused" in warning for warning in warnings_said()) == 1
+
+
+class Prefetched(comfy.ops.disable_weight_init.Linear):
+    """With a LoRA, as dynamic VRAM leaves a layer that it has prefetched and has no room to keep."""
+
+    def prefetch(self):
+        patches = {"weight": [(1.0, ("diff", (torch.eye(8),)), 1.0, None, None)]}
+        self.weight_lowvram_function = comfy.model_patcher.LowVramPatch("weight", patches)
+        geometry = comfy.memory_management.tensors_to_geometries([self.weight, None])
+        buffer = torch.zeros(1024, dtype=torch.uint8)
+        self._prefetch = dict(
+            signature=None, resident=False, needs_cast=False, xfer_dest=buffer, cast_geometry=geometry
+        )
+        return self
+
+    def forward(self, x):
+        return x @ comfy.ops.resolve_cast_module_with_vbar(self, x.dtype, x.device, None, None, False)[0].T
+
+
+def test_a_prefetched_weight_gets_its_lora_once_in_every_slice_and_after_a_trial(monkeypatch):
+    up, down = (Prefetched(8, 8, bias=False).prefetch() for _ in range(2))
+    x = torch.randn(1, 6, 8)
+    monkeypatch.setattr(pieces, "token_slices", lambda x, ups: [slice(0, 3), slice(3, 6)])
+    got = pieces.feed_forward([up], "gelu_tanh", down, x.clone(), Fusion())
+    assert torch.allclose(got, x + torch.nn.functional.gelu(x, approximate="tanh"), atol=1e-6)
+
+    def forward(layer, x, transformer_options):
+        return layer(x)
+
+    call = {"x": x, "transformer_options": {}}
+    assert not trial.objection(up, forward, forward, call, call, ["x"])
+    assert torch.equal(up(x), x) and torch.equal(up(x), 2 * x)  # the second is what ComfyUI does unaided
 
 
 def test_the_memory_compiler_records_no_trial_and_no_cached_index(monkeypatch):
