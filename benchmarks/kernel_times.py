@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -40,11 +41,17 @@ def kernel_times(work: Callable[[], object]) -> list[KernelTime]:
         if on_gpu:
             torch.cuda.synchronize()
 
-    times = []
-    for event in profiler.key_averages():
-        if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU):
-            microseconds = event.self_device_time_total if on_gpu else event.self_cpu_time_total
-            times.append(KernelTime(event.key, part_of(event.key), microseconds / 1e3, event.count))
+    microseconds: defaultdict[str, list[float]] = defaultdict(list)
+    busy_until = 0.0
+    for event in sorted(profiler.events(), key=lambda event: event.time_range.start):
+        if not on_gpu:
+            microseconds[event.name].append(event.self_cpu_time_total)
+        elif event.device_type == DeviceType.CUDA:  # under PDL, a kernel starts early and waits for the one before it
+            start, end = max(event.time_range.start, busy_until), max(event.time_range.end, busy_until)
+            microseconds[event.name].append(end - start)
+            busy_until = end
+
+    times = [KernelTime(name, part_of(name), sum(each) / 1e3, len(each)) for name, each in microseconds.items()]
     if not times:
         raise RuntimeError("torch.profiler saw no kernel")
     return sorted(times, key=lambda kernel: -kernel.ms)

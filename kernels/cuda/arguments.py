@@ -6,6 +6,7 @@ A field that is left out is 0. Empty `__slots__` make a misspelt field an error.
 from __future__ import annotations
 
 from ctypes import Structure
+from typing import Annotated, Any
 
 from .structs import (
     Bytes,
@@ -25,6 +26,7 @@ from .structs import (
 
 # The values of `activation`. Each is a constant of the kernels, in capitals.
 ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "geglu", "silu", "rms_norm", "layer_norm")
+MAX_JOINED = 3  # layers whose weights one GEMM multiplies together
 
 
 @launch_struct
@@ -53,14 +55,23 @@ class RowVectors(Structure):
 
 
 @launch_struct
+class Columns(Structure):
+    """One layer's share of an output."""
+
+    __slots__ = ()
+    scales: Floats
+    bias: Scalars  # or null
+    first: Int  # its first column. After the first layer, 0 means that there is none
+
+
+@launch_struct
 class Output(Structure):
     __slots__ = ()
     out: ScalarsOut
     residual: Scalars  # laid out like `out`, which it may be. Or null
     gate: RowVectors  # scales what is added to the residual
-    bias: Scalars  # or null
     row_scales: Floats
-    column_scales: Floats
+    layers: Annotated[Any, "array", Columns * MAX_JOINED]
     m: Int
     n: Int
     k: Int
@@ -76,10 +87,17 @@ class Branch(Structure):
 
 
 @launch_struct
+class Decoding(Structure):
+    __slots__ = ()
+    weight: Weight
+    decoded: BytesOut
+    blocks: Int
+
+
+@launch_struct
 class PrepareArguments(Structure):
     __slots__ = ()
-    weight: Weight  # with no rows where nothing is decoded. Its k is that of the activations
-    decoded: BytesOut
+    decodings: Annotated[Any, "array", Decoding * MAX_JOINED]
     x: Scalars
     lead: Scalars  # columns that go before those of x, and are not activated
     norm_weight: Scalars  # or null
@@ -89,6 +107,7 @@ class PrepareArguments(Structure):
     values: BytesOut
     row_scales: FloatsOut
     m: Int
+    k: Int
     x_stride: Int
     lead_columns: Int
     activation: Int
@@ -97,7 +116,8 @@ class PrepareArguments(Structure):
     interleave: Int  # for dequant_gemm_wgmma: each 256 columns in the order of its fragments
     row_blocks: Int
     row_share: Unsigned  # of the first blocks, those that take activations, of 2^31
-    team_log2: Int  # of the warps that share a row
+    team_warps: Unsigned  # that share a row
+    teams: Int  # in a block
 
 
 @launch_struct

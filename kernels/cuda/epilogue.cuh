@@ -7,7 +7,12 @@ INLINE float row_scale(const Output& o, int row) { return row < o.m ? o.row_scal
 // The scale and the bias of a column.
 INLINE float2 column_terms(const Output& o, int column) {
     if (column >= o.n) return make_float2(0.f, 0.f);
-    return make_float2(o.column_scales[column], o.bias ? widen(o.bias[column]) : 0.f);
+    int which = 0;
+#pragma unroll
+    for (int i = 1; i < MAX_JOINED; ++i) which = o.layers[i].first && column >= o.layers[i].first ? i : which;
+    const Columns& layer = o.layers[which];
+    column -= layer.first;
+    return make_float2(layer.scales[column], layer.bias ? widen(layer.bias[column]) : 0.f);
 }
 
 INLINE void store(const Output& o, int row, int column, float value) {

@@ -164,6 +164,7 @@ gemm_wgmma(const __grid_constant__ Arguments arguments) {
         for (int i = 0; i < 2; ++i) terms_filled[i].init(64), terms_emptied[i].init(256);
     }
     publish_barriers();
+    launch_dependents();
     const Block block = {arguments, terms, blockIdx.x % CLUSTER, terms_filled, terms_emptied};
     const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
     if (warp < 4) {

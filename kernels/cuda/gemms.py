@@ -1,4 +1,4 @@
-"""The launch of each GEMM, for one slab of a weight's rows. All that a shape decides is filled in once."""
+"""The launch of each GEMM, for one slab of weight rows. All that a shape decides is filled in once."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ class Gemm:
     arguments: Any
 
     def __init__(
-        self, name: str, device: int, dtype: torch.dtype, m: int, spec: WeightSpec, n: int, stride: int, rank: int
+        self, name: str, device: int, dtype: torch.dtype, m: int, spec: WeightSpec, stride: int, rank: int
     ) -> None:
         """`name` is a set of `programs.SETS`, and `stride` that of the output."""
-        self.m, self.n, self.k, self.rank = m, n, spec.k, rank
+        self.m, self.n, self.k, self.rank = m, spec.n, spec.k, rank
         build, grid, self.box_rows = tiles.GRIDS[name](m, self.n, device)
         self.arguments = self._sizes(spec)
         self.arguments.output = Output(m=m, n=self.n, k=self.k, stride=stride)
@@ -69,9 +69,7 @@ class Dequant(Gemm):
     decodes_in_registers = True
 
     def _sizes(self, spec: WeightSpec) -> Structure:
-        return arguments.DequantGemmArguments(
-            weight=weight_sizes(spec, self.n), branch=arguments.Branch(rank=self.rank)
-        )
+        return arguments.DequantGemmArguments(weight=weight_sizes(spec), branch=arguments.Branch(rank=self.rank))
 
     def __call__(self, stream: int, values: int, weight: Packed, decoded: int, low: int, up: int) -> None:
         fields = self.arguments

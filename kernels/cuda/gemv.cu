@@ -18,21 +18,22 @@ INLINE int dot(uint4 a, uint4 b, int sum) {
 }
 
 // Returns the token's scale.
-INLINE float quantize_token(const GemvArguments& a, const Run<16>& run, int k, uint4* token) {
+INLINE float quantize_token(const GemvArguments& a, Run<16> run, int k, uint4* token) {
     __shared__ u32 peaks[WARPS];
     const u32 lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
     float held[16];
     u32 peak = 0;
     if (warp * 512 < k) {
 #pragma unroll
-        for (int i = 0; i < 16; ++i) held[i] = a.activation == SILU ? silu(run[i]) : run[i];
-        rotate(held, lane, a.rotation);
+        for (int i = 0; i < 16 && a.activation == SILU; i += 2) run.set(i, silu(run[i]), silu(run[i + 1]));
+        rotate64(run, held);
+        if (a.rotation == 256) mix_across_lanes(held, 4);
         peak = warp_max(peak_bits(held));
     }
     if (lane == 0) peaks[warp] = peak;
     __syncthreads();
-    const auto [scale, factor, place] = Rounding(warp_max(peaks[lane % WARPS]), lane, a.rotation);
-    if (warp * 512 + place < k) store_int8(reinterpret_cast<u8*>(token), warp * 512 + place, held, factor, false);
+    const auto [scale, factor] = Rounding(warp_max(peaks[lane % WARPS]), a.rotation);
+    if (threadIdx.x * 16 < k) store_int8(reinterpret_cast<u8*>(token), threadIdx.x * 16, held, factor, false);
     __syncthreads();
     return scale;
 }

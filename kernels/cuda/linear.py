@@ -1,4 +1,4 @@
-"""Linear layers as launches: `prepare`, then a GEMM for each slab of each weight.
+"""Linear layers as launches: `prepare`, then a GEMM for each slab of weight rows.
 
 Host time matters as much as the kernels, so all that a `Call` decides is worked out once. A run then
 sets addresses, as plain integers, and takes one block of scratch from torch's allocator.
@@ -7,14 +7,15 @@ sets addresses, as plain integers, and takes one block of scratch from torch's a
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
 
 from .. import codec, torch_internals
-from ..types import Call, Fusion, Layer, WeightSpec, ceil_div, slab_rows, spans
+from ..types import Call, Fusion, Layer, LayerSpec, WeightSpec, ceil_div, slab_rows, spans
 from . import programs, tiles
-from .arguments import ACTIVATIONS, GemvArguments, GemvLayer, Output
+from .arguments import ACTIVATIONS, MAX_JOINED, Columns, Decoding, GemvArguments, GemvLayer, Output
 from .driver import Launch
 from .gemms import Dequant, Gemm
 from .operands import address, point_at, point_at_vectors, weight_sizes
@@ -25,14 +26,39 @@ def _aligned(nbytes: int) -> int:
     return nbytes + 1023 & -1024
 
 
-class _Slab(NamedTuple):
+class _Piece(NamedTuple):
+    """Rows of one layer's weight."""
+
     layer: int  # its index in the call
-    first_row: int  # in that layer's weight
+    first_row: int
+    spec: WeightSpec  # of these rows alone
+
+
+class _Slab(NamedTuple):
+    """One GEMM. Only layers with no branch share one."""
+
+    pieces: list[tuple[int, int, Columns, Decoding | None]]  # the layer, its first row, and the fields that it fills
     first_byte: int  # in a row of the joined output
     prepare: Prepare | None  # None where the activations are quantized already and nothing is decoded
-    decodes: bool
     down: Gemm | None  # makes the branch's x @ down.T from the quantized activations
     gemm: Gemm
+
+
+def slabs(layers: Sequence[LayerSpec], in_registers: bool) -> list[list[_Piece]]:
+    """The weight rows of each GEMM. Decoded weights lie side by side in the scratch, so that one can take several."""
+    found: list[list[_Piece]] = []
+    is_open = False
+    for index, (spec, rank, _) in enumerate(layers):
+        decodes = spec.bits != 8 and not in_registers
+        for rows in spans(spec.n, slab_rows(spec.n, spec.k) if decodes else spec.n):
+            piece, joins = _Piece(index, rows.start, spec._replace(n=rows.stop - rows.start)), decodes and not rank
+            total = piece.spec.n + sum(each.spec.n for each in found[-1]) if found else 0
+            if is_open and joins and len(found[-1]) < MAX_JOINED and slab_rows(total, spec.k) == total:
+                found[-1].append(piece)
+            else:
+                found.append([piece])
+            is_open = joins
+    return found
 
 
 class Linears:
@@ -45,20 +71,27 @@ class Linears:
         self._slabs: list[_Slab] = []
 
         decoded_bytes = column = 0
-        for index, (spec, rank, has_int8_down) in enumerate(call.layers):
-            decodes = spec.bits != 8 and not kind.decodes_in_registers
-            for rows in spans(spec.n, slab_rows(spec.n, k) if decodes else spec.n):
-                n, prepare, down = rows.stop - rows.start, None, None
-                if not self._slabs:
-                    prepare = Prepare(device, dtype, m, spec, decodes * n, call.act, kind.interleaved)
-                elif decodes:
-                    prepare = Prepare(device, dtype, 0, spec, n)
-                if has_int8_down and not rows.start:
-                    down_spec = WeightSpec(rank, k, 8, 0, spec.rotation, False)
-                    down = Dequant("lora-down", device, dtype, m, down_spec, rank, rank, 0)
-                gemm = kind(program_of(spec.bits), device, dtype, m, spec, n, call.n, rank)
-                self._slabs.append(_Slab(index, rows.start, column * dtype.itemsize, prepare, decodes, down, gemm))
-                decoded_bytes, column = max(decoded_bytes, decodes * n * k), column + n
+        for pieces in slabs(call.layers, kind.decodes_in_registers):
+            (index, first_row, spec), specs = pieces[0], [piece.spec for piece in pieces]
+            _, rank, has_int8_down = call.layers[index]
+            decoded = [] if spec.bits == 8 or kind.decodes_in_registers else specs
+            prepare = down = None
+            if decoded or not column:
+                prepare = Prepare(
+                    device, dtype, 0 if column else m, k, spec.rotation, decoded, call.act, kind.interleaved
+                )
+            if has_int8_down and not first_row:
+                down = Dequant("lora-down", device, dtype, m, WeightSpec(rank, k, 8, 0, spec.rotation, False), rank, 0)
+
+            *firsts, n = accumulate((spec.n for spec in specs), initial=0)
+            gemm = kind(program_of(spec.bits), device, dtype, m, spec._replace(n=n), call.n, rank)
+            fields = []
+            for i, piece in enumerate(pieces):
+                gemm.output.layers[i].first = firsts[i]
+                decoding = prepare.decodings[i] if prepare and decoded else None
+                fields.append((piece.layer, piece.first_row, gemm.output.layers[i], decoding))
+            self._slabs.append(_Slab(fields, column * dtype.itemsize, prepare, down, gemm))
+            decoded_bytes, column = max(decoded_bytes, bool(decoded) * n * k), column + n
 
         # The scratch holds the INT8 activations, their scales, x @ down.T and the decoded slab.
         self._low_at = _aligned(m * (k + 4))
@@ -72,33 +105,34 @@ class Linears:
         values = torch_internals.allocate(self._scratch_bytes, stream)
         row_scales, low = values + m * self._k, 0
         try:
-            for index, first_row, first_byte, prepare, decodes, down, gemm in self._slabs:
-                layer = layers[index]
-                weight, bias, up = layer.weight, layer.bias, layer.up
-                if layer.down is not None and down is None and not first_row:  # before `prepare`, so that PDL holds
-                    dense_low = codec.product(x.reshape(m, -1), layer.down.t())
+            for pieces, first_byte, prepare, down, gemm in self._slabs:
+                decoded = values + self._decoded_at
+                for index, first_row, columns, decoding in pieces:
+                    weight, bias, dense_down, up, down_int8, _ = layers[index]
+                    skipped = first_row * self._itemsize
+                    columns.scales = weight.row_scales.data_ptr() + 4 * first_row
+                    columns.bias = 0 if bias is None else bias.data_ptr() + skipped
+                    if decoding is None:
+                        decoded = weight.codes.data_ptr()
+                    else:
+                        point_at(decoding.weight, weight, first_row)
+                        decoding.decoded = decoded + columns.first * self._k
 
-                decoded = values + self._decoded_at if decodes else weight.codes.data_ptr()
+                if down is None and not first_row:  # before `prepare`, so that PDL holds
+                    dense_low = None if dense_down is None else codec.product(x.reshape(m, -1), dense_down.t())
+                    low = address(dense_low)
                 if prepare is not None:
                     if not first_byte:
                         prepare.read(x, fusion, values, row_scales)
-                    if decodes:
-                        point_at(prepare.weight, weight, first_row)
-                        prepare.arguments.decoded = decoded
                     prepare.launch(stream)
-
-                if down is not None and layer.down_int8 is not None:
+                if down is not None and down_int8 is not None:
                     output, low = down.output, values + self._low_at
                     output.out, output.row_scales = low, row_scales
-                    output.column_scales = layer.down_int8.row_scales.data_ptr()
-                    down(stream, values, layer.down_int8, 0, 0, 0)
-                elif not first_row:
-                    low = 0 if up is None else dense_low.data_ptr()
+                    output.layers[0].scales = down_int8.row_scales.data_ptr()
+                    down(stream, values, down_int8, 0, 0, 0)
 
-                output, skipped = gemm.output, first_row * self._itemsize
+                output = gemm.output
                 output.out, output.row_scales = target + first_byte, row_scales
-                output.column_scales = weight.row_scales.data_ptr() + 4 * first_row
-                output.bias = 0 if bias is None else bias.data_ptr() + skipped
                 if residual is not None:
                     output.residual = residual.data_ptr() + first_byte
                     point_at_vectors(output.gate, gate, fusion.vector_index, m, first_byte)
@@ -123,10 +157,10 @@ class Gemv:
         )
         self._parts = []
         for name, spec in zip(("first", "second"), specs, strict=False):
-            sizes = GemvLayer(output=Output(m=1, n=spec.n, k=spec.k, stride=call.n), weight=weight_sizes(spec, spec.n))
+            sizes = GemvLayer(output=Output(m=1, n=spec.n, k=spec.k, stride=call.n), weight=weight_sizes(spec))
             setattr(self._arguments, name, sizes)
             part = getattr(self._arguments, name)
-            self._parts.append((part.output, part.weight, spec.n * call.dtype.itemsize))
+            self._parts.append((part.output, part.output.layers[0], part.weight, spec.n * call.dtype.itemsize))
         self._out_shape = (*call.shape[:-1], call.n)
         function = programs.load(f"gemv{specs[0].bits}", self._device, call.dtype)[""]
         self._launch = Launch(function, (sum(blocks), 1), self._arguments)
@@ -134,13 +168,9 @@ class Gemv:
     def __call__(self, x: Tensor, layers: Sequence[Layer], fusion: Fusion) -> Tensor:
         out = x.new_empty(self._out_shape)
         self._arguments.x, target = x.data_ptr(), out.data_ptr()
-        for (output, weight, nbytes), layer in zip(self._parts, layers, strict=True):
+        for (output, columns, weight, nbytes), layer in zip(self._parts, layers, strict=True):
             point_at(weight, layer.weight)
-            output.out, output.bias, output.column_scales = (
-                target,
-                address(layer.bias),
-                layer.weight.row_scales.data_ptr(),
-            )
+            output.out, columns.bias, columns.scales = target, address(layer.bias), layer.weight.row_scales.data_ptr()
             target += nbytes
         self._launch(torch_internals.current_stream(self._device))
         return out

@@ -9,6 +9,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS) norm_residual(const __grid_constant__ NormResidualArguments a) {
     const u64 start = u64(blockIdx.x) * a.width;
     float squares = 0;
+    griddep_wait();
 #pragma unroll 4
     for (int column = threadIdx.x * 8; column < a.width; column += THREADS * 8) {
         prefetch_l2(a.residual + start + column);

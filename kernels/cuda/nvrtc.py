@@ -12,7 +12,7 @@ import torch
 from .. import cache as disk
 from ..types import UnavailableError
 from . import structs
-from .arguments import ACTIVATIONS
+from .arguments import ACTIVATIONS, MAX_JOINED
 
 _SOURCES = Path(__file__).parent
 
@@ -52,7 +52,8 @@ def compile_source(name: str, options: list[str]) -> tuple[bytes, str]:
     # Headers go in from memory: NVRTC cannot open every path that Windows allows.
     headers = {path.name.encode(): path.read_bytes() for path in _SOURCES.glob("*.cuh")}
     activations = ", ".join(map(str.upper, ACTIVATIONS))
-    headers[b"arguments.cuh"] = f"{structs.header()}\nenum Activation {{ {activations} }};\n".encode()
+    constants = f"enum Activation {{ {activations} }};\nconstexpr int MAX_JOINED = {MAX_JOINED};"
+    headers[b"arguments.cuh"] = f"{structs.header()}\n{constants}\n".encode()
     texts, names = _strings(list(headers.values())), _strings(list(headers))
     library, program, source = _library(), ctypes.c_void_p(), _SOURCES / f"{name}.cu"
     library.nvrtcCreateProgram(

@@ -12,11 +12,11 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def weight_sizes(spec: WeightSpec, rows: int) -> Weight:
-    """For `rows` of its rows. `point_at` gives it its addresses."""
+def weight_sizes(spec: WeightSpec) -> Weight:
+    """`point_at` gives it its addresses."""
     group_size = spec.group_size or spec.k
     return Weight(
-        n=rows,
+        n=spec.n,
         k=spec.k,
         bits=spec.bits,
         groups=spec.k // group_size,

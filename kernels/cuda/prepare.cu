@@ -1,16 +1,17 @@
 // Both INT8 operands of the GEMM in one launch. Either job may be empty.
 //
-// Tile:     A team of 1 to WARPS warps takes a row of activations, and a thread holds HELD runs of 16 columns.
-//           The rest of a longer row is read again. In a decoding block, a thread takes UNITS units of one weight row.
+// Tile:     A team of warps takes a row of activations, each warp SPAN columns of it. A row that is longer than a
+//           block can hold is read twice. In a decoding block, a thread takes UNITS units of one weight row.
 // Pipeline: Load; norm and modulation, or an activation; rotate; find the row's peak; round and store.
 // Why:      Rotating is mostly arithmetic and decoding mostly traffic, so their blocks are mixed on each SM.
-//           A row's scale needs its peak, so the row waits in registers and crosses DRAM only once. Norms need
-//           more registers, and are a build of their own (NORMS).
+//           A row's scale needs its peak, so the row waits in registers and crosses DRAM only once. Norms and long
+//           rows need more registers, and so have builds of their own (NORMS, LONG_ROWS).
 #include "decode.cuh"
 #include "rotate.cuh"
 #include "row_vectors.cuh"
 
 using Arguments = PrepareArguments;
+static_assert(SPAN == 32 * 2 * 16, "a thread holds two runs");
 
 // One row of the layer's input.
 template <int ACTIVATION>
@@ -21,21 +22,23 @@ struct Row {
     const Arguments& a;
     int k, lead_columns;
     const Scalar *lead, *x, *scale, *shift;
-    float mean = 0, inverse_deviation = 0;
+    float inverse_deviation = 0, offset = 0;
 
     INLINE Row(const Arguments& a, int row)
-        : a(a), k(row < a.m ? a.weight.k : 0), lead_columns(HAS_LEAD ? a.lead_columns : 0),
+        : a(a), k(row < a.m ? a.k : 0), lead_columns(HAS_LEAD ? a.lead_columns : 0),
           lead(a.lead + u64(row) * lead_columns), x(a.x + u64(row) * a.x_stride - lead_columns),
           scale(IS_NORMED && k ? vector_of(a.scale, row) : nullptr), shift(IS_NORMED && k ? vector_of(a.shift, row) : nullptr) {}
 
     INLINE Run<16> load(int column) const {
-        return column < k ? load_run<16>((column < lead_columns ? lead : x) + column) : Run<16>{};
+        return column < k ? load_run<16>((HAS_LEAD && column < lead_columns ? lead : x) + column) : Run<16>{};
     }
 
-    INLINE void activate(int column, const Run<16>& run, float (&v)[16]) const {
+    // Rounded to the activation type, as ComfyUI's own layers would pass it on.
+    INLINE Run<16> activate(int column, Run<16> run) const {
+        if ((HAS_LEAD && column < lead_columns) || column >= k) return run;
+        float v[16];
 #pragma unroll
         for (int i = 0; i < 16; ++i) v[i] = run[i];
-        if (column < lead_columns || column >= k) return;
 
         auto each = [&](auto step) {
 #pragma unroll
@@ -47,91 +50,92 @@ struct Row {
             for (int i = 0; i < 16; ++i) v[i] = step(v[i], other[i]);
         };
         const Scalar* second_half = x + (k - lead_columns);
-        // GELU's gate is a sigmoid too: (1 + tanh(u)) / 2 = sigmoid(2u).
-        if (ACTIVATION == GELU_TANH)
-            each([](float u) { return __fdividef(u, 1 + __expf(u * (-1.5957691f - 0.07135482f * u * u))); });
+        if (ACTIVATION == GELU_TANH) each([](float u) { return gelu_tanh(u); });
         if (ACTIVATION == SILU) each([](float u) { return silu(u); });
         if (ACTIVATION == SWIGLU) with(second_half, [](float gate, float u) { return silu(gate) * u; });
-        if (ACTIVATION == GEGLU)
-            with(second_half, [](float u, float gate) { return u * gate * fmaf(erff(gate * 0.70710678f), 0.5f, 0.5f); });
+        if (ACTIVATION == GEGLU) with(second_half, [](float u, float gate) { return u * gelu(gate); });
         if (IS_NORMED) {
-            each([&](float u) { return (u - mean) * inverse_deviation; });
+            each([&](float u) { return fmaf(u, inverse_deviation, offset); });
             if (a.norm_weight) with(a.norm_weight, [](float u, float weight) { return u * weight; });
             if (a.norm_bias) with(a.norm_bias, [](float u, float bias) { return u + bias; });
             if (scale) with(scale, [](float u, float factor) { return fmaf(u, factor, u); });
             if (shift) with(shift, [](float u, float offset) { return u + offset; });
         }
+#pragma unroll
+        for (int i = 0; i < 16; i += 2) run.set(i, v[i], v[i + 1]);
+        return run;
     }
 };
 
 template <int ACTIVATION>
 INLINE void quantize_rows(const Arguments& a, int block, u32* peaks, float2* moments) {
-    const int lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32, 0), team = 1 << a.team_log2;
-    const int index = (block * WARPS + warp) >> a.team_log2, first = (warp & team - 1) * 512, stride = team * 512;
+    const u32 lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32, 0), team = warp / a.team_warps;
+    const u32 leader = team * a.team_warps, member = leader + lane;
+    const int index = block * a.teams + team, first = (warp - leader) * SPAN, stride = a.team_warps * SPAN;
     Row<ACTIVATION> row(a, index);
-    const int k = row.k, own = lane * 16;
+    const int k = row.k, own = lane / 4 * 128 + lane % 4 * 16;  // its second run lies 64 columns on
 
-    Run<16> loaded[HELD];
-    auto load_held = [&] {
-#pragma unroll
-        for (int i = 0; i < HELD; ++i) loaded[i] = row.load(first + i * stride + own);
-    };
+    Run<16> loaded[2];
+    auto load = [&](int start) { loaded[0] = row.load(start + own), loaded[1] = row.load(start + own + 64); };
     if (row.IS_NORMED) {
-        load_held();
         float sum = 0, squares = 0;
-        auto add = [&](const Run<16>& run) {
+        auto add = [&](int start) {
+            load(start);
 #pragma unroll
-            for (int i = 0; i < 16; ++i) sum += run[i], squares = fmaf(run[i], run[i], squares);
+            for (int i = 0; i < 32; ++i) {
+                const float value = loaded[i / 16][i % 16];
+                sum += value, squares = fmaf(value, value, squares);
+            }
         };
-#pragma unroll
-        for (int i = 0; i < HELD; ++i) add(loaded[i]);
-        for (int start = first + HELD * stride; start < k; start += stride) add(row.load(start + own));
+        for (int start = first + stride; LONG_ROWS && start < k; start += stride) add(start);
+        add(first);
         sum = warp_sum(sum), squares = warp_sum(squares);
         if (lane == 0) moments[warp] = make_float2(sum, squares);
         __syncthreads();
         sum = squares = 0;
-        for (int i = warp & -team; i < (warp & -team) + team; ++i) sum += moments[i].x, squares += moments[i].y;
-        const float share = __fdividef(1.f, a.weight.k);
-        row.mean = a.activation == LAYER_NORM ? sum * share : 0;
-        row.inverse_deviation = rsqrtf(fmaxf(fmaf(-row.mean, row.mean, squares * share), 0) + a.eps);
+#pragma unroll 1
+        for (u32 i = leader; i < leader + a.team_warps; ++i) sum += moments[i].x, squares += moments[i].y;
+        const float share = __fdividef(1.f, a.k), mean = a.activation == LAYER_NORM ? sum * share : 0;
+        row.inverse_deviation = rsqrtf(fmaxf(fmaf(-mean, mean, squares * share), 0) + a.eps);
+        row.offset = -mean * row.inverse_deviation;
     }
 
-    float held[HELD][16], spilled[16];
+    float held[2][16];
     u32 peak = 0;
-    auto transform = [&](int start, const Run<16>& run, float (&v)[16]) {
-        row.activate(start + own, run, v);
-        rotate(v, lane, a.rotation);
-        peak = max(peak, peak_bits(v));
-    };
-    for (int start = first + HELD * stride; start < k; start += stride) transform(start, row.load(start + own), spilled);
-    if (!row.IS_NORMED) load_held();
+    auto transform = [&](int start) {
 #pragma unroll
-    for (int i = 0; i < HELD; ++i)
-        if (first + i * stride < k) transform(first + i * stride, loaded[i], held[i]);
+        for (int i = 0; i < 2; ++i) rotate64(ACTIVATION == NONE ? loaded[i] : row.activate(start + own + 64 * i, loaded[i]), held[i]);
+        if (a.rotation == 256) mix_across_quads(held);
+        peak = max(peak, max(peak_bits(held[0]), peak_bits(held[1])));
+    };
+    // The span that stays in registers goes last, and is stored first.
+    int start = first;
+    if (!row.IS_NORMED) load(start);
+    for (; LONG_ROWS && start + stride < k; load(start += stride)) transform(start);
+    transform(start);
 
     peak = warp_max(peak);
     if (lane == 0) peaks[warp] = peak;
     __syncthreads();
-    for (int i = 0; i < team; ++i) peak = max(peak, peaks[warp ^ i]);
+    const Rounding rounding(warp_max(lane < a.team_warps ? peaks[member] : 0), a.rotation);
+    if (k && first == 0 && lane == 0) a.row_scales[index] = rounding.scale;
 
-    const auto [scale, factor, place] = Rounding(peak, lane, a.rotation);
-    if (k && first == 0 && lane == 0) a.row_scales[index] = scale;
     u8* values = a.values + u64(index) * k;
+    auto store = [&](int start) {
 #pragma unroll
-    for (int i = 0; i < HELD; ++i)
-        if (first + i * stride + place < k) store_int8(values, first + i * stride + place, held[i], factor, a.interleave);
-    for (int start = first + HELD * stride; start < k; start += stride) {
-        transform(start, row.load(start + own), spilled);
-        if (start + place < k) store_int8(values, start + place, spilled, factor, a.interleave);
-    }
+        for (int i = 0; i < 2; ++i)
+            if (start + own + 64 * i < k) store_int8(values, start + own + 64 * i, held[i], rounding.factor, a.interleave);
+    };
+    store(start);
+    while (LONG_ROWS && (start -= stride) >= 0) load(start), transform(start), store(start);
 }
 
 // A warp decodes up to 32 * UNITS units of one row.
 template <int WIDTH, typename Stored, typename Held>
-INLINE void decode_rows(const Arguments& a, int block) {
-    const Weight& w = a.weight;
+INLINE void decode_rows(const Decoding& job, int block) {
+    const Weight& w = job.weight;
     const u32 units = w.k / 16, pieces = (units + 32 * UNITS - 1) / (32 * UNITS);
-    const u32 piece = block * WARPS + threadIdx.x / 32;
+    const u32 piece = block * (blockDim.x / 32) + threadIdx.x / 32;
     const int row = min(piece / pieces, w.n - 1), first = piece % pieces * 32 * UNITS + threadIdx.x % 32;
     uint2 nibbles[UNITS];
     u32 pairs[UNITS];
@@ -147,7 +151,7 @@ INLINE void decode_rows(const Arguments& a, int block) {
     const uint4* table = HAS_TABLE ? level_table(w) : nullptr;  // built while the loads are in flight
     if (piece / pieces >= w.n) return;
 
-    uint4* decoded = reinterpret_cast<uint4*>(a.decoded + u64(row) * w.k) + first;
+    uint4* decoded = reinterpret_cast<uint4*>(job.decoded + u64(row) * w.k) + first;
 #pragma unroll
     for (int i = 0; i < UNITS; ++i) {
         if (first + 32 * i >= units) continue;
@@ -157,17 +161,21 @@ INLINE void decode_rows(const Arguments& a, int block) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) prepare(const __grid_constant__ Arguments a) {
-    __shared__ u32 peaks[WARPS];
-    __shared__ float2 moments[WARPS];
-    launch_dependents();
+extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS / 2, __CUDA_ARCH__ < 800 ? 1 : 2) prepare(const __grid_constant__ Arguments a) {
+    __shared__ u32 peaks[MAX_WARPS];
+    __shared__ float2 moments[MAX_WARPS];
+    griddep_wait();
+    launch_dependents();  // only now: the GEMM reads its scales without waiting
     auto row_blocks_before = [&](int block) { return min(__umulhi(2 * block, a.row_share), a.row_blocks); };
     const int block = row_blocks_before(blockIdx.x);
     if (block == row_blocks_before(blockIdx.x + 1)) {
-        const int own = blockIdx.x - block;
-        if (a.weight.float_scales) a.weight.bits == 6 ? decode_rows<6, float, float>(a, own) : decode_rows<4, float, float>(a, own);
-        else a.weight.bits == 6 ? decode_rows<6, u8, u32>(a, own) : decode_rows<4, u8, u32>(a, own);
-    } else if (NORMS) quantize_rows<LAYER_NORM>(a, block, peaks, moments);
+        int own = blockIdx.x - block, which = 0;
+        while (own >= a.decodings[which].blocks) own -= a.decodings[which++].blocks;
+        const Decoding& job = a.decodings[which];
+        const bool six_bits = job.weight.bits == 6;
+        if (job.weight.float_scales) six_bits ? decode_rows<6, float, float>(job, own) : decode_rows<4, float, float>(job, own);
+        else six_bits ? decode_rows<6, u8, u32>(job, own) : decode_rows<4, u8, u32>(job, own);
+    } else if (NORMS || (LONG_ROWS && a.activation >= RMS_NORM)) quantize_rows<LAYER_NORM>(a, block, peaks, moments);
     else if (a.activation == NONE) quantize_rows<NONE>(a, block, peaks, moments);
     else if (a.activation == GELU_TANH) quantize_rows<GELU_TANH>(a, block, peaks, moments);
     else if (a.activation == SWIGLU) quantize_rows<SWIGLU>(a, block, peaks, moments);

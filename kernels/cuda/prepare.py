@@ -1,6 +1,8 @@
-"""The launch of `prepare`, which quantizes activations and decodes a weight."""
+"""The launch of `prepare`, which quantizes activations and decodes weights."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,38 +10,49 @@ from torch import Tensor
 from .. import torch_internals
 from ..types import NORMS, Fusion, Packed, WeightSpec, row_stride
 from . import programs, tiles
-from .arguments import ACTIVATIONS, PrepareArguments
+from .arguments import ACTIVATIONS, Decoding, PrepareArguments
 from .driver import Launch
 from .operands import address, point_at, point_at_vectors, weight_sizes
 
 
 class Prepare:
-    """For m rows of activations and n rows of a weight. Either may be 0."""
+    """For m rows of k activations, and the weights to decode. Either may be none."""
 
     def __init__(
-        self, device: int, dtype: torch.dtype, m: int, spec: WeightSpec, n: int, act: str | None = None,
-        interleave: bool = False,
+        self, device: int, dtype: torch.dtype, m: int, k: int, rotation: int, weights: Sequence[WeightSpec] = (),
+        act: str | None = None, interleave: bool = False,
     ) -> None:  # fmt: skip
-        blocks, row_blocks, team_log2 = tiles.prepare(m, n, spec.k)
+        grid = tiles.prepare(m, k, [spec.n for spec in weights])
+        blocks = grid.row_blocks + sum(grid.weight_blocks)
         self.arguments = PrepareArguments(
-            weight=weight_sizes(spec, n),
             m=m,
+            k=k,
             activation=ACTIVATIONS.index(act or "none"),
-            rotation=spec.rotation,
+            rotation=rotation,
             interleave=interleave,
-            row_blocks=row_blocks,
-            row_share=tiles.row_share(blocks, row_blocks),
-            team_log2=team_log2,
+            row_blocks=grid.row_blocks,
+            row_share=tiles.row_share(blocks, grid.row_blocks),
+            team_warps=grid.team_warps,
+            teams=grid.teams,
         )
-        self.weight, self._m, self._is_norm = self.arguments.weight, m, act in NORMS
-        self.launch = Launch(programs.load("prepare", device, dtype)[self._is_norm], (blocks, 1), self.arguments)
+        self.decodings: list[Decoding] = self.arguments.decodings[: len(weights)]
+        for decoding, spec, count in zip(self.decodings, weights, grid.weight_blocks, strict=True):
+            decoding.weight, decoding.blocks = weight_sizes(spec), count
+
+        self._m, self._is_norm = m, act in NORMS
+        is_long = m and k > grid.team_warps * programs.PREPARE["SPAN"]
+        function = programs.load("prepare", device, dtype)[
+            "long" if is_long else "normed" if self._is_norm else "plain"
+        ]
+        self.launch = Launch(function, (blocks, 1), self.arguments, 32 * grid.teams * grid.team_warps)
 
     def read(self, x: Tensor, fusion: Fusion, values: int, row_scales: int) -> None:
         """Point it at the activations and at where they go."""
         fields, lead = self.arguments, fusion.lead
         fields.x, fields.values, fields.row_scales = x.data_ptr(), values, row_scales
         fields.x_stride = x.shape[-1] if x.is_contiguous() else row_stride(x)
-        fields.lead, fields.lead_columns = (0, 0) if lead is None else (lead.data_ptr(), lead.shape[-1])
+        if lead is not None:
+            fields.lead, fields.lead_columns = lead.data_ptr(), lead.shape[-1]
         if self._is_norm:
             fields.norm_weight, fields.norm_bias = address(fusion.act_weight), address(fusion.act_bias)
             fields.eps = fusion.eps
@@ -50,7 +63,7 @@ class Prepare:
 def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
     (m, k), device = x.shape, x.get_device()
     values, row_scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(m, dtype=torch.float32)
-    prepare = Prepare(device, x.dtype, m, WeightSpec(0, k, 8, 0, rotation, False), 0)
+    prepare = Prepare(device, x.dtype, m, k, rotation)
     prepare.read(x, Fusion(), values.data_ptr(), row_scales.data_ptr())
     prepare.launch(torch_internals.current_stream(device))
     return values, row_scales
@@ -58,8 +71,9 @@ def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
 
 def decode(weight: Packed) -> Tensor:
     decoded, device = weight.codes.new_empty(weight.shape), weight.codes.get_device()
-    prepare = Prepare(device, torch.float32, 0, weight.spec, len(decoded))
-    point_at(prepare.weight, weight)
-    prepare.arguments.decoded = decoded.data_ptr()
+    prepare = Prepare(device, torch.float32, 0, decoded.shape[1], weight.rotation, [weight.spec])
+    (decoding,) = prepare.decodings
+    point_at(decoding.weight, weight)
+    decoding.decoded = decoded.data_ptr()
     prepare.launch(torch_internals.current_stream(device))
     return decoded

@@ -15,7 +15,7 @@ from . import driver, nvrtc
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # by their value of DTYPE
 # For both, more resident warps beat more loads in flight in each (H200).
-PREPARE = {"WARPS": 8, "HELD": 2, "UNITS": 3}
+PREPARE = {"MAX_WARPS": 16, "SPAN": 1024, "UNITS": 3}
 GEMV = {"WARPS": 32, "DEPTH": 2, "MAX_ROWS": 256, "MAX_COLUMNS": 16384}
 ROW_THREADS = 128  # of the kernels that give a block to each row
 
@@ -25,7 +25,7 @@ class Program(NamedTuple):
     constants: dict[str, int]
     threads: int
     shared: int = 0  # bytes of dynamic shared memory
-    pdl: bool = True  # it follows `prepare`, and may start before that ends
+    pdl: bool = True  # it may start before the kernel before it ends, and waits for that itself
 
     def options(self, arch: int, dtype: torch.dtype) -> list[str]:
         constants = self.constants | {"DTYPE": DTYPES.index(dtype)}
@@ -33,13 +33,15 @@ class Program(NamedTuple):
         return [f"--gpu-architecture={target}", *(f"-D{name}={value}" for name, value in constants.items())]
 
 
-def _prepare(norms: bool) -> Program:
-    constants = PREPARE | {"NORMS": int(norms), "RESIDENT": 4 if norms else 5}
-    return Program("prepare", constants, 32 * PREPARE["WARPS"], pdl=False)
+def _prepare(rows: str, resident_threads: int) -> Program:
+    """`resident_threads`, on one SM, caps the registers."""
+    constants = PREPARE | {"NORMS": int(rows == "normed"), "LONG_ROWS": int(rows == "long")}
+    constants["RESIDENT_THREADS"] = resident_threads
+    return Program("prepare", constants, 32 * PREPARE["MAX_WARPS"])
 
 
 def _row_kernel(source: str) -> Program:
-    return Program(source, {"THREADS": ROW_THREADS}, ROW_THREADS, pdl=False)
+    return Program(source, {"THREADS": ROW_THREADS}, ROW_THREADS)
 
 
 def _gemv(bits: int) -> Program:
@@ -78,7 +80,7 @@ def _dequant_gemm_wgmma(tokens: int) -> Program:
 
 # The builds of a set are compiled together, so that a new shape never compiles anything.
 SETS: dict[str, dict[Any, Program]] = {
-    "prepare": {norms: _prepare(norms) for norms in (False, True)},
+    "prepare": {rows: _prepare(rows, threads) for rows, threads in (("plain", 1280), ("normed", 1152), ("long", 1024))},
     "search": {"": Program("search", {"TRIALS": TRIALS}, 64, pdl=False)},
     "head_norm": {"": Program("head_norm", {}, 256, pdl=False)},
     "qk_rope": {"": _row_kernel("qk_rope")},

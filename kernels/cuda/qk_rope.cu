@@ -80,6 +80,7 @@ INLINE void norm_and_rotate(const Arguments& a, const Heads& heads, u32 column, 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) qk_rope(const __grid_constant__ Arguments a) {
     const u32 width = a.q.width, own = threadIdx.x * 8;  // k and v are no wider than q
     float q_squares = 0, k_squares = 0;
+    griddep_wait();
     if (a.norm_whole_rows) {
 #pragma unroll 2
         for (u32 column = own; column < width; column += THREADS * 8)

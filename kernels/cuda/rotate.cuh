@@ -1,31 +1,70 @@
-// Activations to INT8. A warp takes 512 columns of a row at a time, and each lane a run of 16.
+// Activations to INT8. A thread holds runs of 16 columns, and the four threads of a quad 64 neighbouring columns.
+// The Hadamard matrix is one 4 x 4 step for each base-4 digit of the column. A step is all ones, with -1 where the
+// digits add up to 3.
 #pragma once
-#include "scalar.cuh"
+#include "mma.cuh"
 
-// -1 where the two bits of the lane's base-4 digit at `shift` differ.
-INLINE float digit_sign(int lane, int shift) { return (lane >> shift ^ lane >> shift + 1) & 1 ? -1.f : 1.f; }
-
-// The Hadamard matrix is one 4 x 4 step for each base-4 digit of the column: two within a thread, the rest
-// across lanes. A step across lanes leaves digits 1 and 2 swapped and negated, which the store undoes for free.
-INLINE void rotate(float (&v)[16], int lane, int rotation) {
+// The step for the digit that is worth STRIDE columns has two halves. First, neighbours become their sum and difference.
+template <int STRIDE>
+INLINE void begin_in_thread(float (&v)[16]) {
 #pragma unroll
-    for (int step = 1; step <= 4; step *= 4)
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-            float* q = v + j * (4 / step);
-            const float s01 = q[0] + q[step], d01 = q[0] - q[step];
-            const float s23 = q[2 * step] + q[3 * step], d23 = q[2 * step] - q[3 * step];
-            q[0] = s01 + d23, q[step] = s01 - d23, q[2 * step] = s23 + d01, q[3 * step] = s23 - d01;
-        }
-#pragma unroll
-    for (int shift = 0; shift <= 2; shift += 2) {
-        if (shift == 2 && rotation == 64) break;
-        const float sign = digit_sign(lane, shift);
-#pragma unroll
-        for (int i = 0; i < 16; ++i) v[i] = fmaf(__shfl_xor_sync(WARP, v[i], 1 << shift), sign, v[i]);
-#pragma unroll
-        for (int i = 0; i < 16; ++i) v[i] = fmaf(__shfl_xor_sync(WARP, v[i], 2 << shift), sign, v[i]);
+    for (int j = 0; j < 8; ++j) {
+        float* q = v + j / STRIDE * 2 * STRIDE + j % STRIDE;
+        const float sum = q[0] + q[STRIDE];
+        q[STRIDE] = q[0] - q[STRIDE], q[0] = sum;
     }
+}
+
+template <int STRIDE>
+INLINE void finish_in_thread(float (&v)[16]) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+        float* q = v + j * (4 / STRIDE);
+        const float s01 = q[0], d01 = q[STRIDE], s23 = q[2 * STRIDE], d23 = q[3 * STRIDE];
+        q[0] = s01 + d23, q[STRIDE] = s01 - d23, q[2 * STRIDE] = s23 + d01, q[3 * STRIDE] = s23 - d01;
+    }
+}
+
+// The step for a digit whose four values lie in lanes that are `distance` apart.
+INLINE void mix_across_lanes(float (&v)[16], int distance) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+        const float other = __shfl_xor_sync(WARP, v[i], distance);
+        v[i] = v[i] + other + __shfl_xor_sync(WARP, v[i] - other, 2 * distance);
+    }
+}
+
+// The step for the fourth digit, where a thread holds two of its values and the next quad the other two.
+INLINE void mix_across_quads(float (&v)[2][16]) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+        const float sum = v[0][i] + v[1][i], difference = __shfl_xor_sync(WARP, v[0][i] - v[1][i], 4);
+        v[0][i] = sum + difference, v[1][i] = sum - difference;
+    }
+}
+
+// A quad's 64 columns. One product takes the third digit, which spares its shuffles, and begins the first two.
+// That is exact: the operands have 16 bits already, and the sums are float32.
+INLINE void rotate64(const Run<16>& run, float (&v)[16]) {
+#if HAS_MMA_FLOAT
+    constexpr u32 ONES = DTYPE == 0 ? 0x3f803f80 : 0x3c003c00, NEGATED = 0x80008000;
+    const u32 lane = threadIdx.x % 32;
+    const u32 signs = ONES ^ (lane % 4 + lane / 8 == 3 ? NEGATED : 0) ^ (lane & 4 ? 0x80000000 : 0);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        const u32* words = run.words + i / 2 * 4;
+        float sums[4] = {};
+        mma_float(sums, {words[0], words[1], words[2], words[3]}, signs, i % 2 ? signs ^ NEGATED : signs);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) v[4 * i + j] = sums[j];
+    }
+#else
+#pragma unroll
+    for (int i = 0; i < 16; ++i) v[i] = run[i];
+    mix_across_lanes(v, 1);
+    begin_in_thread<1>(v), begin_in_thread<4>(v);
+#endif
+    finish_in_thread<1>(v), finish_in_thread<4>(v);
 }
 
 // As bits, so that a NaN wins. The rotation has spread any NaN to v[0].
@@ -36,7 +75,7 @@ INLINE u32 peak_bits(const float (&v)[16]) {
     return max(__float_as_uint(peak), __float_as_uint(v[0]) & 0x7fffffff);
 }
 
-INLINE void store_int8(u8* row, int column, const float (&v)[16], float factor, bool interleave) {
+INLINE void store_int8(u8* row, u32 column, const float (&v)[16], float factor, bool interleave) {
     auto byte = [&](int i) { return __float_as_uint(fmaf(v[i], factor, 12582912.f)); };  // rounds into the low bits
     auto word = [&](int i) {
         return __byte_perm(__byte_perm(byte(i), byte(i + 1), 0x40), __byte_perm(byte(i + 2), byte(i + 3), 0x40), 0x5410);
@@ -51,22 +90,23 @@ INLINE void store_int8(u8* row, int column, const float (&v)[16], float factor, 
 }
 
 INLINE u32 warp_max(u32 value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(WARP, value);
+#else
 #pragma unroll
     for (int distance = 16; distance; distance /= 2) value = max(value, __shfl_xor_sync(WARP, value, distance));
     return value;
+#endif
 }
 
-// What a lane needs to store its rotated runs, once the peak of the row is known.
+// What the peak of a rotated row decides.
 struct Rounding {
     float scale;   // of the row
     float factor;  // for store_int8
-    int place;     // of the lane's run among the warp's 512 columns
 
-    INLINE Rounding(u32 peak, int lane, int rotation) {
+    INLINE Rounding(u32 peak, int rotation) {
         const float top = __uint_as_float(max(peak, __float_as_uint(1e-27f)));
-        const int low_bits = rotation == 64 ? 1 : 5;
         scale = top * (rotation == 64 ? 1.f / (127 * 8) : 1.f / (127 * 16));
-        factor = __fdividef(127.f, top) * digit_sign(lane, 0) * (rotation == 64 ? 1.f : digit_sign(lane, 2));
-        place = 16 * ((lane & ~(3 * low_bits)) | (lane & low_bits) << 1 | (lane >> 1 & low_bits));
+        factor = __fdividef(127.f, top);
     }
 };

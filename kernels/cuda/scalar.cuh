@@ -99,7 +99,15 @@ INLINE Number warp_sum(Number value) {
 INLINE int warp_sum(int value) { return __reduce_add_sync(WARP, value); }
 #endif
 
-INLINE float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+// One instruction, good to 11 bits. The activations are rounded to 8.
+INLINE float tanh_approx(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE float silu(float x) { return fmaf(0.5f * x, tanh_approx(0.5f * x), 0.5f * x); }
+INLINE float gelu_tanh(float x) { return fmaf(0.5f * x, tanh_approx(x * fmaf(0.03567741f, x * x, 0.79788456f)), 0.5f * x); }
+INLINE float gelu(float x) { return fmaf(0.5f * x, erff(0.70710678f * x), 0.5f * x); }
 
 INLINE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 

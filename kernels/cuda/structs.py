@@ -32,8 +32,11 @@ def launch_struct(struct: Struct) -> Struct:
     for field, hint in get_type_hints(struct, include_extras=True).items():
         if not field.startswith("_"):
             _, c_name, c_type = get_args(hint) or (None, hint.__name__, hint)
+            if c_name == "array":
+                members.append(f"    {c_type._type_.__name__} {field}[{c_type._length_}];\n")
+            else:
+                members.append(f"    {c_name} {field};\n")
             fields.append((field, c_type))
-            members.append(f"    {c_name} {field};\n")
 
     unpadded = ctypes.sizeof(type(name, (ctypes.Structure,), {"_fields_": fields}))
     alignment = 64 if any(c_type is MapWords for _, c_type in fields) else 1

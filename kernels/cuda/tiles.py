@@ -11,6 +11,8 @@ import torch
 from ..types import BITS, ceil_div
 from .programs import GEMV, PREPARE, SETS
 
+_PREPARE_WARPS = 8  # in a block, unless one row needs more
+
 
 class Grid(NamedTuple):
     build: object  # its key in the set
@@ -22,13 +24,19 @@ def _processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def prepare(m: int, n: int, k: int) -> tuple[int, int, int]:
-    """All blocks, those that take activations, and log2 of the warps that share a row."""
-    warps, held, units = PREPARE["WARPS"], PREPARE["HELD"], PREPARE["UNITS"]
-    # With few rows, more warps each take fewer columns than they could hold.
-    team = (min(ceil_div(k, 512 * (held if m > 256 else 1)), warps) - 1).bit_length()
-    row_blocks, weight_blocks = ceil_div(m << team, warps), ceil_div(n * ceil_div(k, 512 * units), warps)
-    return row_blocks + weight_blocks, row_blocks, team
+class PrepareGrid(NamedTuple):
+    team_warps: int  # that share a row
+    teams: int  # in a block
+    row_blocks: int
+    weight_blocks: list[int]
+
+
+def prepare(m: int, k: int, weight_rows: Sequence[int]) -> PrepareGrid:
+    team_warps = min(ceil_div(k, PREPARE["SPAN"]), PREPARE["MAX_WARPS"]) if m else 1
+    teams = max(_PREPARE_WARPS // team_warps, 1)
+    row_warps = ceil_div(k, 32 * 16 * PREPARE["UNITS"])  # of a weight
+    weight_blocks = [ceil_div(n * row_warps, teams * team_warps) for n in weight_rows]
+    return PrepareGrid(team_warps, teams, ceil_div(m, teams), weight_blocks)
 
 
 def row_share(blocks: int, row_blocks: int) -> int:

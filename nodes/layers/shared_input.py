@@ -15,9 +15,11 @@ from .linear import W6A8Linear
 
 
 def linear(module: Any, x: Tensor, fusion: Fusion = PLAIN) -> Tensor:
-    if type(module) is W6A8Linear:
-        return module.forward(x, around=fusion)
-    return unfused.add_residual(module(unfused.activate(x, fusion)), fusion)
+    if type(module) is not W6A8Linear:
+        return unfused.add_residual(module(unfused.activate(x, fusion)), fusion)
+    if layer := module.resident_operands(x):
+        return joined_linear(x, (layer,), fusion, (module.calls,))
+    return module.forward(x, around=fusion)
 
 
 class _Group:

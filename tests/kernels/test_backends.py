@@ -203,7 +203,7 @@ def test_fusions(kernel, act, m, n, rank):
 
 
 @pytest.mark.parametrize("act", NORMS)
-@pytest.mark.parametrize("k", [320, 3072, 9216])
+@pytest.mark.parametrize("k", [320, 3072, 17408])
 def test_modulation_and_gates_for_each_batch_item_frame_or_token(kernel, act, k):
     if INTERPRETED:
         pytest.skip("Triton leaves these to torch")
