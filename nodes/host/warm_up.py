@@ -12,6 +12,7 @@ import torch
 
 from ...kernels import autotune, codec, dispatch
 from ...kernels.log import warn_once
+from ...kernels.types import DispatchKey
 from ...ops.tensor import layout
 from ..layers.base import PackedLayer
 
@@ -23,19 +24,29 @@ def _make_tables(layers: list[PackedLayer], device: torch.device) -> None:
     codec.scale_values(torch.zeros(1, dtype=torch.uint8, device=device))
 
 
+def _input_dtype(patcher: Any, layer: PackedLayer) -> torch.dtype:
+    if hasattr(patcher.model, "get_dtype_inference"):
+        return patcher.model.get_dtype_inference()
+    return torch.float32 if patcher.is_clip else layer.weight.dtype
+
+
+def dispatch_keys(patcher: Any) -> list[DispatchKey]:
+    """Those that the model's first pass will need."""
+    layers = [m for m in patcher.model.modules() if isinstance(m, PackedLayer) and not m._full_precision_mm]
+    keys = (
+        dispatch.key_of(patcher.load_device, _input_dtype(patcher, m), layout.unwrap(m.weight).spec) for m in layers
+    )
+    return list(dict.fromkeys(keys))
+
+
 def warm_up(patcher: Any) -> None:
-    device, model = patcher.load_device, patcher.model
-    if device.type != "cuda":
+    if patcher.load_device.type != "cuda":
         return
-    dtype = model.get_dtype_inference() if hasattr(model, "get_dtype_inference") else torch.float32
-    layers = [layer for layer in model.modules() if isinstance(layer, PackedLayer)]
-    specs = [layout.unwrap(layer.weight).spec for layer in layers if not layer._full_precision_mm]
-    keys = dict.fromkeys(dispatch.key_of(device, dtype, spec) for spec in specs)
-    _make_tables(layers, device)
+    _make_tables([layer for layer in patcher.model.modules() if isinstance(layer, PackedLayer)], patcher.load_device)
 
     token = autotune.make_room.set(comfy.model_management.free_memory)
     try:
-        for key in keys:
+        for key in dispatch_keys(patcher):
             if notice := dispatch.route(key, dispatch.forced()).notice:
                 warn_once(notice)
     finally:

@@ -1,0 +1,97 @@
+"""ComfyUI 0.42 records what a forward allocates, to replay it. What is kept must be allocated while that is paused."""
+
+import gc
+
+import pytest
+import torch
+from support import DEVICE, needs_host
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+needs_host()
+
+from family_support import packed, predict
+from host_support import flux_lora, load, memory_compiler, mixed_model, six_bit_layers
+
+from benchmarks.families import FAMILIES
+from benchmarks.flux import with_stock_lora
+from comfy_w6a8.kernels import codec, dispatch
+from comfy_w6a8.nodes.host import compat, warm_up
+from comfy_w6a8.nodes.patches.fused_blocks import pieces
+
+pytestmark = pytest.mark.usefixtures("folders")
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self, graph):
+        super().__init__()
+        self.graph, self.allocations = graph, []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        def storages(tree):
+            tensors = (leaf for leaf in tree_leaves(tree) if type(leaf) in (torch.Tensor, torch.nn.Parameter))
+            return {StorageWeakRef(tensor.untyped_storage()): tensor.shape for tensor in tensors}
+
+        result, given = operation(*args, **(kwargs or {})), storages((args, kwargs))
+        if not self.graph.paused:
+            self.allocations += [(new, operation, shape) for new, shape in storages(result).items() if new not in given]
+        return result
+
+    def still_alive(self):
+        gc.collect()
+        assert self.allocations
+        return [(operation, shape) for storage, operation, shape in self.allocations if not storage.expired()]
+
+
+def kept_by_a_first_pass(name, model, monkeypatch):
+    for cached in (codec.hadamard, codec._e4m3_table, pieces.index_of_runs):
+        cached.cache_clear()
+    warm_up._make_tables(list(six_bit_layers(model).values()), DEVICE)  # on a CPU, the node does not
+    load(model)
+    inputs = FAMILIES[name].inputs(model)
+    with Recording(memory_compiler(monkeypatch)) as recording:
+        model.model.apply_model(**inputs)
+    return recording.still_alive()
+
+
+@pytest.mark.parametrize("name", ["qwen_edit", "minimax_h3"])
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_first_pass_keeps_nothing_that_was_recorded(name, fused, monkeypatch):
+    assert not kept_by_a_first_pass(name, packed(name, fused), monkeypatch)
+
+
+def test_nor_do_its_branches(monkeypatch):
+    assert not kept_by_a_first_pass("flux1", with_stock_lora(packed("flux1"), flux_lora()), monkeypatch)
+
+
+def test_a_branch_that_follows_its_paged_weight_is_not_recorded(monkeypatch):
+    load(model := with_stock_lora(packed("flux1"), flux_lora()))
+    layer = model.get_model_object("diffusion_model.single_blocks.0.linear1")
+    monkeypatch.setattr(compat, "is_paged", lambda layer: True)
+    monkeypatch.setattr(compat, "is_paged_in", lambda layer: True)
+    with Recording(memory_compiler(monkeypatch)) as recording:
+        factors = layer.patched.streamed(layer, torch.device("meta"), None)
+        layer.bias.clone()
+    assert factors.up.is_meta and layer.patched.factors is factors and not recording.still_alive()
+
+
+def test_the_recording_notices_a_table_that_is_kept(monkeypatch):
+    codec.hadamard.cache_clear()
+    with Recording(memory_compiler(monkeypatch)) as recording:
+        codec.rotate(torch.ones(1, 64), 64)
+    assert [shape for _, shape in recording.still_alive()] == [(64, 64)]
+
+
+def keys_used(work, monkeypatch):
+    used, route = set(), dispatch.route
+    monkeypatch.setattr(dispatch._thread, "choices", {})
+    monkeypatch.setattr(dispatch, "route", lambda key, forced: used.add(key) or route(key, forced))
+    work()
+    return used
+
+
+def test_a_node_checks_the_kernels_that_its_model_will_use(monkeypatch):
+    model = mixed_model()
+    keys = warm_up.dispatch_keys(model)
+    assert len(keys) == 3 and set(keys) == keys_used(lambda: predict("flux1", model), monkeypatch)
