@@ -1,14 +1,22 @@
-"""Warnings that are said once."""
+"""Warnings that are logged once. Listeners hear each one every time, so that they can show it where it arose."""
 
 import logging
+from collections.abc import Callable
 from functools import cache
 
 log = logging.getLogger("comfy_w6a8")
+listeners: list[Callable[[str], None]] = []
 
 
 @cache
-def warn_once(message: str) -> None:
+def log_once(message: str) -> None:
     log.warning("W6A8: %s", message)
+
+
+def warn_once(message: str) -> None:
+    log_once(message)
+    for listener in listeners:
+        listener(message)
 
 
 def cause(error: BaseException) -> str:

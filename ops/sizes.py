@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write and read them."""
+"""Sizes of files, cards and pictures, as people write and read them."""
 
 from __future__ import annotations
 
@@ -6,26 +6,71 @@ import math
 import re
 import unicodedata
 from decimal import Decimal
+from typing import NamedTuple
 
 from .errors import W6A8Error
 
 _SIZE = re.compile(r"([0-9]{1,3}(?:,[0-9]{3}){2,4}|[0-9]{0,15}[.,]?[0-9]{1,15}) ?(?:([kmgt])(i?)b?|(b|bytes?))?")
 _EXAMPLES = "Write it like 11GB, 10.5 GiB or 800MB"
+_OUTPUT_SIZE = re.compile(r"([0-9]{1,6}) ?[x\xd7*] ?([0-9]{1,6})(?: ?[x\xd7*,] ?([0-9]{1,6})(?: ?frames?)?)?")
+_SIDES, _FRAMES = range(16, 16385), range(1, 10001)
 
 
-def parse_size(text: str) -> int:
+class OutputSize(NamedTuple):
+    """Of a picture or a video, in pixels."""
+
+    width: int
+    height: int
+    frames: int = 1
+
+    def __str__(self) -> str:
+        sides = f"{self.width}x{self.height}"
+        return f"a {sides} picture" if self.frames == 1 else f"a {sides} video of {self.frames} frames"
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).lower().split())
+
+
+def is_auto(budget: str | None) -> bool:
+    return _plain(budget or "") == "auto"
+
+
+def parse_size(text: str, what: str = "budget") -> int:
     """GB is 1000³ bytes, as is a bare G. GiB is 1024³."""
-    plain = " ".join(unicodedata.normalize("NFKC", text).lower().split())
-    if not (match := _SIZE.fullmatch(plain)):
-        raise W6A8Error(f"the budget {text[:40]!r} is not a size", _EXAMPLES)
+    if not (match := _SIZE.fullmatch(_plain(text))):
+        raise W6A8Error(f"the {what} {text[:40]!r} is not a size", _EXAMPLES)
     number, prefix, binary, in_bytes = match.groups()
     if ambiguous := re.fullmatch(r"[1-9][0-9]{0,2}([.,])[0-9]{3}", number):
         mark = "comma" if ambiguous[1] == "," else "point"
-        raise W6A8Error(f"the {mark} in the budget {text!r} may mark thousands or decimals", _EXAMPLES)
+        raise W6A8Error(f"the {mark} in the {what} {text!r} may mark thousands or decimals", _EXAMPLES)
     value = Decimal(number.replace(",", "" if number.count(",") > 1 else "."))
     if not prefix and not in_bytes and value < 100_000:
-        raise W6A8Error(f"the budget {text!r} has no unit", _EXAMPLES)
+        raise W6A8Error(f"the {what} {text!r} has no unit", _EXAMPLES)
     return int(value * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
+
+
+def parse_vram(text: str) -> int:
+    """A card that is sold as 12 GB has 12 GiB."""
+    sold = re.fullmatch(r"([0-9]{1,3}(?:[.,][0-9]{1,2})?) ?(?:gb?)?", _plain(text))
+    size = parse_size(f"{sold[1]} GiB" if sold else text, "VRAM")
+    if not size:
+        raise W6A8Error("the VRAM is 0", "Give the size of the card, such as 12GB")
+    return size
+
+
+def parse_output_size(text: str) -> OutputSize | None:
+    """None for an empty text."""
+    if not (plain := _plain(text)):
+        return None
+    examples = "Write it like 1024x1024, or 832x480x81 for a video of 81 frames"
+    if not (match := _OUTPUT_SIZE.fullmatch(plain)):
+        raise W6A8Error(f"the output size {text[:40]!r} is not a width and a height", examples)
+    size = OutputSize(int(match[1]), int(match[2]), int(match[3] or 1))
+    if size.width not in _SIDES or size.height not in _SIDES or size.frames not in _FRAMES:
+        limits = f"{_SIDES[0]} to {_SIDES[-1]} pixels a side and {_FRAMES[0]} to {_FRAMES[-1]} frames"
+        raise W6A8Error(f"the output size {text[:40]!r} is not within {limits}", examples)
+    return size
 
 
 def human_size(nbytes: float, round_up: bool = False) -> str:

@@ -52,7 +52,7 @@ def folders(tmp_path, monkeypatch):
 @pytest.fixture
 def warnings_said(caplog):
     """Returns the pack's warnings since the test began, as if none had been said before."""
-    from comfy_w6a8.kernels.log import warn_once
+    from comfy_w6a8.kernels.log import log_once
 
-    warn_once.cache_clear()
+    log_once.cache_clear()
     return lambda: [r.getMessage() for r in caplog.records if r.name == "comfy_w6a8" and r.levelname == "WARNING"]

@@ -2,7 +2,7 @@
 import { app } from "../../scripts/app.js";
 import { compareView } from "./compare_view.js";
 import { inspectView } from "./inspect_view.js";
-import { element, warning } from "./parts.js";
+import { element, note, warning } from "./parts.js";
 
 const VIEWS = { inspect: inspectView, compare: compareView };
 const REPORT_WIDTH = 400;
@@ -68,11 +68,16 @@ function passToCanvas(event) {
   app.canvas.canvas.dispatchEvent(new WheelEvent("wheel", event));
 }
 
+// Some causes are told only once, so silence in a later run does not show that one is gone.
+const laterWarning = ({ text, earlier }) => (earlier ? note(`In an earlier run: ${text}`) : warning(text));
+
 function partsOf({ output, notices, failure }) {
   const reports = (output?.w6a8 ?? []).map((report) => VIEWS[report.kind](report));
   const lines = (output?.text ?? []).map((line) => element("p", "w6a8-line", line));
   const failures = failure ? [element("p", "w6a8-warning w6a8-failure", failure)] : [];
-  return [...failures, ...reports, ...lines, ...(notices ?? []).map(warning)];
+  const own = output?.warnings ?? [];
+  const later = (notices ?? []).filter(({ text }) => !own.includes(text)).map(laterWarning);
+  return [...failures, ...reports, ...lines, ...own.map(warning), ...later];
 }
 
 // Without a result, the box goes.

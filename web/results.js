@@ -29,7 +29,9 @@ class Record {
   started(promptId, cached) {
     if (this.jobs[promptId].partial) return;
     for (const [id, result] of Object.entries(this.results)) {
+      const aged = (notice) => ({ ...notice, earlier: notice.earlier || !cached.includes(notice.during) });
       if (!cached.includes(id)) this.results[id] = { ...result, notices: [], outdated: !result.failure };
+      else if (result.notices?.length) this.results[id] = { ...result, notices: result.notices.map(aged) };
     }
   }
 
@@ -42,9 +44,11 @@ class Record {
     if (id in this.types) this.results[id] = { output, notices: this.results[id]?.notices };
   }
 
-  notice(id, text) {
+  // A warning about the model of node `id`, which arose while the node `during` ran.
+  notice(id, text, during) {
     const { notices = [], ...result } = this.results[id] ?? {};
-    if (id in this.types && !notices.includes(text)) this.results[id] = { ...result, notices: [...notices, text] };
+    const others = notices.filter((notice) => notice.text !== text);
+    if (id in this.types) this.results[id] = { ...result, notices: [...others, { text, during }] };
   }
 
   failed(id, failure) {

@@ -49,7 +49,7 @@ function followJobs() {
 const EVENTS = {
   execution_cached: (record, { prompt_id, nodes }) => record.started(prompt_id, nodes),
   executed: (record, { display_node, node, output }) => record.executed(display_node ?? node, output),
-  "comfy_w6a8.notice": (record, { node, text }) => record.notice(node, text),
+  "comfy_w6a8.notice": (record, { node, text, during }) => record.notice(node, text, during),
   execution_success: (record, { prompt_id }) => record.ended(prompt_id),
   execution_interrupted: (record, { prompt_id }) => record.ended(prompt_id),
   execution_error(record, { prompt_id, node_id, exception_message }) {

@@ -12,7 +12,7 @@ from ...ops.formats import AUTO, TARGETS
 from ...ops.planning.options import Options
 from ...ops.quantize.quantizer import EFFORTS, GROUP_SIZES
 from ...ops.reports import format_comparison, report, report_file
-from ...ops.sizes import parse_size
+from ...ops.sizes import is_auto, parse_size
 from ...ops.sources import open_source
 
 
@@ -28,7 +28,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--keep", action="append", default=[], metavar="REGEX", help="leave matching layers as they are")
     add("--include", action="append", default=[], metavar="REGEX", help="also quantize matching layers")
     add("--portable", action="store_true", help="store as INT8 the layers that stock ComfyUI runs slowly at fewer bits")
-    add("--budget", metavar="SIZE", help="choose each layer's format so that a file fits, such as 11GB or 10.5GiB")
+    add(
+        "--budget", metavar="SIZE",
+        help="choose each layer's format so that a file fits a size such as 11GB, or with auto, the card",
+    )  # fmt: skip
+    add("--vram", metavar="SIZE", help="fit a card of this size, such as 12GB, in place of this machine's")
+    add("--output-size", metavar="WxH[xFRAMES]", default="", help="the picture or video to leave working memory for")
     add(
         "--calibration", action="append", default=[], type=Path, metavar="FILE",
         help="statistics from the Calibrate node; repeat it for a checkpoint with several networks",
@@ -48,7 +53,7 @@ def options_from(arguments: argparse.Namespace) -> Options:
         "|".join(arguments.keep),
         "|".join(arguments.include),
         arguments.portable,
-        None if arguments.budget is None else parse_size(arguments.budget),
+        None if arguments.budget is None or is_auto(arguments.budget) else parse_size(arguments.budget),
         tuple(map(CalibrationFile.at, arguments.calibration)),
         arguments.format,
     )

@@ -19,9 +19,10 @@ from ...ops.convert.pipeline import Progress
 from ...ops.convert.verify import verify
 from ...ops.errors import W6A8Error, printable
 from ...ops.planning.options import Options
-from ...ops.reports import report
+from ...ops.reports import card_report, report
 from ...ops.sources.find import Found, find
-from . import doctor, flags
+from . import benchmark, doctor, flags
+from .card import Card
 
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
 
@@ -30,11 +31,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Convert diffusion models and text encoders to W6A8 for ComfyUI.")
     add = parser.add_argument
     add("sources", nargs="*", metavar="SOURCE", help="a file, a folder, or a Hugging Face id: owner/name[/file]")
-    add("-o", "--output", type=Path, help="a .safetensors file for one source, otherwise a folder")
+    add("-o", "--output", "--out", type=Path, help="a .safetensors file for one source, otherwise a folder")
     flags.add_to(parser)
     add("--dry-run", action="store_true", help="print each layer's format and the final size; convert nothing")
     add("--verify", type=Path, metavar="W6A8", help="check this file or folder, against any SOURCE; convert nothing")
     add("--doctor", action="store_true", help="print versions, the card and each backend's state, for bug reports")
+    add("--benchmark", action="store_true", help="check the kernels on this card and time them; it needs no model")
     add("--force", action="store_true", help="replace existing outputs")
     return parser
 
@@ -76,9 +78,10 @@ def _verify(path: Path, source: Path | None) -> dict[str, Any]:
     }
 
 
-def _convert(job: batch.Job, options: Options, arguments: argparse.Namespace) -> dict[str, Any]:
-    prepared = batch.prepare(job, options)
-    head = {"source": str(job.source), "output": str(job.output), "file_bytes": prepared.size()}
+def _convert(job: batch.Job, options: Options, card: Card | None, arguments: argparse.Namespace) -> dict[str, Any]:
+    prepared, about_card = card.prepare(job, options) if card else (batch.prepare(job, options), None)
+    head: dict[str, Any] = {"source": str(job.source), "output": str(job.output), "file_bytes": prepared.size()}
+    head |= {"fit": about_card} if about_card else {}
     if not (arguments.force or arguments.dry_run) and (earlier := prepared.finished_earlier()):
         print(f"{job.output}: finished earlier, skipped")
         return head | {"status": "skipped", "file_bytes": job.output.stat().st_size} | earlier
@@ -87,7 +90,11 @@ def _convert(job: batch.Job, options: Options, arguments: argparse.Namespace) ->
     if arguments.dry_run:
         result = prepared.preview()
         print(f"{report.table(result)}\n{job.source}: {report.summary(result)}. Final size: {prepared.size():,} bytes")
+        if about_card:
+            print(f"\n{card_report.as_text(about_card)}")
         return head | {"status": "planned"} | result
+    if about_card:
+        print(about_card["text"], flush=True)
     with _progress(job.output) as show:
         result = prepared.run(arguments.force, show)
     print(f"{job.output}: {report.summary(result)}")
@@ -95,11 +102,11 @@ def _convert(job: batch.Job, options: Options, arguments: argparse.Namespace) ->
 
 
 def _tasks(
-    found: list[Found], options: Options, arguments: argparse.Namespace
+    found: list[Found], options: Options, card: Card | None, arguments: argparse.Namespace
 ) -> list[tuple[Path, Callable[[], dict[str, Any]]]]:
     if not arguments.verify:
         jobs = batch.assign_outputs(found, arguments.output or Path(), options.format)
-        return [(job.source, partial(_convert, job, options, arguments)) for job in jobs]
+        return [(job.source, partial(_convert, job, options, card, arguments)) for job in jobs]
     if arguments.sources:
         jobs = batch.assign_outputs(found, arguments.verify, options.format)
         return [(job.output, partial(_verify, job.output, job.source)) for job in jobs]
@@ -108,6 +115,7 @@ def _tasks(
 
 def _run(arguments: argparse.Namespace) -> int:
     options = flags.options_from(arguments)
+    card = None if arguments.verify else Card.from_flags(arguments, options)
     results: list[dict[str, Any]] = []
     found: list[Found] = []
     for text in arguments.sources:
@@ -115,7 +123,7 @@ def _run(arguments: argparse.Namespace) -> int:
             found += find(text)
         except (W6A8Error, OSError) as error:
             results.append(_failure(text, error))
-    for path, task in _tasks(found, options, arguments):
+    for path, task in _tasks(found, options, card, arguments):
         try:
             results.append(task())
         except Exception as error:  # one bad file must not stop the rest
@@ -130,19 +138,22 @@ def _run(arguments: argparse.Namespace) -> int:
 def main(argv: list[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
+    about_machine = doctor.lines if arguments.doctor else benchmark.lines if arguments.benchmark else None
+    if arguments.benchmark and (arguments.sources or arguments.verify or arguments.doctor):
+        parser.error("--benchmark takes no SOURCE, and goes with neither --verify nor --doctor")
     if arguments.verify:
         if arguments.output or arguments.dry_run:
             parser.error("--verify takes the place of -o and --dry-run")
-    elif not (arguments.sources or arguments.doctor):
+    elif not (arguments.sources or about_machine):
         parser.error("a SOURCE is required")
-    elif arguments.output is None and not (arguments.dry_run or arguments.doctor):
+    elif arguments.output is None and not (arguments.dry_run or about_machine):
         parser.error("-o OUTPUT is required")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe cannot encode every file name
     logging.basicConfig(format="%(message)s")
     try:
-        if arguments.doctor:
-            for line in doctor.lines(Options(device=arguments.device).work_device()):
+        if about_machine:
+            for line in about_machine(Options(device=arguments.device).work_device()):
                 print(line, flush=True)  # so that a crash in a driver leaves the lines before it
             return 0
         return _run(arguments)

@@ -13,7 +13,7 @@ from ...ops.errors import W6A8Error
 from ...ops.layer_names import match_layers
 from ...ops.sources import Source, open_source
 from ...ops.tensor import layout
-from ..host import compat, text_encoder_names
+from ..host import compat, notices, text_encoder_names
 from ..host.model_copy import rebuild
 from ..host.model_origin import Origin
 from ..host.model_source import HEADER, header_of
@@ -87,6 +87,7 @@ class W6A8Apply(io.ComfyNode):
         )
 
     @classmethod
+    @notices.shown
     def execute(
         cls,
         model: Any = None,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management
@@ -13,16 +15,21 @@ from ...ops.convert.pipeline import Conversion
 from ...ops.errors import W6A8Error
 from ...ops.formats import AUTO, TARGETS
 from ...ops.planning.options import Options
+from ...ops.planning.plan import Plan
 from ...ops.planning.planner import make_plan
 from ...ops.quantize.quantizer import EFFORTS, GROUP_SIZES
 from ...ops.reports import report
 from ...ops.sources.base import Source
+from ..host import notices
 from ..host.model_origin import Origin
 
 CATEGORY = "W6A8"
 NONE = "(none)"
 REPORTS = "w6a8_reports"  # the attachment that holds `report.describe` of each network that was quantized
 _WORK_VRAM = 1 << 30
+_SETTINGS = ("group_size", "effort", "keep", "include", "portable")
+# Notes that are about another ComfyUI, or that ask nothing of the user.
+_NO_WARNING = re.compile("without this pack|Stock loaders|pass through unchanged|which become ComfyUI's")
 
 
 def quantize_inputs() -> list[Any]:
@@ -55,6 +62,22 @@ def format_input() -> Any:
     )  # fmt: skip
 
 
+def budget_input() -> Any:
+    return io.String.Input(
+        "budget", default="", optional=True,
+        tooltip="auto gives the least error that stays on this card. Or give a size, such as 11GB. Each layer then "
+        "gets from 4 to 16 bits. Empty: one format throughout.",
+    )  # fmt: skip
+
+
+def output_size_input() -> Any:
+    return io.String.Input(
+        "output_size", default="", optional=True,
+        tooltip="For the budget auto: the largest picture that you make, such as 1536x1024, or video, such as "
+        "1280x720x81 for 81 frames. Empty: 1024x1024, or 832x480x81 for a video model.",
+    )  # fmt: skip
+
+
 def weight_only_input() -> Any:
     return io.Boolean.Input(
         "weight_only", default=False, optional=True, advanced=True,
@@ -79,13 +102,31 @@ def options_from(group_size: str | int = 16, effort: str = "auto", **rest: Any) 
     return Options(int(group_size), effort, str(comfy.model_management.get_torch_device()), **rest)
 
 
+def is_warning(note: str) -> bool:
+    return not _NO_WARNING.search(note)
+
+
+def _unused_settings(source: Source, plan: Plan, options: Options) -> list[str]:
+    """A note on those that cannot act, because the layers are quantized already."""
+    defaults, held = Options(), {stored.format.name for stored in source.stored.values()}
+    unused = [name for name in _SETTINGS if getattr(options, name) != getattr(defaults, name)]
+    if options.format == "w4a8" and TARGETS[options.format] not in held:
+        unused.append("format")
+    if plan.conversions() or not (held and unused):
+        return []
+    return [f"It is quantized already, so {' and '.join(unused)} changed nothing. Start from the original model."]
+
+
 def start_conversion(source: Source, options: Options) -> Conversion:
     """Plan `source`, with ComfyUI's progress bar and Cancel attached."""
     if options.calibration:  # planning then works on the GPU too
         comfy.model_management.free_memory(_WORK_VRAM, options.work_device())
     plan = make_plan(source, options, comfy.model_management.throw_exception_if_processing_interrupted)
-    for note in plan.notes:
-        log.info("W6A8: %s: %s", source.name, note)
+    for note in (*plan.notes, *_unused_settings(source, plan, options)):
+        if not is_warning(note):
+            log.info("W6A8: %s: %s", source.name, note)
+        else:
+            notices.warn(f"{Path(source.name).name}: {note}" if source.files else note)
     if plan.conversions():
         comfy.model_management.free_memory(_WORK_VRAM, options.work_device())
     bar = comfy.utils.ProgressBar(1000)

@@ -13,7 +13,7 @@ from ...ops.errors import W6A8Error
 from ...ops.reports import comparison
 from ..compare import measure, names, pictures
 from ..compare.tasks import Denoising, Encoding
-from ..host import compat
+from ..host import compat, notices
 from . import calibrate, common
 
 _PROMPT = "A lighthouse on a rocky coast at dusk, with waves breaking below and gulls overhead."
@@ -93,6 +93,7 @@ class W6A8Compare(io.ComfyNode):
         )  # fmt: skip
 
     @classmethod
+    @notices.shown
     def execute(
         cls, model_a: Any = None, model_b: Any = None, conditioning: Any = None, latent: Any = None,
         clip_a: Any = None, clip_b: Any = None, text: str = _PROMPT, steps: int = 4, seed: int = 0, vae: Any = None,

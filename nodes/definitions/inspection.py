@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import uuid
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from ...ops.planning.planner import make_plan, size_range
 from ...ops.reports import advice, format_comparison, report, report_file
 from ...ops.sources.base import Source
 from ...ops.tensor import layout
-from ..host import card, compat
+from ..host import card, compat, fit, notices
 from ..host.model_source import source_and_origin
 from ..layers.base import PackedLayer
 from ..layers.kinds import kind_of
@@ -151,8 +151,9 @@ def inspect_loaded(subject: Any, rank_formats: bool = False) -> dict[str, Any]:
     stock = sum(not isinstance(module, PackedLayer) for module in runnable)
     largest = max(zip(parts, sources, strict=True), key=lambda pair: pair[0])[1]
     errors = report.mean_error(rows, False), report.mean_error(rows, True)
+    room = fit.room_on(patcher.load_device, fit.need_of_loaded(patcher, largest, None))
     facts = advice.Situation(
-        gpu["memory"], min(size, in_memory), min(six_bit_size, in_memory), smallest, bool(runnable),
+        room, min(size, in_memory), min(six_bit_size, in_memory), smallest, bool(runnable),
         errors[0] is not None and errors[1] is None, stock, backend["cause"],
     )  # fmt: skip
     checks = [check for made in earlier for check in made["checks"]]
@@ -235,10 +236,11 @@ class W6A8Inspect(io.ComfyNode):
         )  # fmt: skip
 
     @classmethod
-    def fingerprint_inputs(cls, **inputs: Any) -> float:
-        return math.nan  # what has run changes while the inputs do not
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        return uuid.uuid4().hex  # what has run changes while the inputs do not
 
     @classmethod
+    @notices.shown
     def execute(
         cls, model: Any = None, clip: Any = None, after: Any = None, rank_formats: bool = False,
         save_report: str = _NO_REPORT,

@@ -3,73 +3,73 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import comfy.sd
-import comfy.utils
 import folder_paths
 from comfy_api.latest import io
-from torch import Tensor
 
 from ...ops.errors import W6A8Error
 from ...ops.formats import MARKER
 from ...ops.planning.options import Options
-from ...ops.reports import report
-from ...ops.sources import Source, open_source, shards
-from ..host import compat
+from ...ops.sizes import parse_size
+from ...ops.sources import Source
+from ..host import compat, fit, ltx_projection, notices, text_encoder_check
 from ..host.model_copy import take_over
-from ..host.model_origin import HEADER, Origin
+from ..host.model_origin import HEADER
 from ..patches.attention import HOST, attention_input, choose_attention
-from . import common
+from . import common, reading
+from .reading import Read, model_files
+from .reading import mapped_state as mapped_state
 
 
-class _Read(NamedTuple):
-    path: Path
-    state: dict[str, Tensor]
-    origin: Origin
-    report: dict[str, Any]
+def _cache_input() -> Any:
+    return io.String.Input(
+        "cache", default="", optional=True, advanced=True,
+        tooltip="The most disk space for models that were quantized while loading, such as 60GB. The next start then "
+        "reads them at once. Those used longest ago make room. Empty: no cache.",
+    )  # fmt: skip
 
 
-def _model_files(folder: str) -> list[str]:
-    """ComfyUI's own list, with GGUF files too, and one name for each sharded model."""
-    names = {
-        name
-        for place in folder_paths.get_folder_paths(folder)
-        for name in folder_paths.recursive_search(place, excluded_dir_names=[".git"])[0]
-    }
-    others = [name for name in folder_paths.get_filename_list(folder) if not shards.is_model(name)]
-    return sorted([*shards.models_among(names), *others])
+def _cache_limit(cache: str) -> int:
+    return parse_size(cache, "cache size") if cache.strip().lower() not in ("", "0", "off") else 0
 
 
-def mapped_state(source: Source) -> dict[str, Tensor]:
-    """The file mapped, so that dynamic VRAM streams it from the disk, with its markers as the pack has read them."""
-    state = comfy.utils.load_torch_file(str(source.files[0]))
-    state |= {name: entry.read() for name, entry in source.tensors.items() if name.endswith(f".{MARKER}")}
-    source.require_unchanged()
-    return state
+def _read_model(
+    folder: str, name: str, budget: str = "", output_size: str = "", cache: str = "", **settings: Any
+) -> tuple[Read, dict[str, list[str]]]:
+    """With what the node shows."""
+    options, limit = common.options_from(**settings), _cache_limit(cache)
+    source = reading.open_model(folder, name, options)
+    options, fitted = fit.for_model_file(source, options, budget, output_size)
+    file = reading.read(source, options, limit)
+    return file, {"text": [file.line, *fitted]}
 
 
-def _read(folder: str, name: str, options: Options) -> _Read:
-    path = Path(folder_paths.get_full_path_or_raise(folder, name))
-    source = open_source(path, target=options.format)
-    conversion = common.start_conversion(source, options)
-    as_it_is = source.native and not conversion.plan.conversions()
-    state = mapped_state(source) if as_it_is else dict(conversion.tensors())
-    return _Read(path, compat.relabel(state), common.origin_after(conversion), common.finish(conversion))
+def _open_encoders(names: list[str], ckpt_name: str, type: str, options: Options) -> tuple[list[Source], list[Source]]:
+    """The encoders, and LTX-2's projection if there is one."""
+    opened = [reading.open_model("text_encoders", name, options) for name in names if name != common.NONE]
+    encoders = [source for source in opened if not ltx_projection.is_second_file(source)]
+    seconds = [source for source in opened if ltx_projection.is_second_file(source)]
+    if ckpt_name != common.NONE:
+        seconds.append(reading.open_model("checkpoints", ckpt_name, options))
+    projections = [ltx_projection.projection_of(source) for source in seconds]
+
+    if projections and (type != "ltxv" or len(encoders) != 1 or len(projections) != 1):
+        remedy = "Choose Gemma as clip_name, one checkpoint, and the type ltxv"
+        raise W6A8Error("it is the second file of LTX-2's text encoder", remedy, file=projections[0].name)
+    is_gemma = any("model.layers.0.post_feedforward_layernorm.weight" in source.tensors for source in encoders)
+    if type == "ltxv" and is_gemma and not any(map(ltx_projection.has_projection, encoders + projections)):
+        problem = "for LTX-2, Gemma needs the text projection that is in the model's checkpoint"
+        raise W6A8Error(problem, "Choose that checkpoint as ckpt_name", file=encoders[0].name)
+    text_encoder_check.require_fitting(encoders + projections, comfy.sd.CLIPType[type.upper()])
+    return encoders, projections
 
 
-def _finish(patcher: Any, files: list[_Read], weight_only: bool = False) -> None:
+def _finish(patcher: Any, files: list[Read], weight_only: bool = False) -> None:
     take_over(patcher, weight_only)
     patcher.set_attachments(HEADER, tuple(file.origin for file in files))
     patcher.set_attachments(common.REPORTS, [file.report for file in files])
-
-
-def _result(files: list[_Read]) -> dict[str, list[str]]:
-    lines = []
-    for file in files:
-        was_int8 = "INT8 convrot" in file.report["requantized"]
-        lines.append(report.summary(file.report) + (". Set format to int8 to load it as it is" if was_int8 else ""))
-    return {"text": lines}
 
 
 def _unknown_model(path: Path) -> W6A8Error:
@@ -81,10 +81,10 @@ def _unknown_model(path: Path) -> W6A8Error:
 class W6A8ModelLoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        files = _model_files("diffusion_models")
+        files = model_files("diffusion_models")
         return io.Schema(
             node_id="W6A8ModelLoader",
-            search_aliases=["load unet", "6-bit model", "int6", "gguf loader"],
+            search_aliases=["load unet", "unet loader", "6-bit model", "int6", "gguf loader", "fit vram"],
             has_intermediate_output=True,
             display_name="Load Diffusion Model (W6A8)",
             category=common.CATEGORY,
@@ -94,29 +94,33 @@ class W6A8ModelLoader(io.ComfyNode):
                 *common.quantize_inputs(),
                 common.format_input(),
                 attention_input(),
+                common.budget_input(),
+                common.output_size_input(),
+                _cache_input(),
             ],
             outputs=[io.Model.Output()],
         )
 
     @classmethod
+    @notices.shown
     def execute(cls, unet_name: str, attention: str = HOST, **settings: Any) -> io.NodeOutput:
-        file = _read("diffusion_models", unet_name, common.options_from(**settings))
+        file, result = _read_model("diffusion_models", unet_name, **settings)
         model = comfy.sd.load_diffusion_model_state_dict(file.state, metadata=file.origin.metadata)
         if model is None:
             raise _unknown_model(file.path)
         _finish(model, [file])
         choose_attention(model, attention)
-        return io.NodeOutput(model, ui=_result([file]))
+        return io.NodeOutput(model, ui=result)
 
 
 class W6A8TextEncoderLoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        files = _model_files("text_encoders")
+        files = model_files("text_encoders")
         further = "A further file, for models with several text encoders."
         return io.Schema(
             node_id="W6A8TextEncoderLoader",
-            search_aliases=["load clip", "dual clip", "6-bit t5", "int6"],
+            search_aliases=["Load CLIP", "dual clip", "clip loader", "ltx gemma", "6-bit t5", "int6"],
             has_intermediate_output=True,
             display_name="Load Text Encoder (W6A8)",
             category=common.CATEGORY,
@@ -135,26 +139,37 @@ class W6A8TextEncoderLoader(io.ComfyNode):
                 common.weight_only_input(),
                 *common.quantize_inputs(),
                 common.format_input(),
+                io.Combo.Input(
+                    "ckpt_name", [common.NONE, *model_files("checkpoints")], optional=True,
+                    tooltip="Only for LTX-2: its checkpoint, which holds a part of the text encoder.",
+                ),
+                common.budget_input(),
+                _cache_input(),
             ],
             outputs=[io.Clip.Output()],
-        )
+        )  # fmt: skip
 
     @classmethod
+    @notices.shown
     def execute(
         cls, clip_name: str, type: str, clip_name2: str = common.NONE, clip_name3: str = common.NONE,
-        clip_name4: str = common.NONE, weight_only: bool = False, **settings: Any,
+        clip_name4: str = common.NONE, weight_only: bool = False, ckpt_name: str = common.NONE, budget: str = "",
+        cache: str = "", **settings: Any,
     ) -> io.NodeOutput:  # fmt: skip
-        options = common.options_from(**settings)
-        names = [name for name in (clip_name, clip_name2, clip_name3, clip_name4) if name != common.NONE]
-        files = [_read("text_encoders", name, options) for name in names]
+        options, limit = common.options_from(**settings), _cache_limit(cache)
+        encoders, projections = _open_encoders(
+            [clip_name, clip_name2, clip_name3, clip_name4], ckpt_name, type, options
+        )
+        options, fitted = fit.for_text_encoder_files(encoders, options, budget)
+        files = reading.read_all(encoders, options, limit)
         clip = comfy.sd.load_text_encoder_state_dicts(
-            [file.state for file in files],
+            [*(file.state for file in files), *map(ltx_projection.read, projections)],
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
             clip_type=comfy.sd.CLIPType[type.upper()],
             model_options=compat.text_encoder_options(),
         )
         _finish(clip.patcher, files, weight_only)
-        return io.NodeOutput(clip, ui=_result(files))
+        return io.NodeOutput(clip, ui={"text": [*(file.line for file in files), *fitted]})
 
 
 class W6A8CheckpointLoader(io.ComfyNode):
@@ -168,20 +183,24 @@ class W6A8CheckpointLoader(io.ComfyNode):
             category=common.CATEGORY,
             description="Loads an all-in-one checkpoint as W6A8, quantizing it while it loads if need be.",
             inputs=[
-                io.Combo.Input("ckpt_name", _model_files("checkpoints"), tooltip="The checkpoint."),
+                io.Combo.Input("ckpt_name", model_files("checkpoints"), tooltip="The checkpoint."),
                 common.weight_only_input(),
                 *common.quantize_inputs(),
                 common.format_input(),
                 attention_input(),
+                common.budget_input(),
+                common.output_size_input(),
+                _cache_input(),
             ],
             outputs=[io.Model.Output(), io.Clip.Output(), io.Vae.Output()],
         )
 
     @classmethod
+    @notices.shown
     def execute(
         cls, ckpt_name: str, weight_only: bool = False, attention: str = HOST, **settings: Any
     ) -> io.NodeOutput:
-        file = _read("checkpoints", ckpt_name, common.options_from(**settings))
+        file, result = _read_model("checkpoints", ckpt_name, **settings)
         bundled = any(key.endswith(MARKER) and not key.startswith("model.") for key in file.state)
         loaded = comfy.sd.load_state_dict_guess_config(
             file.state,
@@ -196,4 +215,4 @@ class W6A8CheckpointLoader(io.ComfyNode):
         choose_attention(model, attention)
         if clip is not None:
             _finish(clip.patcher, [file], weight_only)
-        return io.NodeOutput(model, clip, vae, ui=_result([file]))
+        return io.NodeOutput(model, clip, vae, ui=result)

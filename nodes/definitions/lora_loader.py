@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from ...kernels.log import cause, log
 from ...ops.errors import W6A8Error
-from ..host import compat
+from ..host import compat, notices
 from ..lora.load import load_lora
 from . import common
 
@@ -44,6 +44,7 @@ class W6A8LoraLoader(io.ComfyNode):
         )
 
     @classmethod
+    @notices.shown
     def execute(
         cls, lora_name: str, strength_model: float = 1.0, strength_clip: float = 1.0, model: Any = None,
         clip: Any = None,

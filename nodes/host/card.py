@@ -9,6 +9,7 @@ import torch
 
 from ...kernels import dispatch
 from ...kernels.types import DispatchKey
+from . import fit
 
 
 def _native_formats(device: torch.device) -> list[str]:
@@ -34,7 +35,7 @@ def describe(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
     return {
         "name": name,
-        "memory": None if device.type == "cpu" else int(comfy.model_management.get_total_memory(device)),
+        "memory": fit.card_memory(device),
         "native": _native_formats(device),
         "backends": list(accepted),
         "declined": declined,

@@ -1,4 +1,4 @@
-"""ComfyUI runs unconnected branches in any order. This checks that a recording ends before it is read."""
+"""Follow a model through a prompt: where it came from, and whether its recording ends before that is read."""
 
 from __future__ import annotations
 
@@ -15,6 +15,29 @@ _CARRIERS = {"MODEL", "CLIP", "GUIDER", "BASIC_PIPE", "*", "COMFY_MATCHTYPE_V3"}
 
 def _links(node: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
     return ((v[0], v[1]) for v in node["inputs"].values() if isinstance(v, list) and len(v) == 2 and type(v[0]) is str)
+
+
+def _outputs(node: Mapping[str, Any]) -> list[str]:
+    return list(map(str, vars(host_nodes)["NODE_CLASS_MAPPINGS"][node["class_type"]].RETURN_TYPES))
+
+
+def nearest_pack_nodes(prompt: Prompt, node_id: str) -> list[str]:
+    """The node itself if it is the pack's. Otherwise the last one on the way of each model that it is given."""
+    found, seen, waiting = [], set(), [(node_id, "")]
+    while waiting:
+        current, kind = step = waiting.pop()
+        if step in seen or current not in prompt:
+            continue
+        seen.add(step)
+        if prompt[current]["class_type"].startswith("W6A8"):
+            found.append(current)
+            continue
+        other = {"MODEL": "CLIP", "CLIP": "MODEL"}.get(kind)  # a LoRA loader passes both, side by side
+        for parent, slot in _links(prompt[current]):
+            kinds = _outputs(prompt[parent]) if parent in prompt else []
+            if slot < len(kinds) and kinds[slot] in _CARRIERS and kinds[slot] != other:
+                waiting.append((parent, kinds[slot] if kinds[slot] in ("MODEL", "CLIP") else kind))
+    return sorted(set(found))
 
 
 def _ancestors(prompt: Prompt, node_id: str) -> set[str]:
@@ -34,7 +57,7 @@ def _runners(prompt: Prompt, start: tuple[str, int], result: str) -> set[str]:
         count = len(carrying)
         for node_id, node in prompt.items():
             if not carrying.isdisjoint(_links(node)):
-                kinds = list(map(str, vars(host_nodes)["NODE_CLASS_MAPPINGS"][node["class_type"]].RETURN_TYPES))
+                kinds = _outputs(node)
                 own = "MODEL" if result == "CONDITIONING" else "CLIP"  # a LoRA loader passes both, side by side
                 carrying |= {(node_id, slot) for slot, kind in enumerate(kinds) if kind in _CARRIERS - {own}}
                 if result in kinds:
@@ -43,7 +66,10 @@ def _runners(prompt: Prompt, start: tuple[str, int], result: str) -> set[str]:
 
 
 def require_recording_done(prompt: Prompt | None, reader: str, name: str, clip: bool) -> None:
-    """Refuse unless each node of this run that records under `name` comes before `reader`, or uses its result."""
+    """Refuse unless each node of this run that records under `name` comes before `reader`, or uses its result.
+
+    ComfyUI runs unconnected branches in any order.
+    """
     if not prompt or reader not in prompt:
         return
     before = _ancestors(prompt, reader)

@@ -15,7 +15,7 @@ from .model_source import model_source
 _ENTRY_BYTES, _RECORD_BYTES, _MENTIONS = 160, 4096, 11
 
 
-def _outside_plans(subject: Any, sources: dict[str, Source]) -> int:
+def outside_plans(subject: Any, sources: dict[str, Source]) -> int:
     """The most bytes that saving adds to the planned files: tokenizers, longer names, markers, whole networks."""
     tokenizer = subject.tokenizer.state_dict() if hasattr(subject, "tokenizer") else {}
     total = 3 * _ENTRY_BYTES  # the markers of a model that does not predict noise
@@ -32,11 +32,14 @@ def _outside_plans(subject: Any, sources: dict[str, Source]) -> int:
 
 
 class SharedBudget:
-    """One budget for all the networks of a CLIP. Each gets the same share of the way from its least to its most."""
+    """One budget for all the networks of a CLIP. Each gets the same share of the way from its least to its most.
+
+    `subject` is None for files that are not loaded yet.
+    """
 
     def __init__(self, subject: Any, sources: dict[str, Source], options: Options, budget: int) -> None:
         self._ranges = {prefix: size_range(source, options) for prefix, source in sources.items()}
-        self.left = budget - _outside_plans(subject, sources)
+        self.left = budget - (0 if subject is None else outside_plans(subject, sources))
         if (short := sum(least for least, _ in self._ranges.values()) - self.left) > 0:
             raise too_small(budget, budget + short).at(next(iter(sources.values())).name)
 

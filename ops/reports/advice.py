@@ -2,44 +2,45 @@
 
 from __future__ import annotations
 
+import difflib
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..planning.card_fit import Room
 from ..sizes import human_size
-
-# A guess at what a picture of about a megapixel needs beside the weights. Video needs more.
-WORKING_MEMORY = 2_500_000_000
+from .card_report import about_room
 
 
 class Situation(NamedTuple):
-    memory: int | None  # of the card; None without one
+    room: Room | None  # None without a card
     size: int  # of the model as it is
     six_bit_size: int  # with the usual layers at group 16
     smallest: int  # the least budget that can be met
-    quantized: bool  # whether it has 6-bit layers
+    quantized: bool  # whether it has packed layers
     uncalibrated: bool  # whether it is known to be quantized without calibration
-    stock_layers: int  # 6-bit layers that are not on the pack's kernels
+    stock_layers: int  # packed layers that are not on the pack's kernels
     slow: str  # why the slow reference path runs, if it does
 
 
 def _about_size(facts: Situation) -> str:
     size, six = human_size(facts.size), human_size(facts.six_bit_size)
-    if facts.memory is None:
+    if facts.room is None:
         saving = f" W6A8 would bring it to {six}." if facts.six_bit_size < facts.size else ""
-        return f"There is no GPU in use, so 6 bits save memory but not time. The model takes {size}.{saving}"
-    room = max(facts.memory - WORKING_MEMORY, 0) // 10**8 * 10**8
-    budget, about = f"{room / 1e9:g}GB", f"the {room / 1e9:g} GB that this card has beside its working memory"
-    if facts.size <= room:
-        if facts.six_bit_size < facts.size:
-            return f"At {size} it fits {about}. Quantize it to {six} only to make room for other models or for video."
-        return f"At {size} it fits {about}."
-    too_large = f"At {size} it is larger than {about}, so part of it is moved in at every step."
+        return f"There is no GPU in use, so quantizing saves memory but not time. The model takes {size}.{saving}"
+    room, about = facts.room.weights(), about_room(facts.room)
+    if facts.size <= facts.room.weights(fused=facts.quantized):
+        if not facts.quantized and facts.six_bit_size < facts.size:
+            return f"{about} At {size} it fits. W6A8 takes {six}, which leaves room for other models."
+        return f"{about} At {size} it fits."
+    too_large = f"{about} At {size} it does not fit, so part of it is moved in at every step."
     if facts.quantized:
-        return f"{too_large} To avoid that, quantize the original with a budget of {budget}, if it can be met."
+        return f"{too_large} To avoid that, load the original with the budget auto."
     if facts.six_bit_size <= room:
-        return f"{too_large} Quantize it: W6A8 takes {six}, and a budget of {budget} spends the rest on less error."
+        return f"{too_large} Quantize it: W6A8 takes {six}, and the budget auto spends the rest on less error."
     if facts.smallest <= room:
         return (
-            f"{too_large} W6A8 takes {six}, which is still too much. A budget of {budget} fits, but puts some layers "
+            f"{too_large} W6A8 takes {six}, which is still too much. The budget auto fits, but puts some layers "
             "in 4 bits, with about three times the error."
         )
     return f"{too_large} No format fits. Quantize it all the same: at {six}, there is less to move."
@@ -49,10 +50,19 @@ def recommend(facts: Situation) -> str:
     sentences = [_about_size(facts)]
     if facts.stock_layers:
         sentences.append(
-            f"{facts.stock_layers} 6-bit layers run on ComfyUI's own path: add Apply W6A8 after the loader."
+            f"{facts.stock_layers} quantized layers run on ComfyUI's own path: add Apply W6A8 after the loader."
         )
-    if facts.slow and facts.memory is not None:
-        sentences.append(f"6-bit layers take the slow reference path on this card ({facts.slow}).")
+    if facts.slow and facts.room is not None:
+        sentences.append(f"Quantized layers take a slow path on this card ({facts.slow}).")
     if facts.uncalibrated:
         sentences.append("Calibrate (W6A8) with your own prompts would lower the error at the same size.")
     return " ".join(sentences)
+
+
+def pattern_help(pattern: str, layers: Sequence[str]) -> str:
+    """For a keep or include pattern that matches none of `layers`."""
+    words = {word.lower(): word for layer in layers for word in re.split(r"[.\d]+", layer) if word}
+    close = difflib.get_close_matches(pattern.lower()[:100], words, n=1, cutoff=0.5)
+    guess = f"Did you mean {words[close[0]]!r}? " if close else ""
+    example = f", such as {layers[len(layers) // 2]}" if layers else ""
+    return f"{guess}Write a part of a layer's name{example}. Inspect and --dry-run list them all."

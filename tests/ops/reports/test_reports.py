@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import convert, save, toy_model
 
-from comfy_w6a8.ops.reports import advice, format_comparison
+from comfy_w6a8.ops.reports import format_comparison
 
 GB = 10**9
 
@@ -77,14 +77,3 @@ def test_a_model_card_has_the_facts_and_no_path(tmp_path):
         assert "private" not in card and tmp_path.name not in card and "<" not in card
     assert convert("--verify", tmp_path / "out.safetensors", "--report", tmp_path / "README.md") == 0
     assert "checksums match" in (tmp_path / "README.md").read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize(
-    ("memory", "said"),
-    [(32, "it fits"), (16, "W6A8 takes 9.80 GB, and a budget of 13.5GB"), (10, "some layers in 4 bits"),
-     (8, "No format fits"), (None, "no GPU")],
-)  # fmt: skip
-def test_advice_follows_the_card(memory, said):
-    facts = advice.Situation(memory and memory * GB, 24 * GB, 98 * GB // 10, 7 * GB, False, False, 0, "")
-    assert said in advice.recommend(facts)
-    assert ("no compiler" in advice.recommend(facts._replace(slow="no compiler"))) == bool(memory)

@@ -1,0 +1,36 @@
+"""Let ComfyUI build a model from a file's shapes alone, before any weight is read."""
+
+from __future__ import annotations
+
+import comfy.ops
+import torch
+from torch import Tensor, nn
+
+from ...ops.sources.base import Source
+
+META = torch.device("meta")
+
+
+class Operations(comfy.ops.manual_cast):
+    """Under dynamic VRAM, ComfyUI's own layers have no weight until they are loaded, and then take any shape."""
+
+    class Linear(nn.Linear):
+        def reset_parameters(self) -> None:
+            pass
+
+    class Embedding(nn.Embedding):
+        def reset_parameters(self) -> None:
+            pass
+
+
+def state_of(source: Source) -> dict[str, Tensor]:
+    """Its state dict as if nothing were quantized. All tensors are views of one zero, so they take no memory."""
+    zero, state = torch.zeros((), dtype=torch.bfloat16), {}
+    for name, entry in source.tensors.items():
+        layer, _, part = name.rpartition(".")
+        stored = source.stored.get(layer)
+        if not stored or part == "bias":
+            state[name] = zero.expand(entry.spec.shape)
+        elif part == "weight":
+            state[name] = zero.expand(stored.shape)
+    return state

@@ -1,0 +1,98 @@
+"""What fits a card, in which format and at what error, in plain words."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from ..formats import TARGETS
+from ..planning.budget import TYPICAL_ERROR
+from ..planning.card_fit import Fit, Room, resident_bytes
+from ..planning.options import Options
+from ..planning.plan import Plan
+from ..planning.planner import make_plan
+from ..sizes import human_size
+from ..sources.base import Source
+from .report import columns
+
+FP8_ERROR = 0.0265  # of E4M3 on normally distributed weights
+MOVED_IN = "part of it is moved in at every step, which is slower"
+
+
+def card_size(memory: int) -> str:
+    """As cards are sold."""
+    return f"{round(memory / 2**30, 1):g} GB"
+
+
+def about_room(room: Room) -> str:
+    return (
+        f"This {card_size(room.memory)} card has room for {human_size(room.weights())} of weights, beside "
+        f"{human_size(room.working())} of working memory for {room.need.purpose}."
+    )
+
+
+def about_misfit(fit: Fit) -> str:
+    """Empty if it fits."""
+    if fit.fits:
+        return ""
+    if fit.finished:
+        return f"It is quantized already and does not fit, so {MOVED_IN}. Give the original model to make it smaller."
+    return f"Not even 4 bits fit, so it gets 6 bits, and {MOVED_IN}. A smaller output size leaves more room."
+
+
+def expected_error(plan: Plan) -> float:
+    """The mean weight error of the layers that could be quantized, as `report.mean_error` will measure it."""
+    formats = [(chosen, math.prod(planned.shape)) for planned, chosen in plan.conversions().values()]
+    total = sum(TYPICAL_ERROR.get((chosen.name, chosen.group_size), 0) * size for chosen, size in formats)
+    return total / max(sum(size for _, size in formats), 1)
+
+
+def _row(name: str, size: int, error: float | None, room: Room, fused: bool = True) -> dict[str, Any]:
+    return {"format": name, "bytes": size, "error": error, "fits": size <= room.weights(fused)}
+
+
+def _formats(source: Source, options: Options, room: Room) -> list[dict[str, Any]]:
+    plain = replace(options, budget=None, calibration=())
+    plans = {name.upper(): make_plan(source, replace(plain, format=name)) for name in TARGETS if name != "auto"}
+    six_bit = plans["W6A8"]
+    if source.stored or not six_bit.conversions():
+        return []
+    dense = resident_bytes(source, replace(six_bit, layers=[]))
+    rows = [_row("Unquantized", dense, 0.0, room, fused=False)]
+    rows.append(_row("FP8, to compare", resident_bytes(source, plans["INT8"]), FP8_ERROR, room, fused=False))
+    rows += [_row(name, resident_bytes(source, plan), expected_error(plan), room) for name, plan in plans.items()]
+    return sorted(rows, key=lambda row: -row["bytes"])
+
+
+def describe(source: Source, plan: Plan, options: Options, room: Room) -> dict[str, Any]:
+    """Plain data. No weight is read, so the errors are those that each format usually has."""
+    counts = Counter(chosen.label for _, chosen in plan.conversions().values())
+    name = ", ".join(f"{count} {label}" for label, count in counts.most_common())
+    return {
+        "memory": room.memory,
+        "purpose": room.need.purpose,
+        "working_memory": room.working(),
+        "room": room.weights(),
+        "text": about_room(room),
+        "formats": _formats(source, options, room),
+        "plan": _row(name, resident_bytes(source, plan), expected_error(plan) if counts else None, room),
+    }
+
+
+def as_text(card: dict[str, Any]) -> str:
+    cells = [
+        (row["format"], human_size(row["bytes"]), f"{row['error']:.2%}", "yes" if row["fits"] else "no")
+        for row in card["formats"]
+    ]
+    table = [columns([("Format", "Size", "Weight error", "Stays on the card"), *cells])] if cells else []
+    plan = card["plan"]
+    verdict = "stays on the card" if plan["fits"] else f"does not fit, so {MOVED_IN}"
+    last = f"As it is, it takes {human_size(plan['bytes'])} and {verdict}."
+    if plan["error"] is not None:
+        last = (
+            f"With these options it takes {human_size(plan['bytes'])} and {verdict}. Its layers are {plan['format']}, "
+            f"with about {plan['error']:.1%} weight error: {plan['error'] / FP8_ERROR:.1f} times that of FP8."
+        )
+    return "\n".join([card["text"], *table, last])

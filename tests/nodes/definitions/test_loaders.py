@@ -1,0 +1,220 @@
+"""The cache, the notes on the node, and text encoder files that do or do not go together."""
+
+import io
+import os
+import shutil
+import time
+
+import pytest
+import sentencepiece
+import torch
+from support import convert, needs_host, relative_error, save
+
+needs_host()
+
+from dataclasses import replace
+
+import comfy.sd
+import comfy.text_encoders.llama
+from host_support import encode, ran_int8, run, sample, small
+
+from benchmarks.random_models import clip_module, on_meta, randomise, t5_module
+from comfy_w6a8.nodes.definitions import reading
+from comfy_w6a8.nodes.definitions.common import options_from
+from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader, W6A8TextEncoderLoader
+from comfy_w6a8.nodes.host import compat, text_encoder_check
+from comfy_w6a8.ops import W6A8Error
+from comfy_w6a8.ops.convert import load_cache, pipeline
+from comfy_w6a8.ops.formats import Spec
+from comfy_w6a8.ops.planning.planner import size_range
+from comfy_w6a8.ops.sources import Entry, Source, open_source
+
+pytestmark = pytest.mark.usefixtures("folders")
+
+
+@pytest.fixture
+def flux(folders, monkeypatch):
+    monkeypatch.setattr(load_cache, "folder", lambda: folders / "cache")
+    return save(small("flux"), folders / "diffusion_models" / "flux.safetensors")
+
+
+def load(**inputs):
+    return W6A8ModelLoader.execute(**{"unet_name": "flux.safetensors"} | inputs)
+
+
+def cached():
+    return sorted(load_cache.folder().glob("*"))
+
+
+def test_the_second_start_reads_the_cache(flux, monkeypatch):
+    plain = load()
+    assert not cached()
+    first = load(cache="1GB")
+    monkeypatch.delattr(pipeline, "encode")
+    second = load(cache="1 GB")
+    assert first.ui["text"][0].startswith(f"{plain.ui['text'][0]}. Cached in")
+    assert second.ui["text"] == [f"{plain.ui['text'][0]}. Read from the cache"]
+    assert torch.equal(sample(second[0]), sample(plain[0])) and ran_int8(second[0])
+
+
+@pytest.mark.parametrize("change", ["options", "source", "damage"])
+def test_the_cache_is_not_used_after_a_change(flux, change):
+    load(cache="1GB")
+    if change == "source":
+        save({name: tensor * 2 for name, tensor in small("flux").items()}, flux)
+    if change == "damage":
+        os.truncate(cached()[0], 100_000)
+    settings = {"group_size": "32"} if change == "options" else {}
+    again = load(cache="1GB", **settings)
+    assert "Cached in" in again.ui["text"][0]
+    assert torch.equal(sample(again[0]), sample(load(**settings)[0]))
+
+
+def test_the_cache_keeps_its_limit_by_dropping_what_was_used_longest_ago(flux):
+    for name in "abc":
+        shutil.copy(flux, flux.with_stem(name))
+    load(unet_name="a.safetensors", cache="1GB")
+    limit = int(2.5 * cached()[0].stat().st_size)
+    (own := load_cache.folder() / "my own model.safetensors").write_bytes(bytes(limit))
+    (load_cache.folder() / f"killed.{'0' * 24}.safetensors.{'0' * 8}.partial").write_bytes(bytes(100))
+    for name in "bac":
+        time.sleep(0.02)
+        load(unet_name=f"{name}.safetensors", cache=f"{limit}B")
+    assert [path.name.partition(".")[0] for path in cached()] == ["a", "c", own.stem]
+
+
+def test_a_model_that_cannot_be_cached_still_loads_and_says_why(flux):
+    (warning,) = load(cache="1MB").ui["warnings"]
+    assert "flux.safetensors is not cached" in warning and "Raise `cache`" in warning and not cached()
+    load_cache.folder().touch()
+    assert "COMFY_W6A8_CACHE" in load(cache="1GB").ui["warnings"][0]
+    with pytest.raises(W6A8Error, match="the cache size 'yes' is not a size"):
+        load(cache="yes")
+
+
+def test_a_pattern_that_matches_nothing_is_on_the_node_at_every_run(flux):
+    for _ in range(2):
+        (warning,) = load(keep="atention").ui["warnings"]
+        assert warning.startswith("flux.safetensors: The keep pattern 'atention' matches no layer.")
+    assert "warnings" not in load(keep="attn").ui
+
+
+def test_settings_for_a_model_that_is_quantized_already(flux):
+    assert convert(flux, "-o", flux.with_stem("done")) == 0
+    assert "warnings" not in load(unet_name="done.safetensors", cache="1GB").ui and not cached()
+    (warning,) = load(unet_name="done.safetensors", group_size="64", keep="attn").ui["warnings"]
+    assert "so group_size and keep changed nothing. Start from the original model" in warning
+
+
+def shapes_of(name, module):
+    specs = {key: Spec(tuple(tensor.shape), torch.half) for key, tensor in module.state_dict().items()}
+    return Source(f"{name}.safetensors", {key: Entry(spec, None) for key, spec in specs.items()})
+
+
+@pytest.fixture(scope="module")
+def encoders():
+    base = t5_module("t5_config_base.json")
+    return {name: shapes_of(name, m) for name, m in {"base": base, "xxl": t5_module(), "l": clip_module()}.items()}
+
+
+@pytest.mark.parametrize(
+    ("files", "kind"), [("l xxl", "FLUX"), ("xxl l", "SD3"), ("base", "STABLE_AUDIO"), ("l", "SD3")]
+)
+def test_files_that_go_together(encoders, files, kind):
+    assert text_encoder_check._fits_wholly(
+        [text_encoder_check.stand_ins.state_of(encoders[name]) for name in files.split()], comfy.sd.CLIPType[kind]
+    )
+    text_encoder_check.require_fitting([encoders[name] for name in files.split()], comfy.sd.CLIPType[kind])
+
+
+@pytest.mark.parametrize(
+    ("files", "kind", "said"),
+    [
+        ("l xxl", "STABLE_DIFFUSION", r"no place for xxl.safetensors.*Set type to sd3 or flux or hidream\.$"),
+        ("xxl", "WAN", r"takes umt5xxl here.*xxl.safetensors is a T5_XXL.*Set type to .*sd3"),
+    ],
+)
+@pytest.mark.slow
+def test_a_wrong_type_names_those_that_fit(encoders, files, kind, said):
+    with pytest.raises(W6A8Error, match=said):
+        text_encoder_check.require_fitting([encoders[name] for name in files.split()], comfy.sd.CLIPType[kind])
+
+
+@pytest.mark.slow
+def test_t5_base_and_clip_l_are_refused_for_flux_before_any_work(folders, monkeypatch):
+    save(small("t5"), folders / "text_encoders" / "t5-base.safetensors")
+    save(randomise(clip_module(), torch.half), folders / "text_encoders" / "clip_l.safetensors")
+    monkeypatch.delattr(pipeline, "encode")
+    with pytest.raises(W6A8Error) as refusal:
+        run(W6A8TextEncoderLoader, clip_name="t5-base.safetensors", clip_name2="clip_l.safetensors", type="flux")
+    for words in (
+        "flux takes clip_l and t5xxl",
+        "no place for t5-base.safetensors",
+        "alone as stable_audio",
+        "No type",
+    ):
+        assert words in str(refusal.value)
+
+
+@pytest.mark.slow
+def test_the_files_of_a_text_encoder_share_its_budget(folders):
+    parts = {"a": randomise(clip_module(), torch.half), "b": randomise(clip_module(), torch.half)}
+    sources = [open_source(save(state, folders / f"{name}.safetensors")) for name, state in parts.items()]
+    options = options_from(keep=r"^(?!.*layers\.[01]\.mlp)")
+    least = sum(size_range(source, options)[0] for source in sources)
+    files = reading.read_all(sources, replace(options, budget=least + 6_000_000))
+    assert [file.path.stem for file in files] == ["a", "b"]
+    assert least + 4_500_000 < sum(file.report["bytes"] for file in files) <= least + 6_000_000
+
+
+GEMMA = {
+    "vocab_size": 300,
+    "hidden_size": 64,
+    "intermediate_size": 256,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+}
+
+
+@pytest.fixture
+def ltx(folders, monkeypatch):
+    """ComfyUI's Gemma 3 12B with all its layers but narrow, and a checkpoint with its projection."""
+    llama, narrow = comfy.text_encoders.llama, {"gemma3_12b_model_config": GEMMA, "model_name": "gemma3_12b"}
+    options = compat.text_encoder_options
+    monkeypatch.setattr(compat, "text_encoder_options", lambda: options() | narrow)
+    network = llama.Llama2_(llama.Gemma3_12B_Config(**GEMMA), device="meta", ops=on_meta()["operations"])
+    state = {f"model.{name}": tensor for name, tensor in randomise(network, torch.bfloat16).items()}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a red fox in deep snow"]), model_writer=(vocabulary := io.BytesIO()),
+        model_type="char", minloglevel=2,
+    )  # fmt: skip
+    state["spiece_model"] = torch.frombuffer(bytearray(vocabulary.getvalue()), dtype=torch.uint8)
+    projection = {"text_embedding_projection.aggregate_embed.weight": torch.randn(96, 64 * 49).bfloat16()}
+    diffusion = {f"model.diffusion_model.{name}": tensor for name, tensor in small("flux").items()}
+    save(projection, folders / "text_encoders" / "projection.safetensors")
+    save(diffusion, folders / "checkpoints" / "other.safetensors")
+    paths = [
+        save(state, folders / "text_encoders" / "gemma.safetensors"),
+        save(diffusion | projection, folders / "checkpoints" / "ltx.safetensors"),
+    ]
+    return lambda: comfy.sd.load_clip(list(map(str, paths)), clip_type=comfy.sd.CLIPType.LTXV, model_options=narrow)
+
+
+@pytest.mark.slow
+def test_ltx_2s_encoder_loads_in_one_node(ltx):
+    gemma = {"clip_name": "gemma.safetensors", "type": "ltxv", "keep": r"^(?!.*layers\.[01]\.mlp)"}
+    clip = run(W6A8TextEncoderLoader, **gemma, ckpt_name="ltx.safetensors")
+    result = encode(clip)
+    assert result.shape[-1] == 96 and ran_int8(clip)
+    # 48 random layers blow any rounding up, so this one has room to stay unquantized.
+    other = run(W6A8TextEncoderLoader, **gemma, clip_name2="projection.safetensors", budget="1GB")
+    assert relative_error(encode(other), encode(ltx())) < 1e-3
+    assert torch.equal(*(c.cond_stage_model.text_embedding_projection.weight for c in (clip, other)))
+
+    for inputs, said in (
+        ({}, "Choose that checkpoint as ckpt_name"),
+        ({"ckpt_name": "other.safetensors"}, "other.safetensors: it has no text projection"),
+        ({"ckpt_name": "ltx.safetensors", "type": "flux"}, "the type ltxv"),
+    ):
+        with pytest.raises(W6A8Error, match=said):
+            run(W6A8TextEncoderLoader, **gemma | inputs)

@@ -1,0 +1,42 @@
+import pytest
+import torch
+from support import relative_error
+
+from comfy_w6a8.ops.planning.card_fit import Room
+from comfy_w6a8.ops.planning.working_memory import Need
+from comfy_w6a8.ops.reports import advice, card_report
+
+GB = 10**9
+
+
+def situation(memory, working=2 * GB):
+    room = memory and Room(memory << 30, Need("a picture", working))
+    return advice.Situation(room, 24 * GB, 98 * GB // 10, 7 * GB, False, False, 0, "")
+
+
+@pytest.mark.parametrize(
+    ("memory", "said"),
+    [(32, "it fits"), (16, "W6A8 takes 9.80 GB, and the budget auto"), (10, "some layers in 4 bits"),
+     (8, "No format fits"), (None, "no GPU")],
+)  # fmt: skip
+def test_advice_follows_the_card(memory, said):
+    assert said in advice.recommend(situation(memory))
+    assert ("no compiler" in advice.recommend(situation(memory)._replace(slow="no compiler"))) == bool(memory)
+
+
+def test_advice_follows_the_working_memory():
+    assert "No format fits" in advice.recommend(situation(16, working=9 * GB))
+
+
+@pytest.mark.parametrize(("pattern", "guess"), [("atention", "'attention'"), ("FFN", "'ffn'"), ("zzz", None)])
+def test_a_pattern_that_matches_nothing_gets_a_guess_and_an_example(pattern, guess):
+    said = advice.pattern_help(pattern, ["layers.0.attention.qkv", "layers.0.ffn.0"])
+    assert "such as layers.0.ffn.0" in said
+    assert f"Did you mean {guess}?" in said if guess else "Did you mean" not in said
+
+
+def test_the_stated_error_of_fp8_is_the_measured_one():
+    weight = torch.randn(512, 512)
+    scale = weight.abs().max() / 448
+    rounded = (weight / scale).to(torch.float8_e4m3fn).float() * scale
+    assert relative_error(rounded, weight) == pytest.approx(card_report.FP8_ERROR, rel=0.02)
