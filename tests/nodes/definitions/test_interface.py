@@ -60,7 +60,7 @@ def test_a_node_explains_itself(node):
 def test_an_example_can_be_shared(path):
     nodes = json.loads(path.read_bytes())["nodes"]
     assert any(node["type"] == "MarkdownNote" for node in nodes)
-    assert {node["properties"]["cnr_id"] for node in nodes if node["type"] in RELEASED} == {"comfy-w6a8"}
+    assert {node["properties"]["cnr_id"] for node in nodes if node["type"].startswith("W6A8")} == {"comfy-w6a8"}
     assert not re.search(r'"(/|~|\w:[\\/]|\\\\)', path.read_text())
 
 
