@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import comfy.model_management
@@ -10,9 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ....kernels import dispatch
 from ....kernels.devices import is_out_of_memory
 from ....kernels.log import cause
 from ...host import compat
+from ...layers.base import PackedLayer
 from .pieces import NotFusableError
 
 # The two round different activations to INT8, which moves a block's update by a few percent at most.
@@ -25,6 +28,19 @@ def _sample(stream: Tensor) -> Tensor:
     return stream[..., :: max(stream.shape[-2] // _SAMPLED_ROWS, 1) | 1, :].clone()
 
 
+@contextlib.contextmanager
+def _uncounted(block: nn.Module) -> Iterator[None]:
+    """Inspect tells the calls of the user's passes."""
+    tallies = [dispatch.calls, *(layer.calls for layer in block.modules() if isinstance(layer, PackedLayer))]
+    counts = list(map(dict, tallies))
+    try:
+        yield
+    finally:
+        for tally, before in zip(tallies, counts, strict=True):
+            tally.clear()
+            tally.update(before)
+
+
 def _result(
     block: nn.Module, forward: Callable[..., Any], arguments: dict[str, Any], streams: Sequence[str]
 ) -> list[Tensor]:
@@ -33,7 +49,7 @@ def _result(
     options = {
         key: value for key, value in arguments["transformer_options"].items() if key != "optimized_attention_override"
     }
-    with compat.repeatable_casts(block.modules()):
+    with compat.repeatable_casts(block.modules()), _uncounted(block):
         results = forward(block, **arguments | copies | {"transformer_options": options})
     return [_sample(stream) for stream in tree_leaves(results)]
 

@@ -69,6 +69,8 @@ def test_the_fused_block_does_the_work_of_the_plain_one(dtype):
 def test_the_fp8_layer_is_the_same_layer(monkeypatch):
     if DEVICE.type == "cuda" and not benchmark_work.has_native_fp8(DEVICE):
         pytest.skip("this card does not multiply FP8")
+    if DEVICE.type == "cpu" and torch.__version__ < "2.8":
+        pytest.skip("this torch does not multiply FP8 on a CPU")
     monkeypatch.setattr(benchmark_work, "has_native_fp8", lambda device: True)
     key = DispatchKey(DEVICE, torch.bfloat16)
     weight, x = benchmark_work.packed_weight(key, 64, 256), Block.random(key, 16, 256).x

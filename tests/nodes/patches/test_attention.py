@@ -94,7 +94,8 @@ def test_every_choice_gives_the_hosts_result(name):
 @pytest.mark.parametrize("heads_first", [False, True])
 @pytest.mark.parametrize("mask_shape", [None, (1, 9), (5, 9), (2, 5, 9), (2, 1, 1, 9)])
 def test_torchs_backends_read_the_hosts_arguments(heads_first, mask_shape):
-    q, k, v = (torch.randn(2, tokens, heads, 16) for tokens, heads in ((5, 4), (9, 2), (9, 2)))
+    shared = 2 if torch.__version__ >= "2.8" else 4  # its CPU kernel takes no shared heads in 2.7
+    q, k, v = (torch.randn(2, tokens, heads, 16) for tokens, heads in ((5, 4), (9, shared), (9, shared)))
     q, k, v = (t.transpose(1, 2) if heads_first else t.flatten(2) for t in (q, k, v))
     options = {"mask": mask_shape and torch.randn(mask_shape), "scale": 0.1, "enable_gqa": True}
     options |= {"skip_reshape": heads_first, "skip_output_reshape": heads_first}
