@@ -16,8 +16,8 @@ from .backend import Kernel
 from .log import cause, log, warn_once
 from .types import Call, DispatchKey, LayerSpec, WeightSpec, WrongResultError
 
-ROW_LIMITS = (1, 8, 32, 128, 320, 768)  # the last class has no limit
-_TIMED_ROWS = (1, 4, 24, 80, 256, 512, 4096)
+ROW_LIMITS = (1, 8, 32, 80, 160, 320, 768)  # the last class has no limit
+_TIMED_ROWS = (1, 4, 24, 80, 128, 256, 512, 4096)
 # N, and K for rotation 256 and for any other.
 _SHAPES = {"square": (4096, 4096, 1344), "wide": (10240, 4096, 1344), "deep": (3072, 8192, 5184)}
 _WIDE = 7000  # weight rows from which a kernel that does not split K fills a big card
@@ -48,12 +48,16 @@ class Ranking(NamedTuple):
     costs: Costs  # empty where nothing was timed
 
     def order(self, call: Call) -> list[str]:
-        """The kernels that can run `call`, from the fastest. One that lacks a fusion pays for the extra pass."""
+        """The kernels that can run `call`, from the fastest. One that lacks a fusion pays for the extra pass.
+
+        Costs are those of one layer. Each further layer that a kernel joins to the first spares it two launches.
+        """
         costs = self.costs.get(_class_of(call), {})
+        spared = 0 if call.has_branch else 2 * (len(call.layers) - 1) / len(call.layers)
 
         def cost(name: str) -> tuple[float, bool, bool]:
             kernel = self.kernels[name]
-            passes = len(call.fusions - kernel.fuses - {"lead"})
+            passes = len(call.fusions - kernel.fuses - {"lead"}) - spared * kernel.joins
             misplaced = (kernel.timed_rows < math.inf) != (call.m <= _FEW_ROWS)
             return costs.get(name, math.inf) + passes * costs.get(timing.EXTRA_PASS, 0), name == "eager", misplaced
 

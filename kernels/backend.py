@@ -20,6 +20,7 @@ class Kernel(NamedTuple):
     rotations: tuple[int, ...] | None = None  # None: all that its backend accepts
     float_scales: bool = True
     timed_rows: float = math.inf  # it is made for no more rows than this, and is the last resort above
+    joins: bool = False  # whether layers that share an input and have no branch take one GEMM
     suits: Callable[[Call], bool] = lambda call: True
 
     def reads(self, key: DispatchKey) -> bool:

@@ -18,6 +18,7 @@ from . import autotune, eager, selftest, torch_internals, unfused
 from .backend import Backend, Kernel
 from .devices import is_out_of_memory
 from .log import cause, log, warn_once
+from .tally import Tally
 from .types import Call, DispatchKey, Fit, Fusion, Layer, Packed, Run, UnavailableError, WeightSpec
 
 BACKENDS = ("cuda", "triton", "kitchen", "eager")  # modules, each with a `BACKEND`
@@ -174,6 +175,8 @@ def linear(x: Tensor, layers: Sequence[Layer], fusion: Fusion, tallies: Sequence
     calls[choice.name] += len(layers)
     for tally in tallies:
         tally[choice.name] += 1
+        if type(tally) is Tally:
+            tally.shape = choice.call.shape
     return out
 
 

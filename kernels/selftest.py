@@ -139,8 +139,10 @@ def _check_qk_rope(qk_rope: Callable[..., None], key: DispatchKey) -> None:
 
 
 def _check_norm_residual(norm_residual: Callable[..., Tensor], key: DispatchKey) -> None:
-    rest = normal(key, 1280), 1e-6, normal(key, 2, 9, 1280, seed=1), normal(key, 2, 1, 1280, seed=2)
-    _compare(norm_residual(normal(key, 2, 9, 1280), *rest), eager.norm_residual(normal(key, 2, 9, 1280), *rest), "norm")
+    weight, functions = normal(key, 1280), (norm_residual, eager.norm_residual)
+    for residual, gate in ((None, None), (normal(key, 2, 9, 1280, seed=1), normal(key, 2, 1, 1280, seed=2))):
+        got, expected = (function(normal(key, 2, 9, 1280), weight, 1e-6, residual, gate) for function in functions)
+        _compare(got, expected, "norm")
 
 
 OPERATIONS: dict[str, Callable[[Callable[..., Any], DispatchKey], None]] = {

@@ -118,11 +118,14 @@ def qk_rope(q: Heads, k: Heads | None, v: Heads | None, head_width: int, rope: R
         eager.qk_rope(q, k, v, head_width, rope)
 
 
-def norm_residual(x: Tensor, weight: Tensor, eps: float, residual: Tensor, gate: Tensor | None = None) -> Tensor:
-    """`residual + gate * rms_norm(x) * weight`. It may be written over x. The gate is as `Fusion.residual_scale`."""
+def norm_residual(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, gate: Tensor | None = None) -> Tensor:
+    """`residual + gate * rms_norm(x) * weight`. It may be written over x.
+
+    The gate is as `Fusion.residual_scale`, and needs a residual.
+    """
     width = x.shape[-1]
     weight = operands.like_input(weight, x, (width,), "a norm weight")
-    residual = operands.like_input(residual, x, x.shape, "a residual")
+    residual = residual if residual is None else operands.like_input(residual, x, x.shape, "a residual")
     gate = gate if gate is None else operands.row_vectors(gate, x, width, "a gate")
     if width % 8 or x.dtype not in DTYPES or not x.numel():
         return eager.norm_residual(x, weight, eps, residual, gate)

@@ -24,11 +24,12 @@ def _by_runs(x: Tensor, vectors: Tensor, index: Tensor | None) -> tuple[Tensor, 
 
 
 def _normed(x: Tensor, fusion: Fusion) -> Tensor:
+    weight, bias = (vector if vector is None else vector.to(x.dtype) for vector in (fusion.act_weight, fusion.act_bias))
     if fusion.act == "layer_norm":
-        out = functional.layer_norm(x, x.shape[-1:], fusion.act_weight, fusion.act_bias, fusion.eps)
+        out = functional.layer_norm(x, x.shape[-1:], weight, bias, fusion.eps)
     else:
-        out = functional.rms_norm(x, x.shape[-1:], fusion.act_weight, fusion.eps)
-        out = out if fusion.act_bias is None else out + fusion.act_bias
+        out = functional.rms_norm(x, x.shape[-1:], weight, fusion.eps)
+        out = out if bias is None else out + bias
     scale, shift, index = fusion.scale, fusion.shift, fusion.vector_index
     if scale is not None and shift is not None and scale.shape == shift.shape:
         out = torch.addcmul(_by_runs(out, shift, index)[1], *_by_runs(out, 1 + scale, index))

@@ -53,7 +53,7 @@ def _linear_kernels(key: DispatchKey) -> dict[str, Kernel]:
     tensor_cores = ALL_FUSIONS if _fuses_branch(arch, key.dtype) else ALL_FUSIONS - {"branch"}
 
     def from_scratch(kind: type[gemms.Gemm], program: str) -> tuple[str, Kernel]:
-        return program, Kernel(partial(Linears, kind, lambda bits: program), tensor_cores)
+        return program, Kernel(partial(Linears, kind, lambda bits: program), tensor_cores, joins=key.bits != 8)
 
     # In the order to use where they cannot be timed, each with the set of programs that it needs.
     table = {

@@ -217,7 +217,7 @@ class NormResidualArguments(Structure):
     __slots__ = ()
     out: ScalarsOut
     x: Scalars
-    residual: Scalars
+    residual: Scalars  # or null
     weight: Scalars
     gate: RowVectors
     width: Int

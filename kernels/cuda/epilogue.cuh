@@ -25,10 +25,16 @@ INLINE void store(const Output& o, int row, int column, float value) {
 // Whether rows can be moved 8 columns at a time.
 INLINE bool is_aligned(const Output& o) { return (o.stride | o.n) % 8 == 0 && u64(o.out) % 16 == 0; }
 
-// A store cannot be moved past a load that it may overlap, so callers load several of these first.
-INLINE Run<8> load_residual(const Output& o, int row, int column) {
+// What 8 columns of a row are added to, and their gate.
+struct Residual {
+    Run<8> values, gate;
+};
+
+// A store cannot be moved past a load that it may overlap, so callers load these well ahead.
+INLINE Residual load_residual(const Output& o, int row, int column) {
     if (!o.residual || row >= o.m || column >= o.n || !is_aligned(o)) return {};
-    return load_run<8>(o.residual + u64(row) * o.stride + column);
+    return {load_run<8>(o.residual + u64(row) * o.stride + column),
+            o.gate.data ? load_run<8>(vector_of(o.gate, row) + column) : Run<8>{}};
 }
 
 // THREADS threads ask for the residual of a tile of 128 rows, so that the epilogue does not wait for DRAM.
@@ -44,7 +50,7 @@ INLINE void prefetch_residual(const Output& o, int thread, int top, int left) {
 }
 
 // 8 columns from a multiple of 8, with their `load_residual`.
-INLINE void store(const Output& o, int row, int column, Run<8> run, const Run<8>& residual) {
+INLINE void store(const Output& o, int row, int column, Run<8> run, const Residual& residual) {
     if (row >= o.m || column >= o.n) return;
     if (!is_aligned(o)) {
 #pragma unroll 1
@@ -56,15 +62,8 @@ INLINE void store(const Output& o, int row, int column, Run<8> run, const Run<8>
         }
         return;
     }
-    if (o.gate.data) {
-        const Run<8> gate = load_run<8>(vector_of(o.gate, row) + column);
-#pragma unroll
-        for (int i = 0; i < 8; i += 2)
-            run.set(i, fmaf(gate[i], run[i], residual[i]), fmaf(gate[i + 1], run[i + 1], residual[i + 1]));
-    } else if (o.residual) {
-#pragma unroll
-        for (int i = 0; i < 8; i += 2) run.set(i, run[i] + residual[i], run[i + 1] + residual[i + 1]);
-    }
+    if (o.gate.data) run = multiply_add(run, residual.gate, residual.values);
+    else if (o.residual) run = add(run, residual.values);
     *reinterpret_cast<Run<8>*>(o.out + u64(row) * o.stride + column) = run;
 }
 
@@ -75,12 +74,12 @@ struct Strip {
 
     INLINE void set(int i, float low, float high) { pairs.set(2 * i, low, high); }
 
-    static INLINE Run<8> residual(const Output& o, int row, int left) {
+    static INLINE Residual residual(const Output& o, int row, int left) {
         return load_residual(o, row, left + threadIdx.x % 4 * 8);
     }
 
     // The quad transposes its pairs, so that each thread writes 8 columns and the quad whole sectors.
-    INLINE void store(const Output& o, int row, int left, const Run<8>& residual) const {
+    INLINE void store(const Output& o, int row, int left, const Residual& residual) const {
         constexpr int WORDS = sizeof(Scalar) / 2;  // in a pair
         Run<8> run = pairs;
         auto trade = [&](int bit, int pair) {

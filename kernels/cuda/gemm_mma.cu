@@ -92,7 +92,7 @@ INLINE void finish(const int (&sums)[4][8][4], const GemmMmaArguments& arguments
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        Run<8> residuals[8];
+        Residual residuals[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i) residuals[i] = Strip::residual(o, top + 8 * i + quad, left + 32 * half);
 #pragma unroll

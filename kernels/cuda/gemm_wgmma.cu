@@ -81,13 +81,18 @@ struct Block {
         constexpr int WAITING = DTYPE == 2 ? 1 : STRIPS;
         Strip waiting[WAITING][2];
         int unwritten = 0, waiting_row, waiting_left;
+        Residual residuals[2];  // of the next strip. They are loaded a step ahead, or each would stall the products
+        auto load_residuals = [&] {
+#pragma unroll
+            for (int i = 0; i < 2; ++i) residuals[i] = Strip::residual(o, waiting_row + 8 * i, waiting_left);
+        };
         auto write = [&](int count) {
 #pragma unroll 1
-            for (; count > 0 && unwritten; --count, --unwritten, waiting_left += 32) {
-                const Run<8> upper = Strip::residual(o, waiting_row, waiting_left);
-                const Run<8> lower = Strip::residual(o, waiting_row + 8, waiting_left);
-                waiting[0][0].store(o, waiting_row, waiting_left, upper);
-                waiting[0][1].store(o, waiting_row + 8, waiting_left, lower);
+            for (; count > 0 && unwritten; --count) {
+                waiting[0][0].store(o, waiting_row, waiting_left, residuals[0]);
+                waiting[0][1].store(o, waiting_row + 8, waiting_left, residuals[1]);
+                waiting_left += 32;
+                if (--unwritten) load_residuals();
 #pragma unroll
                 for (int i = 1; i < WAITING; ++i) waiting[i - 1][0] = waiting[i][0], waiting[i - 1][1] = waiting[i][1];
             }
@@ -145,7 +150,7 @@ struct Block {
                 const int strip_row = top + row + 8 * (i % 2), strip_left = left + 32 * (i / 2);
                 if (DTYPE == 2) strip.store(o, strip_row, strip_left, Strip::residual(o, strip_row, strip_left));
             }
-            if (DTYPE != 2) unwritten = STRIPS, waiting_row = top + row, waiting_left = left;
+            if (DTYPE != 2) unwritten = STRIPS, waiting_row = top + row, waiting_left = left, load_residuals();
             __syncwarp();
         });
         if (DTYPE != 2) write(STRIPS);

@@ -1,4 +1,5 @@
 // residual + gate * RMSNorm(x), for models that norm a layer's output before they add it (Z-Image).
+// Without a residual it is the norm alone, for the queries of cross-attention.
 //
 // Tile:     A block takes one row, and a thread 8 columns at a time.
 // Pipeline: One pass sums the squares. A second, which finds x in the cache, scales, adds and stores.
@@ -12,14 +13,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) norm_residual(const __grid
     griddep_wait();
 #pragma unroll 4
     for (int column = threadIdx.x * 8; column < a.width; column += THREADS * 8) {
-        prefetch_l2(a.residual + start + column);
+        if (a.residual) prefetch_l2(a.residual + start + column);
         squares += sum_of_squares(load_run<8>(a.x + start + column));
     }
     const float scale = rsqrtf(block_sum<0>(squares) / a.width + a.eps);
 
     const Scalar* gates = vector_of(a.gate, blockIdx.x);
     for (int column = threadIdx.x * 8; column < a.width; column += THREADS * 8) {
-        const Run<8> x = load_run<8>(a.x + start + column), residual = load_run<8>(a.residual + start + column);
+        const Run<8> x = load_run<8>(a.x + start + column), residual = a.residual ? load_run<8>(a.residual + start + column) : Run<8>{};
         const Run<8> weight = load_run<8>(a.weight + column), gate = gates ? load_run<8>(gates + column) : Run<8>{};
         float sums[8];
 #pragma unroll

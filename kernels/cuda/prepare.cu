@@ -54,16 +54,18 @@ struct Row {
         if (ACTIVATION == SILU) each([](float u) { return silu(u); });
         if (ACTIVATION == SWIGLU) with(second_half, [](float gate, float u) { return silu(gate) * u; });
         if (ACTIVATION == GEGLU) with(second_half, [](float u, float gate) { return u * gelu(gate); });
-        if (IS_NORMED) {
-            each([&](float u) { return fmaf(u, inverse_deviation, offset); });
-            if (a.norm_weight) with(a.norm_weight, [](float u, float weight) { return u * weight; });
-            if (a.norm_bias) with(a.norm_bias, [](float u, float bias) { return u + bias; });
-            if (scale) with(scale, [](float u, float factor) { return fmaf(u, factor, u); });
-            if (shift) with(shift, [](float u, float offset) { return u + offset; });
-        }
+        if (IS_NORMED) each([&](float u) { return fmaf(u, inverse_deviation, offset); });
 #pragma unroll
         for (int i = 0; i < 16; i += 2) run.set(i, v[i], v[i + 1]);
-        return run;
+        return IS_NORMED ? modulate(column, run) : run;
+    }
+
+    INLINE Run<16> modulate(int column, Run<16> run) const {
+        auto vector = [&](const Scalar* start) { return load_run<16>(start + column); };
+        if (a.norm_weight) run = multiply_add(run, vector(a.norm_weight), a.norm_bias ? vector(a.norm_bias) : Run<16>{});
+        else if (a.norm_bias) run = add(run, vector(a.norm_bias));
+        if (scale) run = multiply_add(run, vector(scale), run);
+        return shift ? add(run, vector(shift)) : run;
     }
 };
 
@@ -79,7 +81,7 @@ INLINE void quantize_rows(const Arguments& a, int block, u32* peaks, float2* mom
     auto load = [&](int start) { loaded[0] = row.load(start + own), loaded[1] = row.load(start + own + 64); };
     if (row.IS_NORMED) {
         float sum = 0, squares = 0;
-        auto add = [&](int start) {
+        auto add_moments = [&](int start) {
             load(start);
 #pragma unroll
             for (int i = 0; i < 32; ++i) {
@@ -87,8 +89,8 @@ INLINE void quantize_rows(const Arguments& a, int block, u32* peaks, float2* mom
                 sum += value, squares = fmaf(value, value, squares);
             }
         };
-        for (int start = first + stride; LONG_ROWS && start < k; start += stride) add(start);
-        add(first);
+        for (int start = first + stride; LONG_ROWS && start < k; start += stride) add_moments(start);
+        add_moments(first);
         sum = warp_sum(sum), squares = warp_sum(squares);
         if (lane == 0) moments[warp] = make_float2(sum, squares);
         __syncthreads();

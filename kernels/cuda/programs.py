@@ -80,7 +80,7 @@ def _dequant_gemm_wgmma(tokens: int) -> Program:
 
 # The builds of a set are compiled together, so that a new shape never compiles anything.
 SETS: dict[str, dict[Any, Program]] = {
-    "prepare": {rows: _prepare(rows, threads) for rows, threads in (("plain", 1280), ("normed", 1152), ("long", 1024))},
+    "prepare": {rows: _prepare(rows, threads) for rows, threads in (("plain", 1280), ("normed", 1280), ("long", 1024))},
     "search": {"": Program("search", {"TRIALS": TRIALS}, 64, pdl=False)},
     "head_norm": {"": Program("head_norm", {}, 256, pdl=False)},
     "qk_rope": {"": _row_kernel("qk_rope")},

@@ -47,7 +47,7 @@ INLINE void mix_across_quads(float (&v)[2][16]) {
 // That is exact: the operands have 16 bits already, and the sums are float32.
 INLINE void rotate64(const Run<16>& run, float (&v)[16]) {
 #if HAS_MMA_FLOAT
-    constexpr u32 ONES = DTYPE == 0 ? 0x3f803f80 : 0x3c003c00, NEGATED = 0x80008000;
+    constexpr u32 NEGATED = 0x80008000;
     const u32 lane = threadIdx.x % 32;
     const u32 signs = ONES ^ (lane % 4 + lane / 8 == 3 ? NEGATED : 0) ^ (lane & 4 ? 0x80000000 : 0);
 #pragma unroll

@@ -81,12 +81,12 @@ def qk_rope(q: Heads, k: Heads | None, v: Heads | None, head_width: int, rope: R
     _launch("qk_rope", q.source, (tokens, batch), fields)
 
 
-def norm_residual(x: Tensor, weight: Tensor, eps: float, residual: Tensor, gate: Tensor | None) -> Tensor:
+def norm_residual(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, gate: Tensor | None) -> Tensor:
     m = x.numel() // len(weight)
     fields = arguments.NormResidualArguments(
         out=x.data_ptr(),
         x=x.data_ptr(),
-        residual=residual.data_ptr(),
+        residual=address(residual),
         weight=weight.data_ptr(),
         width=len(weight),
         eps=eps,

@@ -88,6 +88,32 @@ INLINE void store_run(Scalar* target, const float (&values)[COUNT]) {
     *reinterpret_cast<Run<COUNT>*>(target) = run;
 }
 
+// a * b + c, rounded once. 16-bit scalars go two to an instruction.
+template <int COUNT>
+INLINE Run<COUNT> multiply_add(Run<COUNT> a, const Run<COUNT>& b, const Run<COUNT>& c) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 2) {
+#if DTYPE == 1
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a.words[i / 2]) : "r"(b.words[i / 2]), "r"(c.words[i / 2]));
+#elif DTYPE == 0 && __CUDA_ARCH__ >= 800
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a.words[i / 2]) : "r"(b.words[i / 2]), "r"(c.words[i / 2]));
+#else
+        a.set(i, fmaf(a[i], b[i], c[i]), fmaf(a[i + 1], b[i + 1], c[i + 1]));
+#endif
+    }
+    return a;
+}
+
+constexpr u32 ONES = DTYPE == 0 ? 0x3f803f80 : DTYPE == 1 ? 0x3c003c00 : 0x3f800000;  // a word of a Run
+
+template <int COUNT>
+INLINE Run<COUNT> add(const Run<COUNT>& a, const Run<COUNT>& b) {
+    Run<COUNT> ones;
+#pragma unroll
+    for (u32& word : ones.words) word = ONES;
+    return multiply_add(a, ones, b);
+}
+
 template <typename Number>
 INLINE Number warp_sum(Number value) {
 #pragma unroll

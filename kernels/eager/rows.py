@@ -28,5 +28,5 @@ def qk_rope(q: Heads, k: Heads | None, v: Heads | None, head_width: int, rope: R
         target.copy_(heads.flatten(2))
 
 
-def norm_residual(x: Tensor, weight: Tensor, eps: float, residual: Tensor, gate: Tensor | None) -> Tensor:
+def norm_residual(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, gate: Tensor | None) -> Tensor:
     return unfused.add_residual(head_norm(x, weight, eps).to(x.dtype), Fusion(residual=residual, residual_scale=gate))

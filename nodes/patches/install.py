@@ -9,6 +9,7 @@ from .casts import skip_needless_casts
 from .fused_blocks.guard import fuse_blocks
 from .qk_norm import use_head_norm_kernel
 from .registry import is_on, warn_of_unfit
+from .rope_table import use_one_rope_table
 from .targets import switch_off_misfits
 
 switch_off_misfits()  # as ComfyUI starts
@@ -26,6 +27,8 @@ def install_patches(patcher: Any) -> Any:
         skip_needless_casts(model)
     if is_on("qk_norm"):
         use_head_norm_kernel(model)
+    if is_on("rope_table"):
+        use_one_rope_table(model)
     if is_on("fused_blocks"):  # last, as it notes what each block is made of
         fuse_blocks(model)
     return patcher

@@ -41,8 +41,12 @@ PATCHES = {
         "The RMSNorm of attention heads runs on the pack's kernel",
         "Torch's kernel is slow on many short rows",
     ),
+    "rope_table": HostPatch(
+        "The table of RoPE rotations is made for all axes at once",
+        "ComfyUI makes it axis by axis at every step, while the GPU waits",
+    ),
     "casts": HostPatch(
-        "Norms that are in the model's dtype are not cast",
+        "Norms and convolutions that are in the model's dtype are not cast",
         "ComfyUI casts every layer of a quantized model, which costs host time",
     ),
 }

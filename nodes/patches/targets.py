@@ -45,6 +45,11 @@ TARGETS: dict[str, Sequence[Target]] = {
         Target(f"{_ATTENTION}:get_attn_precision", "attn_precision current_dtype"),
     ),
     "qk_norm": (Target("comfy.ops:disable_weight_init.RMSNorm.weight_function"), *_CAST),
+    "rope_table": (
+        Target("comfy.ldm.flux.layers:EmbedND.forward", "self ids"),
+        Target("comfy.ldm.flux.layers:rope"),
+        Target("comfy.model_management:supports_fp64", "device"),
+    ),
     "casts": (
         Target("comfy.ops:disable_weight_init.LayerNorm.comfy_cast_weights"),
         Target("comfy.model_base:BaseModel.get_dtype", "self"),

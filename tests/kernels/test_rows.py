@@ -95,4 +95,5 @@ def test_norm_residual(dtype, width, gated):
     x, residual, weight = normal(dtype, 2, 5, width), normal(dtype, 2, 5, width), normal(dtype, width)
     gate = normal(dtype, 2, 1, width) if gated else None
     expected = residual + rms_normed(x, weight, 1e-5) * (gate if gated else 1)
+    assert_close(norm_residual(x.clone(), weight, 1e-5, None), rms_normed(x, weight, 1e-5))
     assert_close(norm_residual(x, weight, 1e-5, residual, gate), expected)

@@ -66,10 +66,9 @@ def double_block(
         qkv = linear(attention.qkv, x, normed(norm, x, modulation))
         return qkv.chunk(3, dim=-1), attention.norm.query_norm, attention.norm.key_norm
 
-    streams = [
-        projected(txt, block.txt_norm1, block.txt_attn, txt_mods[0]),
-        projected(img, block.img_norm1, block.img_attn, img_mods[0]),
-    ]
+    # The image goes first, so that the GPU has work while the host launches the text's.
+    streams = [projected(img, block.img_norm1, block.img_attn, img_mods[0])]
+    streams.insert(0, projected(txt, block.txt_norm1, block.txt_attn, txt_mods[0]))
     qkv = joined_heads(streams, img.shape[2] // block.num_heads, pe)
     del streams
     attended = _attend(block, qkv, attn_mask, transformer_options)

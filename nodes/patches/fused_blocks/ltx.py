@@ -14,7 +14,7 @@ from ....kernels.torch_ops import PLAIN, qk_rope
 from ....kernels.types import Rope
 from ...host.compat import attention_keywords
 from ...layers.shared_input import each_output, linear
-from .pieces import Modulation, NotFusableError, added_to, feed_forward, heads_of
+from .pieces import Modulation, NotFusableError, added_to, feed_forward, heads_of, normed_queries
 
 _EPS = 1e-6  # of its norms, which have no module
 
@@ -39,7 +39,10 @@ def _attend(
         qk_rope(heads_of(q, attention.q_norm), heads_of(k, attention.k_norm), None, width, rope)
     else:
         q, (k, v) = linear(attention.to_q, x, before), each_output([attention.to_k, attention.to_v], *context)
-        qk_rope(heads_of(q, attention.q_norm), None, None, width, rope)
+        if rope is None:
+            q = normed_queries(q, attention.q_norm)
+        else:
+            qk_rope(heads_of(q, attention.q_norm), None, None, width, rope)
         qk_rope(heads_of(k, attention.k_norm), None, None, width, rope if context_pe is None else Rope(*context_pe))
     attended = comfy.ldm.modules.attention.optimized_attention(
         q,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ....kernels import Fusion
-from ....kernels.torch_ops import qk_rope
+from ....kernels.torch_ops import norm_residual, qk_rope
 from ....kernels.types import Heads, Rope, ceil_div, spans
 from ...host import compat
 from ...layers.shared_input import linear, linears
@@ -82,6 +82,13 @@ def heads_of(source: Tensor, norm: Any, target: Tensor | None = None) -> Heads:
         raise NotFusableError("its queries and keys have no RMSNorm")
     weight, _, eps = norm_parameters(norm, source)
     return Heads(source, source if target is None else target, weight, eps)
+
+
+def normed_queries(q: Tensor, norm: Any) -> Tensor:
+    """Those that are not rotated, through an RMSNorm over all heads. They may be written over q."""
+    _, _, weight, eps = heads_of(q, norm)
+    assert weight is not None
+    return norm_residual(q, weight, eps, None)
 
 
 def by_head(x: Tensor, head_width: int) -> Tensor:

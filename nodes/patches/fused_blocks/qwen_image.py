@@ -33,16 +33,11 @@ def block(
 
     txt_layers = attention.add_q_proj, attention.add_k_proj, attention.add_v_proj
     img_layers = attention.to_q, attention.to_k, attention.to_v
-    streams = [
-        (
-            each_output(txt_layers, txt, normed(block.txt_norm1, txt, txt_mods[0])),
-            attention.norm_added_q,
-            attention.norm_added_k,
-        ),
-        (each_output(img_layers, img, normed(block.img_norm1, img, img_mods[0])), attention.norm_q, attention.norm_k),
-    ]
+    img_qkv = each_output(img_layers, img, normed(block.img_norm1, img, img_mods[0]))
+    txt_qkv = each_output(txt_layers, txt, normed(block.txt_norm1, txt, txt_mods[0]))
+    streams = [(txt_qkv, attention.norm_added_q, attention.norm_added_k), (img_qkv, attention.norm_q, attention.norm_k)]
     qkv = joined_heads(streams, attention.dim_head, image_rotary_emb)
-    del streams
+    del streams, img_qkv, txt_qkv
     mask = None
     if encoder_hidden_states_mask is not None:
         mask = img.new_zeros(batch, 1, txt_tokens + img_tokens)

@@ -13,7 +13,7 @@ from ....kernels.torch_ops import PLAIN, qk_rope
 from ....kernels.types import Rope, ceil_div
 from ...host.compat import attention_keywords
 from ...layers.shared_input import each_output, linear
-from .pieces import Modulation, added_to, feed_forward, heads_of, index_of_runs, normed
+from .pieces import Modulation, added_to, feed_forward, heads_of, index_of_runs, normed, normed_queries
 
 
 def _modulations(block: Any, x: Tensor, e: Tensor) -> tuple[Modulation, Modulation]:
@@ -40,8 +40,8 @@ def _self_attention(attention: Any, x: Tensor, before: Fusion, freqs: Tensor, op
 def _cross_attention(
     attention: Any, x: Tensor, before: Fusion, context: Tensor, image_tokens: int | None, options: Any
 ) -> Tensor:
-    q, keywords = linear(attention.q, x, before), attention_keywords(attention, options)
-    qk_rope(heads_of(q, attention.norm_q), None, None, attention.head_dim, None)
+    q = normed_queries(linear(attention.q, x, before), attention.norm_q)
+    keywords = attention_keywords(attention, options)
 
     def attend(tokens: Tensor, to_k: Any, to_v: Any, norm: Any, **flags: bool) -> Tensor:
         k, v = each_output([to_k, to_v], tokens)
