@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks import ROOT
 from comfy_w6a8.nodes.host import version_check
+from comfy_w6a8.nodes.patches.registry import PATCHES
 
 FLOORS = ["kernels", "ops", "nodes"]
 COMFYUI = {
@@ -97,6 +98,15 @@ def test_links_in_the_manual_lead_somewhere():
                 headings = re.findall(r"^#+ (.+)", path.read_text(encoding="utf-8"), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (page, anchor)
     assert all(f"docs/{page.name}" in pages[0].read_text(encoding="utf-8") for page in pages[1:])
+
+
+def test_the_manual_has_a_row_for_each_patch_and_each_setting():
+    host, settings = ((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("host.md", "troubleshooting.md"))
+    assert set(re.findall(r"^\| `([a-z_]+)` \|", host.partition("## Fused blocks")[0], re.MULTILINE)) == set(PATCHES)
+    source = "".join(path.read_text(encoding="utf-8") for floor in FLOORS for path in (ROOT / floor).rglob("*.py"))
+    assert set(re.findall(r"^\| `(COMFY_W6A8_\w+)`", settings, re.MULTILINE)) == set(
+        re.findall(r"COMFY_W6A8_\w+", source)
+    )
 
 
 @pytest.mark.slow

@@ -67,6 +67,7 @@ def patches_on(model):
         "fused_blocks": hasattr(model.model, "w6a8_ledger"),
         "attention": attention.chooser_of(model),
         "qk_norm": type(norm).__name__ == "HeadNorm",
+        "rope_table": hasattr(model.get_model_object("diffusion_model.pe_embedder"), "w6a8_verdicts"),
         "casts": not norm.comfy_cast_weights,
     }
     assert traces.keys() == registry.PATCHES.keys()
@@ -123,7 +124,12 @@ def with_a_renamed_argument(stock):
     )
 
 
+def with_another_name(stock):
+    return lambda self, positions: stock(self, positions)
+
+
 CHANGES = [
+    ("rope_table", comfy.ldm.flux.layers.EmbedND, "forward", with_another_name),
     ("linear_input_act", comfy.ops, "linear_input_act", with_another_order),
     ("linear_input_act", comfy.ops, "INPUT_ACT_EAGER", None),
     ("model_patcher", comfy.model_patcher.ModelPatcherDynamic, "unpatch_model", with_a_new_first_argument),
