@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -35,6 +36,7 @@ class Rounded(NamedTuple):
     int8_activations: bool
 
 
+Head = Callable[[Tensor], Tensor]  # from final hidden states to logits
 Method = Callable[[Source], dict[str, Rounded]]
 
 
@@ -68,7 +70,7 @@ def _decoded(tensors: dict[str, Tensor], layer: str, chosen: Format, shape: tupl
     return AsymW4A8Int8Layout.dequantize(codes, params)
 
 
-def _pack(options: Options, source: Source) -> dict[str, Rounded]:
+def packed_weights(options: Options, source: Source) -> dict[str, Rounded]:
     plan = make_plan(source, options)
     tensors = dict(Conversion(source, plan, options).tensors())
     results = {layer: Rounded(weight, weight.nbytes, False) for layer, weight in _weights(source)}
@@ -79,28 +81,33 @@ def _pack(options: Options, source: Source) -> dict[str, Rounded]:
     return results
 
 
-def _methods(source: Source, statistics: Path) -> dict[str, Method]:
-    calibrated = Options(calibration=(stats_file.CalibrationFile.at(statistics),))
+def _calibrated(record: Callable[[], Path], options: Options, source: Source) -> dict[str, Rounded]:
+    return packed_weights(replace(options, calibration=(stats_file.CalibrationFile.at(record()),)), source)
+
+
+def _methods(source: Source, own: Callable[[], Path], built_in: Callable[[], Path] | None) -> dict[str, Method]:
     size = make_plan(source, Options()).file_size(source)
     budgets = {"of group 16": size, "10% larger": size * 11 // 10, "15% smaller": size * 85 // 100}
     return {
         "kitchen W6A8, group 16": partial(_kitchen, "AsymW4A8Int8Layout", bits=6),
-        "without data, group 16": partial(_pack, Options(effort="best")),
-        "calibrated, group 16": partial(_pack, calibrated),
-        "calibrated, group 32": partial(_pack, replace(calibrated, group_size=32)),
+        "without data, group 16": partial(packed_weights, Options(effort="best")),
+        **({"built-in prompts, group 16": partial(_calibrated, built_in, Options())} if built_in else {}),
+        "calibrated, group 16": partial(_calibrated, own, Options()),
+        "calibrated, group 32": partial(_calibrated, own, Options(group_size=32)),
         **{
-            f"calibrated, budget {name}": partial(_pack, replace(calibrated, budget=budget))
+            f"calibrated, budget {name}": partial(_calibrated, own, Options(budget=budget))
             for name, budget in budgets.items()
             if budget >= size_range(source, Options())[0]
         },
         "kitchen INT8 convrot": partial(_kitchen, "TensorWiseINT8Layout", per_channel=True, convrot=True),
         "FP8, weights only": partial(_rival, "FP8"),
         "INT6 group 32, weights only": partial(_rival, "INT6 group 32"),
+        **{f"{name}, weights only": partial(_rival, name) for name in format_comparison.RIVALS if "GGUF" in name},
         "kitchen W4A8": partial(_kitchen, "AsymW4A8Int8Layout"),
     }
 
 
-def _forward(rounded: Rounded, bias: Tensor | None, x: Tensor) -> Tensor:
+def rounded_forward(rounded: Rounded, bias: Tensor | None, x: Tensor) -> Tensor:
     if rounded.int8_activations:
         rotation = rotation_for(x.shape[-1]) or 0
         values, scales = eager.quantize_activations(x.flatten(0, -2), rotation)
@@ -108,19 +115,22 @@ def _forward(rounded: Rounded, bias: Tensor | None, x: Tensor) -> Tensor:
     return nn.functional.linear(x, rounded.weight, bias)
 
 
-def _record(subject: Subject, layers: dict[str, nn.Linear], path: Path) -> None:
+def _record(subject: Subject, inputs: list[Tensor], layers: dict[str, nn.Linear], path: Path) -> Path:
+    if path.exists():
+        return path
     recorder = Recorder({name: layer.in_features for name, layer in layers.items()}, torch.device("cpu"))
     with recorder.listening(layers):
-        subject.run(subject.calibration)
+        subject.run(inputs)
     shapes = {name: layer.weight.shape for name, layer in layers.items()}
     stats_file.add_run(path, shapes, {}, recorder.sums, recorder.rows)
+    return path
 
 
-def _divergence(head: nn.Module, got: Tensor, expected: Tensor) -> float:
+def divergence(head: Head, original_head: Head, got: Tensor, expected: Tensor) -> float:
     """The mean KL divergence of the next-token distributions, in nats."""
     total = 0.0
     for ours, theirs in zip(got.split(256), expected.split(256), strict=True):
-        ours, theirs = head(ours).log_softmax(dim=1), head(theirs).log_softmax(dim=1)
+        ours, theirs = head(ours).log_softmax(dim=1), original_head(theirs).log_softmax(dim=1)
         total += float((theirs.exp() * (theirs - ours)).sum())
     return total / len(got)
 
@@ -128,21 +138,24 @@ def _divergence(head: nn.Module, got: Tensor, expected: Tensor) -> float:
 def measure(subject: Subject, folder: Path, only: str) -> None:
     layers = {name: module for name, module in subject.network.named_modules() if isinstance(module, nn.Linear)}
     source = Source("model", {f"{name}.weight": Entry.of(layer.weight.detach()) for name, layer in layers.items()})
-    _record(subject, layers, statistics := folder / "statistics.safetensors")
+    own = partial(_record, subject, subject.calibration, layers, folder / "own.safetensors")
+    built_in = partial(_record, subject, subject.built_in, layers, folder / "built_in.safetensors")
     sets = {title: inputs for title, inputs in (("Held out", subject.held_out), ("Prompts", subject.prompts)) if inputs}
     expected, results = [subject.run(inputs) for inputs in sets.values()], {}
-    for name, method in _methods(source, statistics).items():
-        if only in name:
+    for name, method in _methods(source, own, built_in if subject.built_in else None).items():
+        if re.search(only, name):
+            for module in layers.values():
+                vars(module).pop("forward", None)
             rounded = method(source)
             for layer, module in layers.items():
-                vars(module)["forward"] = partial(_forward, rounded[layer], module.bias)
+                vars(module)["forward"] = partial(rounded_forward, rounded[layer], module.bias)
             got = [subject.run(inputs) for inputs in sets.values()]
             figures = list(map(relative_error, got, expected))
-            figures += [_divergence(subject.head, got[0], expected[0])] if subject.head else []
+            figures += [divergence(subject.head, subject.head, got[0], expected[0])] if subject.head else []
             bits = 8 * sum(r.nbytes for r in rounded.values()) / sum(r.weight.numel() for r in rounded.values())
             results[name] = bits, figures
     if not results:
-        raise SystemExit(f"No method's name contains {only!r}. Case matters.")
+        raise SystemExit(f"No method's name matches {only!r}. Case matters.")
     _, first = next(iter(results.values()))
     print_table(
         ["Method", "Bits", *sets, *(["KL"] if subject.head else [])],
@@ -156,7 +169,7 @@ def measure(subject: Subject, folder: Path, only: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
-    parser.add_argument("--only", default="", help="only the methods whose names contain this")
+    parser.add_argument("--only", default="", help="only the methods whose names match this regular expression")
     arguments = parser.parse_args()
     print(f"{machine()}; relative L2 error of the final hidden state, and in brackets against the first row\n")
     for name in arguments.models:

@@ -13,7 +13,9 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-# Model-written, and unlike the prose that the text models are calibrated on.
+from comfy_w6a8.ops.calibration.prompts import CALIBRATION
+
+# Model-written. They are not among the pack's own, and unlike the prose that the text models are calibrated on.
 PROMPTS = (
     "A lighthouse on a rocky coast at dusk, with waves breaking below and gulls overhead.",
     "Portrait of an old fisherman mending his nets in a harbour at sunrise, 85mm lens, film grain, muted colours",
@@ -36,6 +38,7 @@ class Subject(NamedTuple):
     calibration: list[Tensor]
     held_out: list[Tensor]
     prompts: list[Tensor]
+    built_in: list[Tensor]  # the pack's own calibration prompts
     head: nn.Module | None = None  # from the final hidden state to logits
 
     def run(self, inputs: list[Tensor]) -> Tensor:
@@ -43,15 +46,16 @@ class Subject(NamedTuple):
         return torch.cat([self.network(batch).last_hidden_state.flatten(0, 1) for batch in inputs])
 
 
-def _texts(repository: str) -> list[list[Tensor]]:
-    """4,096 tokens of Python's language reference, 1,024 tokens of other paragraphs of it, and the prompts."""
+def texts(repository: str) -> list[list[Tensor]]:
+    """4,096 tokens of Python's language reference, 1,024 of other paragraphs of it, and both sets of prompts."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(repository)
     paragraphs = sorted({" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")})
     prose = [text for text in paragraphs if len(text) > 350 and sum(map(str.isalpha, text)) > 0.75 * len(text)]
     random.Random(0).shuffle(prose)
     rows = [ids for ids in tokenizer(prose[:120], truncation=True, max_length=64).input_ids if len(ids) == 64]
     batches = list(torch.tensor(rows[:80]).split(8))
-    return [batches[:8], batches[8:], [tokenizer(text, return_tensors="pt").input_ids for text in PROMPTS]]
+    prompts = ([tokenizer(text, return_tensors="pt").input_ids for text in lines] for lines in (PROMPTS, CALIBRATION))
+    return [batches[:8], batches[8:], *prompts]
 
 
 def _crops(names: tuple[str, ...], count: int) -> list[Tensor]:
@@ -69,24 +73,25 @@ def _crops(names: tuple[str, ...], count: int) -> list[Tensor]:
 
 
 def _t5(repository: str = "google/flan-t5-base") -> Subject:
-    calibration, held_out, prompts = _texts(repository)
+    calibration, held_out, prompts, built_in = texts(repository)
     return Subject(
         transformers.T5EncoderModel.from_pretrained(repository, use_kernels=False).float(),
         calibration,
         held_out,
         prompts,
+        built_in,
     )
 
 
 def _smollm(repository: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> Subject:
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(repository, use_kernels=False).float()
-    calibration, held_out, prompts = _texts(repository)
-    return Subject(model.model, calibration, held_out, prompts, model.lm_head)
+    calibration, held_out, prompts, built_in = texts(repository)
+    return Subject(model.model, calibration, held_out, prompts, built_in, model.lm_head)
 
 
 def _vit(repository: str = "google/vit-base-patch16-224") -> Subject:
     network = transformers.ViTModel.from_pretrained(repository, add_pooling_layer=False, use_kernels=False)
-    return Subject(network, _crops(_PHOTOS[0], 3), _crops(_PHOTOS[1], 3), [])
+    return Subject(network, _crops(_PHOTOS[0], 3), _crops(_PHOTOS[1], 3), [], [])
 
 
 SUBJECTS: dict[str, Callable[[], Subject]] = {"flan-t5-base": _t5, "SmolLM2-135M": _smollm, "ViT-base": _vit}

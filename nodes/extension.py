@@ -5,6 +5,7 @@ from __future__ import annotations
 from comfy_api.latest import ComfyExtension, io
 
 from .definitions.apply import W6A8Apply
+from .definitions.benchmark import W6A8Benchmark
 from .definitions.calibrate import W6A8Calibrate
 from .definitions.compare import W6A8Compare
 from .definitions.inspection import W6A8Inspect
@@ -12,11 +13,13 @@ from .definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader, W6A8Text
 from .definitions.lora_loader import W6A8LoraLoader
 from .definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
 from .definitions.save import W6A8Save
+from .definitions.vae_loader import W6A8VAELoader
 
 NODES: list[type[io.ComfyNode]] = [
     W6A8ModelLoader,
     W6A8TextEncoderLoader,
     W6A8CheckpointLoader,
+    W6A8VAELoader,
     W6A8QuantizeModel,
     W6A8QuantizeTextEncoder,
     W6A8Apply,
@@ -25,6 +28,7 @@ NODES: list[type[io.ComfyNode]] = [
     W6A8Calibrate,
     W6A8Inspect,
     W6A8Compare,
+    W6A8Benchmark,
 ]
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .errors import USE_ORIGINAL, W6A8Error
+from .errors import W6A8Error
 from .quantize.quantizer import check_group_size
 
 W6A8 = "w6a8_int8"
@@ -70,32 +70,35 @@ class Format:
     def dense(cls, dtype: torch.dtype) -> Format:
         return cls(str(dtype).removeprefix("torch."))
 
-    def marker(self) -> dict[str, Any]:
+    def marker(self, experts: int = 0) -> dict[str, Any]:
         marker: dict[str, Any] = {"format": self.name}
         if self.group_size:
             marker["group_size"] = self.group_size
         if self.rotation:
             marker |= {"convrot": True, "convrot_groupsize": self.rotation}
+        if experts:
+            marker["num_experts"] = experts
         return marker
 
-    def specs(self, n: int, k: int) -> dict[str, Spec]:
-        """The tensors that the pack writes for an [n, k] weight, by their names within the layer."""
+    def specs(self, *shape: int) -> dict[str, Spec]:
+        """The tensors that the pack writes for an [n, k] weight or an [experts, n, k] bank, by their last names."""
+        *rows, k = shape
         if self.name in (W6A8, W4A8):
             tensors = {
-                "weight": Spec((n, k // 4 * 3 if self.name == W6A8 else k // 2), torch.int8),
-                "weight_s_rel": Spec((n, k // self.group_size), torch.float8_e4m3fn),
-                "weight_s_channel": Spec((n,), torch.float32),
+                "weight": Spec((*rows, k // 4 * 3 if self.name == W6A8 else k // 2), torch.int8),
+                "weight_s_rel": Spec((*rows, k // self.group_size), torch.float8_e4m3fn),
+                "weight_s_channel": Spec((*rows,), torch.float32),
             }
             if self.name == W4A8:
                 tensors["weight_codebook"] = Spec((16,), torch.float32)
         elif self.name == INT8:
-            tensors = {"weight": Spec((n, k), torch.int8), "weight_scale": Spec((n, 1), torch.float32)}
+            tensors = {"weight": Spec(shape, torch.int8), "weight_scale": Spec((*rows, 1), torch.float32)}
         else:
             raise NotImplementedError(f"The pack does not write {self.name}.")
-        return tensors | {MARKER: Spec((len(json.dumps(self.marker())),), torch.uint8)}
+        return tensors | {MARKER: Spec((len(json.dumps(self.marker(*shape[:-2]))),), torch.uint8)}
 
-    def nbytes(self, n: int, k: int) -> int:
-        return sum(spec.nbytes for spec in self.specs(n, k).values())
+    def nbytes(self, *shape: int) -> int:
+        return sum(spec.nbytes for spec in self.specs(*shape).values())
 
     @property
     def label(self) -> str:
@@ -115,21 +118,19 @@ def check_rotation(stored: Format, k: int) -> None:
 
 
 def check_w6a8(stored: Format, tensors: Mapping[str, Spec]) -> tuple[int, int]:
-    """Check the tensors of a 6-bit layer from any converter. Returns the shape of its weight."""
+    """Check the tensors of a 6-bit layer from any converter. Returns the shape of its weight, or of one expert."""
     for name in ("weight", "weight_s_rel", "weight_s_channel"):
         if name not in tensors:
             raise W6A8Error(f"its {name} is missing", REDOWNLOAD)
     shape, dtype = tensors["weight"]
-    if len(shape) == 3:
-        raise W6A8Error("it is a stacked bank of 6-bit experts, which this pack does not read", USE_ORIGINAL)
-    if len(shape) != 2 or shape[1] % 24 or not shape[1] or dtype not in (torch.int8, torch.uint8):
+    if len(shape) not in (2, 3) or shape[-1] % 24 or not shape[-1] or dtype not in (torch.int8, torch.uint8):
         raise W6A8Error(f"its weight, {dtype} of shape {shape}, is not packed 6-bit data", REDOWNLOAD)
-    n, k = shape[0], shape[1] // 3 * 4
+    n, k = shape[-2], shape[-1] // 3 * 4
     check_group_size(stored.group_size, k)
     check_rotation(stored, k)
     readable = {"weight_s_rel": (torch.uint8, torch.float32), "weight_s_channel": (torch.float16, torch.bfloat16)}
     for name, others in readable.items():
-        wanted, found = stored.specs(n, k)[name], tensors[name]
+        wanted, found = stored.specs(*shape[:-1], k)[name], tensors[name]
         if found.shape != wanted.shape or found.dtype not in (wanted.dtype, *others):
             raise W6A8Error(
                 f"its {name} is {found.dtype} of shape {found.shape}, not {wanted.dtype} of shape {wanted.shape}",

@@ -10,7 +10,9 @@ from safetensors.torch import load_file
 from support import convert, relative_error, save
 
 from comfy_w6a8 import kernels
+from comfy_w6a8.kernels import codec
 from comfy_w6a8.ops.formats import marker_tensor
+from comfy_w6a8.ops.layer_kinds import is_vocabulary
 
 BOUND = 0.023  # relative L2 between a result and what the source's own decoder gives
 UP, DOWN = "blocks.0.up", "blocks.0.down"
@@ -114,10 +116,17 @@ def dense(state):
     state = dict(state)
     for layer in [name.removesuffix(".comfy_quant") for name in state if name.endswith(".comfy_quant")]:
         marker = json.loads(state.pop(f"{layer}.comfy_quant").numpy().tobytes())
+        if marker["format"] == "int8_tensorwise":  # an embedding or a head
+            assert is_vocabulary(layer)
+            rotated = state[f"{layer}.weight"] * state.pop(f"{layer}.weight_scale")
+            state[f"{layer}.weight"] = codec.rotate(rotated, marker["convrot_groupsize"])
+            continue
         assert marker["format"] == "w6a8_int8"
         scales = state.pop(f"{layer}.weight_s_rel").view(torch.uint8), state.pop(f"{layer}.weight_s_channel")
-        packed = kernels.Packed(state[f"{layer}.weight"], *scales, marker["group_size"], marker["convrot_groupsize"])
-        state[f"{layer}.weight"] = kernels.dequantize(packed)
+        rows = state[f"{layer}.weight"].shape[:-1]  # a bank has two such sizes
+        tensors = (tensor.flatten(0, len(rows) - 1) for tensor in (state[f"{layer}.weight"], *scales))
+        packed = kernels.Packed(*tensors, marker["group_size"], marker["convrot_groupsize"])
+        state[f"{layer}.weight"] = kernels.dequantize(packed).unflatten(0, rows)
     return state
 
 

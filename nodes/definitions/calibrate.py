@@ -8,35 +8,30 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 import types
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import comfy.model_management
-import comfy.ops
 import folder_paths
 import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
-from comfy_kitchen.tensor import QuantizedTensor
-from torch import Tensor, nn
+from torch import Tensor
 
-from ... import kernels
-from ...kernels.log import log, warn_once
-from ...ops.calibration import hessian, stats_file
-from ...ops.calibration.recorder import Recorder, sum_bytes
+from ...kernels.log import log
+from ...ops.calibration import stats_file
+from ...ops.calibration.coverage import coverage
 from ...ops.errors import W6A8Error
-from ...ops.tensor import layout
-from ..host import compat
-from ..patches.linear_input_act import called_as_modules
+from ..calibration.recording import add_to_file, listening, probes_of, shapes_of
+from ..host import compat, notices
 from . import common
 
 _KEY = "w6a8_calibrate"
 _ENCODE = "encode_token_weights"  # every way of encoding a text goes through this method
 _DIFFUSION = "diffusion_model"
-_PROBES = 5
 
 
 def _folder() -> Path:
@@ -84,66 +79,57 @@ def fingerprint(name: str | None, clip: bool) -> str:
     )
 
 
-def _layers(network: nn.Module) -> dict[str, Any]:
-    modules: dict[str, Any] = dict(network.named_modules())
-    return {name: m for name, m in modules.items() if compat.is_linear(m) and hessian.block_width(m.in_features)}
+class _Recording(NamedTuple):
+    name: str
+    probes: dict[str, dict[str, Tensor]]  # by the prefix of each network
+    node_id: str | None
 
 
-def _shapes(layers: dict[str, Any]) -> dict[str, tuple[int, int]]:
-    return {name: (module.out_features, module.in_features) for name, module in layers.items()}
+def _progress(name: str, patcher: Any) -> list[str]:
+    """A line for each network, on how far its recording has come."""
+    lines = []
+    for prefix, _ in compat.networks(patcher):
+        state = "nothing is recorded yet. Each run from now on adds to it"
+        if (path := _path(name, prefix)).exists():
+            recorded = stats_file.Statistics(path)
+            state = str(coverage(recorded.shapes, recorded.rows, recorded.runs))
+        lines.append(f"{path.stem}: {state}.")
+    return lines
 
 
-def _probes(layers: dict[str, Any]) -> dict[str, Tensor]:
-    readable = [
-        name
-        for name, shape in _shapes(layers).items()
-        if (weight := layers[name].weight) is not None and weight.is_floating_point() and weight.shape == shape
-    ]  # other packs' GGUF layers hold bytes
-    probes = {}
-    for name in readable[len(readable) // (2 * _PROBES) :: len(readable) // _PROBES + 1]:
-        weight = layers[name].weight.detach()
-        if layout.is_packed(weight):  # an older comfy-kitchen cannot decode it
-            weight = kernels.dequantize(layout.unwrap(weight).rows(slice(stats_file.PROBE_ROWS)))
-        probes[name] = stats_file.probe(weight.dequantize() if isinstance(weight, QuantizedTensor) else weight)
-    return probes
+def _show_progress(job: _Recording, patcher: Any) -> None:
+    """The node itself ran before the sampler, and is cached from then on, so the page is sent a new result for it."""
+    lines = _progress(job.name, patcher)
+    log.info("W6A8: %s", " ".join(lines))
+    server: Any = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    if server is not None and server.client_id is not None and job.node_id is not None:
+        place = {"node": job.node_id, "display_node": job.node_id, "prompt_id": server.last_prompt_id}
+        server.send_sync("executed", place | {"output": {"text": lines}}, server.client_id)
 
 
 @contextlib.contextmanager
-def _recording(path: Path, network: nn.Module, probes: dict[str, Tensor], device: torch.device) -> Iterator[None]:
-    layers = _layers(network)
-    recorder = Recorder({name: module.in_features for name, module in layers.items()}, device)
-    with recorder.listening(layers), called_as_modules(layers.values()):
+def _recording(job: _Recording, patcher: Any, device: torch.device) -> Iterator[None]:
+    networks = dict(compat.networks(patcher))
+    with contextlib.ExitStack() as stack:
+        recorders = {prefix: stack.enter_context(listening(network, device)) for prefix, network in networks.items()}
         yield
-    if not (rows := recorder.rows):
-        warn_once(f"nothing was recorded for {path.name}: none of its layers ran, or the model is compiled.")
-        return
-    finite = torch.stack([recorder.sums[name].diagonal(dim1=1, dim2=2).max() for name in rows]).isfinite().tolist()
-    if not all(finite):
-        warn_once(f"a run with NaN or infinite values, as in a black picture, was left out of {path.name}.")
-        return
     try:
-        stats_file.add_run(path, _shapes(layers), probes, recorder.sums, rows)
+        for prefix, recorder in recorders.items():
+            add_to_file(_path(job.name, prefix), recorder, networks[prefix], job.probes[prefix])
+        _show_progress(job, patcher)
     except W6A8Error as error:  # the picture is made, and must not be lost over this
-        log.error("W6A8: this run was not recorded: %s", error)
-    else:
-        log.info("W6A8: added %d layers of this run to %s.", len(rows), path)
+        notices.warn(f"this run was not recorded: {error}")
 
 
-def _sample(name: str, probes: dict[str, dict[str, Tensor]], executor: Any, *args: Any, **kwargs: Any) -> Any:
+def _sample(job: _Recording, executor: Any, *args: Any, **kwargs: Any) -> Any:
     patcher = executor.class_obj.model_patcher
-    ((prefix, network),) = compat.networks(patcher)
-    # The sums are made before the model loads, so that ComfyUI offloads as much more as they take.
-    needed = sum(sum_bytes(module.in_features) for module in _layers(network).values())
-    comfy.model_management.free_memory(needed, patcher.load_device)
-    with _recording(_path(name, prefix), network, probes[prefix], patcher.load_device):
+    with _recording(job, patcher, patcher.load_device):
         return executor(*args, **kwargs)
 
 
-def _encode(name: str, probes: dict[str, dict[str, Tensor]], model: Any, *args: Any, **kwargs: Any) -> Any:
+def _encode(job: _Recording, model: Any, *args: Any, **kwargs: Any) -> Any:
     # Each layer runs about once, so its sum can go straight to RAM.
-    with contextlib.ExitStack() as stack:
-        for prefix, network in compat.networks(types.SimpleNamespace(model=model)):
-            stack.enter_context(_recording(_path(name, prefix), network, probes[prefix], torch.device("cpu")))
+    with _recording(job, types.SimpleNamespace(model=model), torch.device("cpu")):
         return getattr(type(model), _ENCODE)(model, *args, **kwargs)
 
 
@@ -159,23 +145,23 @@ def stop_recording(patcher: Any) -> None:
         del patcher.object_patches[_ENCODE]
 
 
-def record(subject: Any, name: str) -> Any:
+def record(subject: Any, name: str, node_id: str | None = None) -> Any:
     """A clone of a MODEL or CLIP that adds each of its runs to the statistics called `name`."""
     twin = subject.clone()
     patcher, probes = compat.patcher_of(twin), {}
     for prefix, network in compat.networks(patcher):
-        layers, path = _layers(network), _path(name, prefix)
-        probes[prefix] = _probes(layers)
+        path, probes[prefix] = _path(name, prefix), probes_of(network)
         if path.exists():
-            stats_file.Statistics(path).match(_shapes(layers), probes[prefix].get)
+            stats_file.Statistics(path).match(shapes_of(network), probes[prefix].get)
     if not probes:
         raise common.no_network()
     stop_recording(patcher)
+    job = _Recording(name, probes, node_id)
     if patcher.is_clip:
         # As a method, it moves with the model when a later node rebuilds that.
-        patcher.add_object_patch(_ENCODE, types.MethodType(_Encode(_encode, name, probes), patcher.model))
+        patcher.add_object_patch(_ENCODE, types.MethodType(_Encode(_encode, job), patcher.model))
     else:
-        patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, partial(_sample, name, probes))
+        patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, partial(_sample, job))
     return twin
 
 
@@ -198,9 +184,16 @@ class W6A8Calibrate(io.ComfyNode):
                 io.Clip.Input("clip", optional=True, tooltip=either),
             ],
             outputs=[io.Model.Output(), io.Clip.Output()],
+            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
+    @notices.shown
     def execute(cls, name: str = "my_model", model: Any = None, clip: Any = None) -> io.NodeOutput:
         common.require_input("Calibrate (W6A8)", model, clip)
-        return io.NodeOutput(*(None if subject is None else record(subject, name.strip()) for subject in (model, clip)))
+        name, node_id = name.strip(), cls.hidden.unique_id if cls.hidden else None
+        results = [None if subject is None else record(subject, name, node_id) for subject in (model, clip)]
+        lines = [
+            line for result in results if result is not None for line in _progress(name, compat.patcher_of(result))
+        ]
+        return io.NodeOutput(*results, ui={"text": lines})

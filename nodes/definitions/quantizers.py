@@ -2,113 +2,55 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import re
+from functools import partial
 from typing import Any
 
-import comfy.utils
-import torch
 from comfy_api.latest import io
-from comfy_kitchen.tensor import QuantizedTensor
 
-from ...ops.calibration.stats_file import CalibrationFile
 from ...ops.errors import W6A8Error
+from ...ops.layer_kinds import needs_calibration
 from ...ops.planning.options import Options
-from ...ops.planning.planner import make_plan
 from ...ops.reports import report
-from ...ops.sizes import parse_size
-from ...ops.sources.base import Source, group_by_layer
-from ..host import compat, execution_order
-from ..host.model_copy import rebuild
-from ..host.model_origin import HEADER, Origin
-from ..host.model_source import model_source, source_and_origin
-from ..host.shared_budget import SharedBudget
-from ..layers.kinds import adopted, from_tensors
+from ..calibration import one_click
+from ..calibration.prompt_runs import EncoderRuns, PromptRuns, SamplerRuns
+from ..host import compat, execution_order, fit, notices
 from ..lora import bypass
 from ..patches.attention import HOST, attention_input, choose_attention
 from . import calibrate, common
+from .in_memory import compute_dtype as compute_dtype
+from .in_memory import quantize
+
+ON_A_GPU, ALWAYS, NEVER = "on a GPU", "always", "never"
+_COMPOSERS = re.compile("ace15|music|yue")  # the modules of encoders that write a whole song for each prompt
 
 
-def compute_dtype(patcher: Any, layer: Any) -> torch.dtype:
-    if hasattr(patcher.model, "get_dtype_inference"):
-        return patcher.model.get_dtype_inference()
-    return layer.weight.dtype if layer.weight.dtype.itemsize > 1 else torch.float16
-
-
-def _sources(patcher: Any, options: Options) -> dict[str, Source]:
-    """The networks that have something to quantize, by prefix, from the smallest."""
-    sources = {}
-    refusal = common.no_network()
-    for prefix, network in compat.networks(patcher):
-        try:
-            source = model_source(patcher, prefix, network, options.format)
-            make_plan(source, replace(options, budget=None))
-            sources[prefix] = source
-        except W6A8Error as error:  # `keep` may cover one of several encoders
-            refusal = error
-    if not sources:
-        raise refusal
-    return dict(sorted(sources.items(), key=lambda item: sum(e.spec.nbytes for e in item[1].tensors.values())))
-
-
-def _round_merged(before: Any, after: Any, sources: dict[str, Source]) -> None:
-    """Give what was merged into unquantized tensors the precision that Save will write, so that both run alike."""
-    for prefix, source in sources.items():
-        for name, entry in source.tensors.items():
-            if prefix + name in before.patches and prefix + name not in after.patches:
-                merged = comfy.utils.get_attr(after.model, prefix + name)
-                if not isinstance(merged, QuantizedTensor):
-                    comfy.utils.set_attr_param(after.model, prefix + name, merged.to(entry.spec.dtype).to(merged.dtype))
+def _not_recording(subject: Any) -> Any:
+    twin = bypass.as_patches(subject).clone()
+    calibrate.stop_recording(compat.patcher_of(twin))
+    return twin
 
 
 def quantize_loaded(subject: Any, options: Options, weight_only: bool = False, calibration: str = "") -> Any:
     """`calibration` is a name that was given to the Calibrate node."""
-    subject = bypass.as_patches(subject)
-    patcher = compat.patcher_of(subject)
-    files = calibrate.recorded_files(calibration, patcher) if calibration else {}
-    compat.unload(patcher)
-    networks, sources = dict(compat.networks(patcher)), _sources(patcher, options)
-    shared = None if options.budget is None else SharedBudget(subject, sources, options, options.budget)
-    replacements, merged, reports = adopted(patcher.model, weight_only), [], {}
-    origins: dict[str, Origin] = {}
-    for prefix, source in sources.items():
-        network, recorded = networks[prefix], (CalibrationFile.at(files[prefix]),) if prefix in files else ()
-        if files and not recorded:
-            source.notes.append(
-                f"The calibration {calibration!r} has nothing of this encoder: it gets the plain search."
-            )
-        own = replace(options, budget=shared.share(prefix) if shared else None, calibration=recorded)
-        conversion = common.start_conversion(source, own)
-        if shared:
-            shared.left -= conversion.plan.file_size(source)
-        layer_plans = {planned.name: planned for planned in conversion.plan.layers}
-        for name, tensors in group_by_layer(conversion.tensors(copies=False)).items():
-            old: Any = network.get_submodule(name)
-            dtype = compute_dtype(patcher, old)
-            replacements[prefix + name] = from_tensors(tensors, layer_plans[name].shape, old.bias, dtype, weight_only)
-            merged.append(f"{prefix}{name}.weight")
-        conversion.plan.provenance = replace(conversion.plan.provenance, options=options.recorded())  # not its share
-        reports[prefix], origins[prefix] = common.finish(conversion), common.origin_after(conversion, chosen=True)
-    for prefix in networks.keys() - sources.keys():
-        origins[prefix] = replace(source_and_origin(patcher, prefix, networks[prefix])[1], chosen=True)
-    result = rebuild(subject, replacements, merged)
-    _round_merged(patcher, compat.patcher_of(result), sources)
-    compat.patcher_of(result).set_attachments(HEADER, tuple(origins[prefix] for prefix in networks))
-    compat.patcher_of(result).set_attachments(common.REPORTS, [reports[p] for p in networks if p in reports])
-    if calibration:  # or using the result would change the statistics, and so quantize again at every run
-        calibrate.stop_recording(compat.patcher_of(result))
-    return result
+    if not calibration:
+        return quantize(bypass.as_patches(subject), options, weight_only, {})
+    files = calibrate.recorded_files(calibration, compat.patcher_of(subject))
+    # Or using the result would change the statistics, and so quantize again at every run.
+    return quantize(_not_recording(subject), options, weight_only, files)
+
+
+def _can_gain(result: Any) -> bool:
+    reports = compat.patcher_of(result).get_attachment(common.REPORTS)
+    return any(row["quantized"] and needs_calibration(row["layer"]) for made in reports for row in made["layers"])
 
 
 def _further_inputs() -> list[Any]:
     return [
-        io.String.Input(
-            "budget", default="", optional=True,
-            tooltip="The size to fit in, such as 11GB or 10.5GiB. Each layer then gets from 4 to 16 bits, whatever "
-            "gives the least error. Leave your card 2 GB or more for working memory. Empty: one format throughout.",
-        ),
+        common.budget_input(),
         io.String.Input(
             "calibration", default="", optional=True,
-            tooltip="The name that you gave to Calibrate (W6A8). Its statistics lower the error at the same size.",
+            tooltip="The name that you gave to Calibrate (W6A8). It takes the place of the built-in prompts.",
         ),
         common.after_input("Only when Calibrate is in this workflow: the output of the last sampler that it records."),
         common.format_input(),
@@ -116,17 +58,31 @@ def _further_inputs() -> list[Any]:
 
 
 def _execute(
-    node: Any, subject: Any, weight_only: bool = False, budget: str = "", calibration: str = "", after: Any = None,
-    **settings: Any,
+    node: Any, subject: Any, runs: PromptRuns | None, weight_only: bool = False, budget: str = "",
+    calibration: str = "", after: Any = None, output_size: str = "", **settings: Any,
 ) -> io.NodeOutput:  # fmt: skip
-    options = common.options_from(**settings, budget=parse_size(budget) if budget.strip() else None)
+    """With `runs` and no calibration of the user's own, it calibrates on the built-in prompts."""
+    options, remarks = fit.for_loaded(subject, common.options_from(**settings), budget, output_size)
     if (name := calibration.strip()) and node.hidden is not None:
         execution_order.require_recording_done(
             node.hidden.prompt, node.hidden.unique_id, name, compat.patcher_of(subject).is_clip
         )
-    result = quantize_loaded(subject, options, weight_only, name)
+    if runs and not name:
+        subject = _not_recording(subject)
+        result, verdict = one_click.calibrated(
+            subject, runs, partial(quantize, subject, options, weight_only), _can_gain
+        )
+        remarks = [*verdict, *remarks]
+    else:
+        result = quantize_loaded(subject, options, weight_only, name)
     reports = compat.patcher_of(result).get_attachment(common.REPORTS)
-    return io.NodeOutput(result, ui={"text": ["; ".join(map(report.summary, reports))]})
+    return io.NodeOutput(result, ui={"text": ["; ".join(map(report.summary, reports)), *remarks]})
+
+
+def _why_not_calibrate(clip: Any) -> str:
+    if _COMPOSERS.search(type(clip.tokenizer).__module__):
+        return "the built-in prompts are for pictures, and this encoder is for music"
+    return "that is slow without a GPU" if clip.patcher.load_device.type == "cpu" else ""
 
 
 class W6A8QuantizeModel(io.ComfyNode):
@@ -144,18 +100,37 @@ class W6A8QuantizeModel(io.ComfyNode):
                 *common.quantize_inputs(),
                 *_further_inputs(),
                 attention_input(),
+                common.output_size_input(),
+                io.Clip.Input(
+                    "clip", optional=True,
+                    tooltip="With a latent: calibrate on built-in prompts, for less error at the same size. "
+                    "It takes as long as sampling some 15 to 30 short runs.",
+                ),
+                io.Latent.Input("latent", optional=True, tooltip="With a CLIP: an empty latent of your usual size."),
+                io.Int.Input(
+                    "calibration_steps", default=8, min=1, max=100, optional=True, advanced=True,
+                    tooltip="Sampling steps for each built-in prompt.",
+                ),
             ],
             outputs=[io.Model.Output()],
             hidden=[io.Hidden.prompt, io.Hidden.unique_id],
-        )
+        )  # fmt: skip
 
     @classmethod
     def fingerprint_inputs(cls, calibration: str | None = "", **rest: Any) -> Any:
         return calibrate.fingerprint(calibration, clip=False)
 
     @classmethod
-    def execute(cls, model: Any, attention: str = HOST, **settings: Any) -> io.NodeOutput:
-        output = _execute(cls, model, **settings)
+    @notices.shown
+    def execute(
+        cls, model: Any, attention: str = HOST, clip: Any = None, latent: Any = None, calibration_steps: int = 8,
+        **settings: Any,
+    ) -> io.NodeOutput:  # fmt: skip
+        if (clip is None) != (latent is None):
+            problem = "calibrating on the built-in prompts needs both a CLIP and a latent"
+            raise W6A8Error(problem, f"Connect the {'CLIP' if clip is None else 'latent'} too, or neither")
+        runs = None if clip is None else SamplerRuns(_not_recording(clip), latent, calibration_steps)
+        output = _execute(cls, model, runs, **settings)
         choose_attention(output.args[0], attention)
         return output
 
@@ -175,15 +150,36 @@ class W6A8QuantizeTextEncoder(io.ComfyNode):
                 common.weight_only_input(),
                 *common.quantize_inputs(),
                 *_further_inputs(),
+                io.Combo.Input(
+                    "auto_calibrate", [ON_A_GPU, ALWAYS, NEVER], default=ON_A_GPU, optional=True,
+                    tooltip="Calibrate on built-in image and video prompts, for less error at the same size. "
+                    "The gain is checked on other prompts, and shown.",
+                ),
             ],
             outputs=[io.Clip.Output()],
             hidden=[io.Hidden.prompt, io.Hidden.unique_id],
-        )
+        )  # fmt: skip
 
     @classmethod
     def fingerprint_inputs(cls, calibration: str | None = "", **rest: Any) -> Any:
         return calibrate.fingerprint(calibration, clip=True)
 
     @classmethod
-    def execute(cls, clip: Any, weight_only: bool = False, **settings: Any) -> io.NodeOutput:
-        return _execute(cls, clip, weight_only, **settings)
+    @notices.shown
+    def execute(
+        cls, clip: Any, weight_only: bool = False, auto_calibrate: str = ON_A_GPU, **settings: Any
+    ) -> io.NodeOutput:
+        execute = partial(_execute, cls, clip, weight_only=weight_only, **settings)
+        if auto_calibrate != ON_A_GPU or settings.get("calibration", "").strip():
+            return execute(runs=None if auto_calibrate == NEVER else EncoderRuns())
+        if why_not := _why_not_calibrate(clip):
+            remark = f"Not calibrated, because {why_not}. To calibrate all the same, set auto_calibrate to always."
+        else:
+            try:
+                return execute(runs=EncoderRuns())
+            except one_click.CannotRunError as error:  # nobody asked for it, so it must not cost the result
+                remark = f"Not calibrated, because {error.problem}."
+        output = execute(runs=None)
+        if _can_gain(output.args[0]):
+            output.ui["text"].append(remark)
+        return output

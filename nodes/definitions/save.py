@@ -5,21 +5,37 @@ from __future__ import annotations
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import comfyui_version
 import folder_paths
 from comfy_api.latest import io
 
 from ...ops.convert.pipeline import Conversion
 from ...ops.errors import W6A8Error
 from ...ops.sources.base import Source
-from ..host import compat, model_files
+from ..host import compat, model_files, notices
+from ..host.model_source import settle_copies, source_and_origin
+from ..layers.base import PackedLayer
 from ..lora import bypass
 from . import common
 
 # By filename_prefix: the files that cached results name, and how often one of them has gone.
 _saved: dict[str, list[Path]] = {}
 _losses: Counter[str] = Counter()
+
+
+_LOADERS = {
+    "diffusion_models": "Load Diffusion Model",
+    "clip": "Load Text Encoder",
+    "checkpoints": "Load Checkpoint",
+    "vae": "Load VAE",
+}
+
+
+class _Saved(NamedTuple):
+    path: Path
+    advice: str  # on how to load it
 
 
 def _target(folder: str, filename_prefix: str) -> Path:
@@ -38,16 +54,33 @@ def _start(source: Source) -> Conversion:
     return common.start_conversion(source, common.options_from())
 
 
-def _write(conversion: Conversion, folder: str, name: str) -> Path:
-    conversion.write(path := _target(folder, name))
+def _write(conversion: Conversion, folder: str, name: str) -> _Saved:
+    oldest = conversion.write(path := _target(folder, name)).oldest_comfyui
     common.finish(conversion)
-    return path
+    stock = "The stock loader would misread it."
+    if oldest:
+        stock = f"The stock loader opens it from ComfyUI {oldest} on; this is {comfyui_version.__version__}."
+    return _Saved(path, f"Load {path.name} with {_LOADERS[folder]} (W6A8). {stock}")
 
 
-def _save(filename_prefix: str, model: Any, clip: Any, vae: Any) -> list[Path]:
-    if vae is not None:
+def _is_quantized(vae: Any) -> bool:
+    return vae.first_stage_model is not None and any(
+        isinstance(module, PackedLayer) for module in vae.first_stage_model.modules()
+    )
+
+
+def _vae_alone(vae: Any) -> Conversion:
+    compat.unload(vae.patcher)
+    source, _ = source_and_origin(vae.patcher, "", vae.first_stage_model, saving=True)
+    conversion = _start(source)
+    settle_copies(source, vae.patcher, "", set())
+    return conversion
+
+
+def _save(filename_prefix: str, model: Any, clip: Any, vae: Any) -> list[_Saved]:
+    if vae is not None and not _is_quantized(vae):
         return [_write(model_files.checkpoint(_start, model, clip, vae), "checkpoints", filename_prefix)]
-    paths = []
+    paths = [] if vae is None else [_write(_vae_alone(vae), "vae", filename_prefix)]
     if model is not None:
         paths.append(_write(model_files.diffusion_model(_start, model), "diffusion_models", filename_prefix))
     if clip is not None:
@@ -72,7 +105,11 @@ class W6A8Save(io.ComfyNode):
                 io.String.Input("filename_prefix", default="w6a8", tooltip="The name, to which a counter is added."),
                 io.Model.Input("model", optional=True, tooltip="Connect a model, a text encoder or both."),
                 io.Clip.Input("clip", optional=True, tooltip="Connect a model, a text encoder or both."),
-                io.Vae.Input("vae", optional=True, tooltip="With it, all inputs go into one all-in-one checkpoint."),
+                io.Vae.Input(
+                    "vae",
+                    optional=True,
+                    tooltip="With it, all inputs go into one checkpoint. A quantized VAE gets a file of its own.",
+                ),
             ],
             is_output_node=True,
         )
@@ -87,14 +124,23 @@ class W6A8Save(io.ComfyNode):
         return _losses.total() if filename_prefix is None else _losses[filename_prefix]  # None: it is linked
 
     @classmethod
+    @notices.shown
     def execute(
         cls, filename_prefix: str = "w6a8", model: Any = None, clip: Any = None, vae: Any = None
     ) -> io.NodeOutput:
-        if vae is not None and model is None:
-            raise W6A8Error("a VAE is saved only in a checkpoint, with its model", "Connect the model too")
-        common.require_input("Save W6A8", model, clip)
+        if vae is None:
+            common.require_input("Save W6A8", model, clip)
+        elif model is None and not _is_quantized(vae):
+            problem = "a VAE that is not quantized is saved only in a checkpoint, with its model"
+            raise W6A8Error(problem, "Connect the model too")
         model, clip = (None if subject is None else bypass.as_patches(subject) for subject in (model, clip))
-        paths = _save(filename_prefix, model, clip, vae)
+        files = _save(filename_prefix, model, clip, vae)
+        paths = [file.path for file in files]
         _saved.setdefault(filename_prefix, []).extend(paths)
         root = folder_paths.get_output_directory()
-        return io.NodeOutput(ui={"text": [path.relative_to(root).as_posix() for path in paths]})
+        return io.NodeOutput(
+            ui={
+                "text": [path.relative_to(root).as_posix() for path in paths],
+                "advice": [file.advice for file in files],
+            }
+        )

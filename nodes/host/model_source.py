@@ -14,25 +14,28 @@ from torch import Tensor, nn
 
 from ...ops.convert import record
 from ...ops.formats import AUTO, MARKER, W6A8, Format, Spec, marker_tensor, parse_marker
+from ...ops.layer_kinds import is_embedding
+from ...ops.sources import embeddings
 from ...ops.sources.base import Entry, Source, StoredLayer, group_by_layer
 from ...ops.sources.decoding import DECODED, DENSE, FP8
 from ...ops.sources.finished import is_finished, passes_through
 from ...ops.tensor import layout
-from ..layers.linear import W6A8Linear
-from . import compat
+from ..layers.base import PackedLayer
+from ..layers.embedding import is_table
+from ..layers.kinds import dense_shape, kind_of
 from .model_origin import HEADER as HEADER
 from .model_origin import Origin, narrowest_type, origin_of
 from .model_origin import header_of as header_of
 
 
 def _dense_weight(patcher: Any, key: str, module: Any) -> Tensor:
-    """The weight of a Linear, decoded and patched in float32."""
+    """The weight of a layer, decoded and patched in float32."""
     weight, patches = module.weight.detach(), patcher.patches.get(key, [])
     if not isinstance(weight, QuantizedTensor) and not patches:
         return weight
     weight = weight.to(patcher.load_device).to(torch.float32, copy=True)
     if isinstance(weight, QuantizedTensor):
-        weight = weight.dequantize()
+        weight = weight.dequantize().reshape(dense_shape(module) or ())
     if (smoothing := getattr(module, "pre_quant_scale", None)) is not None:
         weight = weight * smoothing.to(weight)
     return comfy.lora.calculate_weight(patches, weight, key)
@@ -43,7 +46,7 @@ def _cast(read: Any, dtype: torch.dtype) -> Tensor:
 
 
 def _stored_format(module: nn.Module, state: dict[str, Tensor], layer: str) -> Format | None:
-    if W6A8Linear.replaces(module):
+    if kind_of(module):
         return layout.format_of(module.weight)
     marker = state.get(f"{layer}.{MARKER}")
     return None if marker is None else Format.from_marker(parse_marker(marker.numpy().tobytes()))
@@ -60,16 +63,17 @@ def _as_in_its_file(tensor: Tensor, in_file: Spec | None) -> Entry:
     return replace(entry, spec=Spec(entry.spec.shape, dtype))
 
 
-def _dense_linear(
+def _dense_entry(
     patcher: Any, key: str, module: Any, parts: dict[str, Entry], stored: Format | None, stays: bool
 ) -> Entry:
-    """The weight of a Linear that is not packed, or cannot stay as it is packed."""
-    shape = tuple(comfy.lora.calculate_shape(patcher.patches.get(key, []), module.weight, key))
+    """The weight of a layer that is not packed, or cannot stay as it is packed."""
+    unpatched = torch.empty(dense_shape(module) or (), device="meta")
+    shape = tuple(comfy.lora.calculate_shape(patcher.patches.get(key, []), unpatched, key))
     read = partial(_dense_weight, patcher, key, module)
     if not stored:
         return replace(parts["weight"], spec=Spec(shape, parts["weight"].spec.dtype), read=read)
     spec, packed = Spec(shape, DECODED), sum(entry.spec.nbytes for name, entry in parts.items() if name != "bias")
-    return Entry(spec, read, stored.name, stays and W6A8Linear.replaces(module), packed_share=packed / spec.nbytes)
+    return Entry(spec, read, stored.name, stays and bool(kind_of(module)), packed_share=packed / spec.nbytes)
 
 
 def source_and_origin(
@@ -79,10 +83,10 @@ def source_and_origin(
     state, modules = network.state_dict(), dict(network.named_modules())
     origin = origin_of(patcher, state)
     formats = {layer: held for layer, module in modules.items() if (held := _stored_format(module, state, layer))}
-    ours = record.KEY in origin.metadata or any(isinstance(module, W6A8Linear) for module in modules.values())
+    ours = record.KEY in origin.metadata or any(isinstance(module, PackedLayer) for module in modules.values())
     source = Source(f"the connected {'CLIP' if patcher.is_clip else 'MODEL'}", {}, dict(origin.metadata))
     source.file_name, source.record = origin.name, origin.made
-    source.finished = as_it_is or (saving and origin.chosen) or is_finished(formats.values(), ours, target)
+    source.finished = as_it_is or (saving and origin.chosen) or is_finished(formats, ours, target)
     source.merged_patches = sum(key.startswith(prefix) for key in patcher.patches)
     for layer, tensors in group_by_layer(state.items()).items():
         module, dot, stored = modules.get(layer), "." if layer else "", formats.get(layer)
@@ -93,14 +97,25 @@ def source_and_origin(
             else _as_in_its_file(tensor, origin.specs.get(f"{layer}{dot}{name}"))
             for name, tensor in tensors.items()
         }
-        if module is not None and "weight" in parts and compat.is_linear(module):
-            stays = stored is not None and passes_through(stored, source.finished, target)
+        shape = dense_shape(module) if "weight" in parts else None
+        table = module is not None and is_table(module)
+        if (
+            table
+            and is_embedding(layer)
+            and not stored
+            and tensors["weight"].dtype in FP8
+            and key not in patcher.patches
+        ):
+            embeddings.keep_fp8(source, layer, Entry.of(tensors["weight"]))
+            continue
+        if shape and (is_embedding(layer) or not table):
+            stays = stored is not None and passes_through(layer, stored, source.finished, target)
             if stored and stays and key not in patcher.patches:
-                source.stored[layer] = StoredLayer(stored, tuple(module.weight.shape))
+                source.stored[layer] = StoredLayer(stored, shape)
                 if stored.name == W6A8:
-                    parts[MARKER] = Entry.of(marker_tensor(stored.marker()))
+                    parts[MARKER] = Entry.of(marker_tensor(stored.marker(*shape[:-2])))
             else:
-                weight = _dense_linear(patcher, key, module, parts, stored, stays)
+                weight = _dense_entry(patcher, key, module, parts, stored, stays)
                 parts = {"weight": weight} | ({"bias": parts["bias"]} if "bias" in parts else {})
         elif stored:
             source.stored[layer] = StoredLayer(stored, parts["weight"].spec.shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-_QWEN3_VL = {"model.lm_head.": "lm_head.", "model.": "model.language_model.", "visual.": "model.visual."}
+_QWEN3_VL = {"model.lm_head.": "model.lm_head.", "model.": "model.language_model.", "visual.": "model.visual."}
 
 
 def file_names(names: list[str]) -> dict[str, str]:

@@ -49,7 +49,7 @@ class PackedLayer(nn.Module):
 
     def _hold(self, weight: QuantizedTensor, bias: Tensor | None, weight_only: bool) -> None:
         self.factory_kwargs = {"device": None, "dtype": weight.dtype}
-        self.weight = nn.Parameter(layout.wrap(layout.unwrap(weight), weight.dtype), requires_grad=False)
+        self.weight = nn.Parameter(layout.wrap(layout.unwrap(weight), weight.dtype, weight_only), requires_grad=False)
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
         self.weight_function: list[Any] = []
         self.bias_function: list[Any] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import comfy.ops
@@ -16,25 +16,49 @@ from ...ops.tensor import layout
 from ..host import compat
 from .base import PackedLayer
 
+_BY_ROW = ("weight", "weight_scale", "weight_s_rel", "weight_s_channel")
+
+
+def is_experts(module: nn.Module) -> bool:
+    return hasattr(module, "expert_linear")
+
+
+def flattened(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The stored tensors of a bank, as those of one tall Linear."""
+    stacked = tensors["weight"].dim() == 3
+    return {
+        part: tensor.flatten(0, 1) if stacked and part in _BY_ROW and tensor.dim() > 1 else tensor
+        for part, tensor in tensors.items()
+    }
+
 
 class W6A8Experts(PackedLayer, compat.MixedExperts):
-    """ComfyUI's bank on the pack's kernels. The weight is flat, [experts * N, K], as files store it."""
+    """ComfyUI's bank on the pack's kernels. The weight is held flat, [experts * N, K], and files stack it."""
 
-    def __init__(self, bank: Any, weight_only: bool = False) -> None:
+    num_experts: int
+
+    def __init__(self, bank: Any, weight: QuantizedTensor, bias: Tensor | None, weight_only: bool = False) -> None:
         compat.MixedExperts.__init__(self, bank.num_experts, bank.in_features, bank.out_features, bias=False)
-        self._hold(bank.weight, None if bank.bias is None else bank.bias.clone(), weight_only)
+        self._hold(weight, bias, weight_only)
         self._resident_bank: tuple[Any, Any] | None = None
 
     @classmethod
     def replaces(cls, module: nn.Module) -> bool:
-        return hasattr(module, "expert_linear") and layout.is_packed(getattr(module, "weight", None))
+        return is_experts(module) and layout.is_packed(getattr(module, "weight", None))
 
     @classmethod
     def like(cls, module: Any, weight_only: bool) -> W6A8Experts:
-        return cls(module, weight_only)
+        return cls(module, module.weight, None if module.bias is None else module.bias.clone(), weight_only)
 
     def marker(self) -> dict[str, Any]:
-        return super().marker() | {"num_experts": self.num_experts}
+        return self.format.marker(self.num_experts)
+
+    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
+        state = super().state_dict(*args, prefix=prefix, **kwargs)
+        for part in _BY_ROW:
+            if prefix + part in state:
+                state[prefix + part] = state[prefix + part].unflatten(0, (self.num_experts, -1))
+        return state
 
     def _expert(self, bank: QuantizedTensor, i: int) -> Packed:
         return layout.unwrap(bank).rows(slice(i * self.out_features, (i + 1) * self.out_features))

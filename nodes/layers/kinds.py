@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from ...ops.formats import MARKER, Format, parse_marker
+from ...ops.layer_kinds import is_bank
+from ...ops.sources.base import group_by_layer
+from ...ops.sources.finished import bits
+from ...ops.tensor import layout
 from ..host import compat
 from .base import PackedLayer
-from .experts import W6A8Experts
+from .embedding import W6A8Embedding, is_table
+from .experts import W6A8Experts, flattened, is_experts
 from .linear import W6A8Linear
 
-KINDS: tuple[type[PackedLayer], ...] = (W6A8Linear, W6A8Experts)
+KINDS: tuple[type[PackedLayer], ...] = (W6A8Linear, W6A8Experts, W6A8Embedding)
 
 
 def kind_of(module: nn.Module) -> type[PackedLayer] | None:
     """The class that runs `module` on the pack's kernels, whether it is the pack's already or a stock loader's."""
     return next((kind for kind in KINDS if kind.replaces(module)), None)
+
+
+def dense_shape(module: Any) -> tuple[int, ...] | None:
+    """The shape that the weight of a Linear, a bank or a table has in a dense file. Other modules have none."""
+    if getattr(module, "weight", None) is None:
+        return None
+    if is_experts(module):
+        return module.num_experts, module.out_features, module.in_features
+    return tuple(module.weight.shape) if compat.is_linear(module) or is_table(module) else None
 
 
 def adopted(model: nn.Module, weight_only: bool = False) -> dict[str, nn.Module]:
@@ -34,3 +51,36 @@ def from_tensors(
     if bias is not None:
         layer.bias = nn.Parameter(bias.detach().to(dtype, copy=True), requires_grad=False)
     return W6A8Linear(layer.weight, layer.bias, weight_only) if W6A8Linear.replaces(layer) else layer
+
+
+def in_place_of(
+    old: Any, tensors: dict[str, Tensor], bias: Tensor | None, dtype: torch.dtype, weight_only: bool
+) -> nn.Module:
+    """A layer of the kind of `old`, which has a `dense_shape`, made of stored tensors."""
+    *_, k = dense_shape(old) or ()
+    tensors = flattened(tensors)
+    linear: Any = from_tensors(tensors, (len(tensors["weight"]), k), bias, dtype, weight_only)
+    if is_experts(old):
+        return W6A8Experts(old, linear.weight, linear.bias, weight_only)
+    return W6A8Embedding.around(old, linear.weight, weight_only) if is_table(old) else linear
+
+
+def with_loadable_banks(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Make each bank that the pack runs one packed weight, which any ComfyUI takes as if it were a dense one.
+
+    Before 0.42, ComfyUI raises on such a bank's stored tensors, or forgets its rotation. Call this before `relabel`.
+    """
+    for layer, parts in group_by_layer(state.items()).items():
+        if not (is_bank(layer) and MARKER in parts):
+            continue
+        stored = Format.from_marker(parse_marker(parts[MARKER].numpy().tobytes()))
+        if not (stored.rotation and stored.name in layout.FORMAT_NAMES.values()):
+            continue
+        tensors = flattened({part: tensor for part, tensor in parts.items() if part != "bias"})
+        rows, width = tensors["weight"].shape
+        weight = from_tensors(tensors, (rows, width * 8 // bits(stored.name)), None, torch.bfloat16, False).weight
+        if isinstance(weight, Tensor) and layout.is_packed(weight):
+            for part in tensors:
+                del state[f"{layer}.{part}"]
+            state[f"{layer}.weight"] = weight.detach()
+    return state

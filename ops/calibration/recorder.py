@@ -125,14 +125,19 @@ class Recorder:
             for layer, blocks in zip(sizes, parts, strict=True):
                 _add_products(self._sums[layer], blocks, gain)
 
-    def _discount_repeats(self) -> None:
+    def distinct_rows(self) -> Counter[str]:
         """Cross-attention sees the same text at every step, which would pass for many times the data."""
-        sums = self.sums
+        rows = Counter({layer: self.rows[layer] for layer in self.sums if layer in self.rows})
         for layer, marks in self._marks.items():
             every = torch.cat([mark.to(marks[0].device) for mark in marks])
-            if repeats := len(every) - len(every.unique()):
-                sums[layer] *= 1 - repeats / self.rows[layer]
-                self.rows[layer] -= repeats
+            rows[layer] -= len(every) - len(every.unique())
+        return rows
+
+    def _discount_repeats(self) -> None:
+        for layer, count in self.distinct_rows().items():
+            if count < self.rows[layer]:
+                self._sums[layer] *= count / self.rows[layer]
+                self.rows[layer] = count
         self._marks.clear()
 
     def _hear(self, layer: str, module: nn.Module, arguments: tuple[Any, ...]) -> None:

@@ -16,6 +16,7 @@ from ..formats import INT8, MARKER, REDOWNLOAD, W4A8, W6A8
 from ..planning.policy import unloadable
 from ..sources import Entry, Source, markers, open_source, rename, shards
 from ..sources.base import file_state
+from ..sources.embeddings import loaded_name
 from ..sources.finished import bits
 from ..sources.packings import role
 from ..sources.side_files import refuse_stand_ins
@@ -57,7 +58,7 @@ def _values(source: Source) -> dict[str, Entry]:
             parts = {"weight": markers.dense_weight(layer, parts)} | bias
         values |= {f"{layer}.{part}" if layer else part: entry for part, entry in parts.items()}
     # Flux files call the weight of a norm its scale, and ComfyUI takes both.
-    return {re.sub(r"_norm\.scale$", "_norm.weight", name): entry for name, entry in values.items()}
+    return {re.sub(r"_norm\.scale$", "_norm.weight", loaded_name(name)): entry for name, entry in values.items()}
 
 
 def _aligned(original: dict[str, Entry], held: dict[str, Entry]) -> dict[str, Entry]:
@@ -103,6 +104,9 @@ def _check_structure(file: Source) -> list[str]:
         problem = f"it has {found[0].name} names, so stock ComfyUI drops its scales or does not recognise it"
         raise W6A8Error(problem, "Give it to this converter as a source, which renames it")
     for layer in layers:
+        if loaded_name(f"{layer}.weight") != f"{layer}.weight":
+            problem = "stock ComfyUI renames its weight and drops its scales"
+            raise W6A8Error(problem, "Give it to this converter as a source, which renames it", layer=layer)
         narrowed = file.tensors[f"{layer}.weight"].spec.shape != file.stored[layer].shape
         if narrowed and "config" not in file.metadata and (reason := unloadable(layer)):  # a config overrides shapes
             raise W6A8Error(f"it must not be packed: {reason}", "Convert the original model again", layer=layer)

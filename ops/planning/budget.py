@@ -11,6 +11,7 @@ from torch import Tensor
 from ..calibration import hessian
 from ..errors import W6A8Error
 from ..formats import INT8, W4A8, W6A8, Format
+from ..layer_kinds import is_vocabulary
 from ..quantize.quantizer import row_scales
 from ..sizes import human_size
 from .importance import importance
@@ -54,10 +55,10 @@ def candidates(
     depth: float | None = None,
 ) -> Candidates:  # fmt: skip
     share = importance(layer, shape, depth)
-    slow = (W4A8, W6A8) if portable and rotation != 256 else ()  # in stock ComfyUI
+    ruled_out = (W4A8, W6A8) if is_vocabulary(layer) or (portable and rotation != 256) else ()
     choices = [Choice(None, original_bytes, 0.0)]
     for (name, group_size), error in TYPICAL_ERROR.items():
-        if name not in slow:
+        if name not in ruled_out:
             chosen = Format(name, group_size, rotation)
             cost = share * (exposed.weight * error**2 + exposed.activations * _ACTIVATION_ERROR**2)
             choices.append(Choice(chosen, chosen.nbytes(*shape), cost))

@@ -8,13 +8,20 @@ from typing import NamedTuple
 
 from ..calibration.stats_file import CalibrationFile
 from ..convert import record, safetensors_io
-from ..formats import W6A8, Format, Spec
+from ..formats import TARGETS, W6A8, Format, Spec
+from ..layer_kinds import is_bank
 from ..sources.base import Source
 
 _SHA256_BYTES = 72  # in a header
 _SPARE_BYTES = 128  # for the budget's own digits, and the padding of the header
-# The first ComfyUI that loads W6A8, and the first that is known to load the pack's other formats.
-_SIX_BIT_HOST, _OLDEST_HOST = "0.38.0", "0.33.0"
+# The first ComfyUI that loads W6A8, and the first known to load the pack's banks of experts and its other formats.
+_SIX_BIT_HOST, _BANK_HOST, _OLDEST_HOST = "0.38.0", "0.42.0", "0.33.0"
+
+
+def _oldest_host(formats: Mapping[str, Format]) -> str:
+    if any(is_bank(layer) and held.rotation and held.name in TARGETS.values() for layer, held in formats.items()):
+        return _BANK_HOST
+    return _SIX_BIT_HOST if any(held.name == W6A8 for held in formats.values()) else _OLDEST_HOST
 
 
 class Recording(NamedTuple):
@@ -80,14 +87,14 @@ class Plan:
             kept = {layer: before[layer] for layer in source.stored if layer in before}
             return kept | {layer: round(errors[layer], 6) for layer in now}
 
-        formats = [stored.format for stored in source.stored.values()] + [planned.format for planned in converted]
-        host = _SIX_BIT_HOST if any(held and held.name == W6A8 for held in formats) else _OLDEST_HOST
+        formats = {layer: stored.format for layer, stored in source.stored.items()}
+        formats |= {planned.name: chosen for planned, chosen in self.conversions().values()}
         return replace(
             self.provenance,
             weight_errors=measured(earlier.weight_errors, False),
             output_errors=measured(earlier.output_errors, True),
             pack=record.PACK_VERSION,
-            oldest_comfyui="" if self.needs_pack else host,
+            oldest_comfyui="" if self.needs_pack else _oldest_host(formats),
         )
 
     def widest_header(self, source: Source) -> dict[str, str]:

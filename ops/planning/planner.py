@@ -11,14 +11,30 @@ from dataclasses import replace
 from ..convert.record import Record
 from ..errors import W6A8Error
 from ..formats import AUTO, INT8, MARKER, TARGETS, W4A8, W6A8, Format
+from ..layer_kinds import is_bank, is_embedding, is_vocabulary
 from ..quantize.quantizer import rotation_for
-from ..sources.base import Source
+from ..sources.base import Entry, Source
+from ..sources.checks import is_vae
 from ..sources.finished import is_finished
 from .budget_plan import fit_budget, size_limits
+from .families import TRANSFORMER_VAE
 from .options import Options
+from .patterns import pattern_notes
 from .plan import LayerPlan, Plan
 from .policy import Policy
 from .recordings import attach_recordings
+
+
+def _is_layer(layer: str, parts: dict[str, Entry]) -> bool:
+    if not (layer and "weight" in parts and parts["weight"].spec.nbytes):
+        return False
+    return len(parts["weight"].spec.shape) in ((2, 3) if is_bank(layer) else (2,))
+
+
+def _usual_format(layer: str, options: Options) -> tuple[str, str]:
+    if is_vocabulary(layer):  # ComfyUI looks up rows in no format with fewer bits
+        return INT8, "token embedding" if is_embedding(layer) else "language model head"
+    return TARGETS[options.format], "bank of experts" if is_bank(layer) else "Linear in a block"
 
 
 def _plan_layer(layer: str, source: Source, policy: Policy, options: Options, finished: bool) -> LayerPlan:
@@ -27,16 +43,18 @@ def _plan_layer(layer: str, source: Source, policy: Policy, options: Options, fi
     entry = source.tensors[f"{layer}.weight"]
     shape = entry.spec.shape
     included = bool(options.include and re.search(options.include, layer))
-    if reason := policy.forbids(layer, shape[1]) or (None if entry.linear else "not a Linear layer"):
+    if reason := policy.forbids(layer, shape[-1]) or (None if entry.linear else "not a Linear layer"):
         return LayerPlan(layer, shape, None, reason)
     if options.keep and re.search(options.keep, layer):
         return LayerPlan(layer, shape, None, "matches the keep pattern")
-    if not included and (reason := policy.keeps(layer, shape[0])):
+    if not included and (reason := policy.keeps(layer, shape[-2])):
         return LayerPlan(layer, shape, None, reason)
     if finished and not (included or entry.origin):
         return LayerPlan(layer, shape, None, "left unquantized by the source")
-    rotation = rotation_for(shape[1]) or 0
-    name, reason = TARGETS[options.format], "matches the include pattern" if included else "Linear in a block"
+    rotation = rotation_for(shape[-1]) or 0
+    name, reason = _usual_format(layer, options)
+    if included:
+        reason = "matches the include pattern"
     if entry.patched or (finished and entry.origin == INT8 and options.format == AUTO and not included):
         name, reason = entry.origin, f"already {entry.origin}"
     elif options.portable and rotation != 256 and name != INT8:
@@ -72,6 +90,8 @@ def _provenance(source: Source, options: Options) -> Record:
 
 def _needs_pack(plan: Plan, source: Source, policy: Policy) -> bool:
     """ComfyUI never looks for markers in a CLIP, and in a T5 only when it has the XXL size."""
+    if is_vae(source):
+        return all(family.name != TRANSFORMER_VAE for family in policy.families.values())
     for prefix, family in policy.families.items():
         layers = [planned for planned in plan.layers if planned.name.startswith(prefix)]
         rows = max((planned.shape[0] for planned in layers if ".block." in planned.name), default=0)
@@ -81,31 +101,23 @@ def _needs_pack(plan: Plan, source: Source, policy: Policy) -> bool:
     return False
 
 
-def _notes(plan: Plan, options: Options) -> list[str]:
-    notes = [
-        f"The {name} pattern {pattern!r} matches no layer."
-        for name, pattern in (("keep", options.keep), ("include", options.include))
-        if pattern and not any(re.search(pattern, planned.name) for planned in plan.layers)
-    ]
+def _notes(plan: Plan, source: Source, options: Options) -> list[str]:
+    notes = list(pattern_notes(plan, source, options))
     if narrow := sum(bool(f.format and f.format.name != INT8 and f.format.rotation != 256) for f in plan.layers):
         notes.append(f"{narrow} layers are slow in ComfyUI without this pack. The portable option stores them as INT8.")
     if plan.needs_pack:
-        notes.append("Stock loaders do not notice quantization in its text encoder. Load it with the W6A8 loader.")
+        part = "this VAE" if is_vae(source) else "its text encoder"
+        notes.append(f"Stock loaders do not notice quantization in {part}. Load it with the W6A8 loader.")
     return notes
 
 
 def make_plan(source: Source, options: Options, tick: Callable[[], None] | None = None) -> Plan:
     """`tick` is called now and then while weights are read, and may raise to cancel."""
-    layers = [
-        layer
-        for layer, parts in source.by_layer().items()
-        if layer in source.stored
-        or (layer and "weight" in parts and len(parts["weight"].spec.shape) == 2 and parts["weight"].spec.nbytes)
-    ]
+    layers = [layer for layer, parts in source.by_layer().items() if layer in source.stored or _is_layer(layer, parts)]
     policy = Policy(list(source.tensors), layers)
     finished = (
         source.finished
-        or is_finished((stored.format for stored in source.stored.values()), False, options.format)
+        or is_finished({layer: stored.format for layer, stored in source.stored.items()}, False, options.format)
         or any(entry.patched for entry in source.tensors.values())
     )
     layer_plans = [_plan_layer(layer, source, policy, options, finished) for layer in layers]
@@ -122,8 +134,10 @@ def make_plan(source: Source, options: Options, tick: Callable[[], None] | None 
         attach_recordings(plan, source, options)
     if options.budget is not None:
         plan = fit_budget(plan, source, options, options.budget, tick)
+    if not any(planned.calibrated for planned in plan.layers):  # the record must not say that it is
+        plan.provenance = _provenance(source, options)
     plan.needs_pack = _needs_pack(plan, source, policy)
-    plan.notes += _notes(plan, options)
+    plan.notes += _notes(plan, source, options)
     return plan
 
 

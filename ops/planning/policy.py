@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
+from ..layer_kinds import is_embedding, is_vocabulary
 from .families import Family, identify
 
 # A numbered part with a name after it. The bare index of an nn.Sequential is not a block.
@@ -48,22 +49,22 @@ _UNLOADABLE = {
     "ComfyUI splits it while loading": r"pixel_blocks\.\d+\.adaLN_modulation\.0$|transformer\.resblocks\.",
 }
 _NEVER = _UNLOADABLE | {
-    "embedding or position table": (
-        r"(^|\.)(shared|embed_tokens\w*|wte|wpe|relative_attention_bias|\w*_embeddings?|pos_emb\w*|embedding"
+    "a table, but no token embedding": (
+        r"(^|\.)(embed_tokens\w*|wte|wpe|relative_attention_bias|\w*_embeddings?|pos_emb\w*|embedding"
         r"|(cls|label|query|no_mask|not_a_point)_embed|(style|controlnet_mode)_embedder|embed_image_indicator"
         r"|embedding_table|lyric_embs|trainable_cond_mask|(iou|obj_score|presence)_token|mask_tokens|reference_points)$"
     ),
-    "VAE": r"^(first_stage_model|vae|audio_vae|vocoder|pretransform)\.",
+    "the VAE of a checkpoint": r"^(first_stage_model|vae|audio_vae|vocoder|pretransform)\.",
 }
 _KEPT = {
     "vision or audio tower": (
-        r"(^|\.)(visual|vision_(model|tower|encoder)|audio_(model|tower|encoder)|multi_?modal_projector)\."
+        r"(^|\.)(visual|vision(_model|_tower|_encoder)?|audio_(model|tower|encoder)|multi_?modal_projector)\."
     ),
     "input, time or output layer": (
-        r"(^|\.)(\w*_embedder\d*|time_\w*emb\w*|emb_layers|caption_projection|final_layer|lm_head)(\.|$)"
+        r"(^|\.)(\w*_embedder\d*|time_\w*emb\w*|emb_layers|caption_projection|final_layer)(\.|$)"
     ),
 }
-_ROUTER = re.compile(r"(^|\.)(gate|router|router\.\w+|shared_expert_gate)$")
+_ROUTER = re.compile(r"(^|\.)(gate|(\w+_)?gate\.proj|router|router\.\w+|shared_expert_gate)$")
 _MAX_EXPERTS = 512  # a "gate" with more rows is the gate of an MLP or of attention
 
 
@@ -83,7 +84,7 @@ def _block(layer: str) -> str | None:
 
 class Policy:
     def __init__(self, names: list[str], layers: list[str]) -> None:
-        """`names` are all tensors of the source, and `layers` those layers that have a 2-D weight."""
+        """`names` are all tensors of the source, and `layers` those layers that have a 2-D weight or are banks."""
         self.families: dict[str, Family] = identify(names)
         self._block_sizes = Counter(map(_block, layers))
 
@@ -91,7 +92,7 @@ class Policy:
         """Why the layer cannot be quantized, if it cannot."""
         if columns % 64 or not columns:
             return f"{columns} columns are not a multiple of 64"
-        return _first_match(_NEVER, layer)
+        return _first_match(_UNLOADABLE if is_embedding(layer) else _NEVER, layer)
 
     def keeps(self, layer: str, rows: int) -> str | None:
         """Why the layer is better left as it is, if it is."""
@@ -100,8 +101,10 @@ class Policy:
             family = self.families[prefix]
             if family.name == "CLIP" and prefix:
                 return "stock ComfyUI cannot load a quantized CLIP from a checkpoint"
-            if family.keep and re.search(family.keep, layer):
+            if family.keep and not is_vocabulary(layer) and re.search(family.keep, layer):
                 return f"kept in {family.name} models"
+        if is_vocabulary(layer):
+            return None
         block = _block(layer)
         if block is None or self._block_sizes[block] < 2:
             return "outside the repeated blocks"

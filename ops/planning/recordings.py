@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 
 from ..calibration import hessian
+from ..calibration.coverage import coverage
 from ..calibration.stats_file import CalibrationFile, Statistics, probe
 from ..errors import W6A8Error
+from ..layer_kinds import is_bank, is_vocabulary, needs_calibration
 from ..sources.base import Source
 from .options import Options
 from .plan import Plan, Recording
+
+NEVER_RAN = "as it never ran while recording"
 
 
 class Hessians:
@@ -55,23 +59,39 @@ def _recordings(plan: Plan, source: Source, options: Options) -> dict[str, tuple
     return found
 
 
+def _too_little(recorded: Statistics) -> W6A8Error:
+    progress = coverage(recorded.shapes, recorded.rows, recorded.runs)
+    remedy = f"Record about {progress.more_runs} more runs with other prompts, or quantize without this calibration"
+    if not progress.more_runs:
+        remedy = "Check the keep pattern, or quantize without this calibration"
+    problem = f"no layer would be calibrated: none to be quantized has the {hessian.MIN_ROWS} input rows that it needs"
+    return W6A8Error(problem, remedy, file=recorded.path)
+
+
 def attach_recordings(plan: Plan, source: Source, options: Options) -> None:
-    found, plain = _recordings(plan, source, options), 0
+    found, short = _recordings(plan, source, options), 0
     for index, planned in enumerate(plan.layers):
-        if not planned.format:
+        if not planned.format or is_vocabulary(planned.name) or is_bank(planned.name):
             continue
         recorded, name = found.get(planned.name, (None, ""))
         rows = recorded.rows[name] if recorded else 0
         if source.tensors[f"{planned.name}.weight"].patched:
             why = "it was quantized already"  # only stochastic rounding keeps a small change to such a weight
-        elif not recorded or rows < hessian.MIN_ROWS:
-            why = f"too little data ({rows} of {hessian.MIN_ROWS} rows)"
-        else:
+        elif recorded and rows >= hessian.MIN_ROWS:
             plan.layers[index] = replace(planned, recording=Recording(recorded.file, name))
             continue
+        elif not needs_calibration(planned.name):
+            why = "as a modulation layer sees one row a step"
+        elif not rows:
+            why = NEVER_RAN
+        else:
+            why = f"too little data ({rows} of {hessian.MIN_ROWS} rows)"
+            short += 1
         plan.layers[index] = replace(planned, why_uncalibrated=why)
-        plain += 1
-    if plain:
-        plan.notes.append(f"{plain} layers get the plain search, for lack of calibration data. More runs add data.")
+    starved = short or any(planned.why_uncalibrated == NEVER_RAN for planned in plan.layers)
+    if starved and not any(planned.calibrated for planned in plan.layers):
+        raise _too_little(next(iter(found.values()))[0])
+    if short:
+        plan.notes.append(f"{short} layers get the plain search, for lack of calibration data. More runs add data.")
     if not plan.conversions():
         plan.notes.append("The calibration is not used: the model is quantized already. Give the original one.")

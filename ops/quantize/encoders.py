@@ -133,6 +133,9 @@ _WITHOUT_DATA: dict[str, Callable[[Tensor, Task], Encoded]] = {W6A8: _w6a8, W4A8
 
 def encode(weight: Tensor, task: Task) -> Encoded:
     encoder = _WITHOUT_DATA[task.format.name] if task.hessian is None else _with_feedback
-    encoded = (_stochastic if task.stochastic and task.format.name != W6A8 else encoder)(weight, task)
-    encoded.tensors[MARKER] = marker_tensor(task.format.marker())
-    return encoded
+    if task.stochastic and task.format.name != W6A8:
+        encoder = _stochastic
+    tensors, error = encoder(weight.flatten(0, -2), task)  # rows are independent, so a bank is one tall weight
+    tensors[MARKER] = marker_tensor(task.format.marker(*weight.shape[:-2]))
+    specs = task.format.specs(*weight.shape)
+    return Encoded({part: tensor.reshape(specs[part].shape) for part, tensor in tensors.items()}, error)

@@ -1,8 +1,7 @@
 """Weight error against bytes for W6A8 and the formats around it, on a model's own weights.
 
 The other formats get their usual rounding to the nearest value, from comfy-kitchen where it has them.
- No calibration is used, and the
-rounding of activations, which differs between formats, is left out.
+No calibration is used, and the rounding of activations, which differs between formats, is left out.
 """
 
 from __future__ import annotations
@@ -17,11 +16,13 @@ from comfy_kitchen import tensor as kitchen
 from torch import Tensor
 
 from ..formats import INT8, W4A8, W6A8, Format
+from ..layer_kinds import is_vocabulary
 from ..planning.options import Options
 from ..planning.planner import make_plan
 from ..quantize.encoders import Task, encode
 from ..quantize.quantizer import row_scales
 from ..sources.base import Source
+from . import gguf_formats
 
 _LAYERS, _ROWS = 24, 128  # the sample
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
@@ -62,6 +63,9 @@ class Rival(NamedTuple):
 RIVALS = {
     "FP8": Rival(8, partial(_in_kitchen, kitchen.TensorCoreFP8Layout, scale="recalculate")),
     "MXFP8": Rival(8.25, partial(_in_kitchen, kitchen.TensorCoreMXFP8Layout)),
+    "GGUF Q8_0": Rival(8.5, gguf_formats.q8_0),
+    "GGUF Q6_K": Rival(6.5625, gguf_formats.q6_k),
+    "GGUF Q5_1": Rival(6, gguf_formats.q5_1),
     "INT6 group 32": Rival(6.5, partial(_integers, 6)),
     "NVFP4": Rival(4.5, partial(_in_kitchen, kitchen.TensorCoreNVFP4Layout)),
     "INT4 group 32": Rival(4.5, partial(_integers, 4)),
@@ -73,17 +77,20 @@ OWN = {"INT8 convrot": (INT8, 0), **{f"W6A8 group {size}": (W6A8, size) for size
 def rank(source: Source, options: Options, tick: Callable[[], None] = lambda: None) -> list[dict[str, Any]]:
     """A row for each format, from the least error. `bytes` is the whole model, with the same layers quantized.
 
+    Its token embedding and head are INT8 in every row.
     It is empty where no layer is left to quantize. `tick` may raise to cancel.
     """
     plan = make_plan(source, Options(keep=options.keep, include=options.include))
-    layers, device = list(plan.conversions().items()), options.work_device()
+    layers = [(name, item) for name, item in plan.conversions().items() if not is_vocabulary(item[0].name)]
+    device = options.work_device()
     if not layers:
         return []
     errors: dict[str, float] = dict.fromkeys([*OWN, *RIVALS], 0.0)
     # Drawn, not evenly spaced: a stride could meet the same layer of every block.
     sample = torch.randperm(len(layers), generator=torch.Generator().manual_seed(0))[:_LAYERS].tolist()
     for name, (planned, usual) in (layers[index] for index in sorted(sample)):
-        rows = source.tensors[name].read()[:: -(-planned.shape[0] // _ROWS)].to("cpu", torch.float32).contiguous()
+        rows = source.tensors[name].read().flatten(0, -2)
+        rows = rows[:: -(-len(rows) // _ROWS)].to("cpu", torch.float32).contiguous()
         rows = rows / row_scales(rows).max()  # no format's error depends on it, and tiny squares would vanish
         for label, (kind, group_size) in OWN.items():
             chosen = Format(kind, group_size, usual.rotation)
@@ -93,9 +100,8 @@ def rank(source: Source, options: Options, tick: Callable[[], None] = lambda: No
         for label, rival in RIVALS.items():
             errors[label] += float((rival.rounded(rows) - rows).norm() / rows.norm().clamp(min=_TINY))
     weights = sum(math.prod(planned.shape) for _, (planned, _) in layers)
-    rest = sum(entry.spec.nbytes for name, entry in source.tensors.items()) - sum(
-        source.tensors[name].spec.nbytes for name, _ in layers
-    )
+    rest = sum(spec.nbytes for spec in plan.specs(source).values())
+    rest -= sum(usual.nbytes(*planned.shape) for _, (planned, usual) in layers)
     sizes = {label: int(weights * rival.bits / 8) for label, rival in RIVALS.items()}
     sizes |= {
         label: sum(Format(*own, 256).nbytes(*planned.shape) for _, (planned, _) in layers) for label, own in OWN.items()

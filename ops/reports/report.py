@@ -10,13 +10,16 @@ from typing import Any
 from ..convert.record import Record
 from ..errors import printable
 from ..formats import Format
+from ..layer_kinds import needs_calibration
 from ..planning.budget import TYPICAL_ERROR, WELL_USED
 from ..planning.plan import LayerPlan, Plan
+from ..planning.recordings import NEVER_RAN
 from ..sizes import human_size as human_size
 from ..sources.base import Source
 from ..sources.markers import FORMATS
 
 Rows = Sequence[Mapping[str, Any]]
+_LARGE = 0.002  # of the model's bytes. A tensor that is no layer gets its own line from there on
 _UNUSUAL = 2.0  # times a format's typical error. Stochastic rounding alone gives 1.5
 
 
@@ -103,6 +106,27 @@ def _layer_rows(source: Source, plan: Plan, made: Record) -> list[dict[str, Any]
     return rows
 
 
+def _other_tensors(source: Source, plan: Plan) -> list[dict[str, Any]]:
+    """The large tensors that no layer row counts. They are copied."""
+    layers, specs = {planned.name for planned in plan.layers}, plan.specs(source)
+    least = _LARGE * sum(spec.nbytes for spec in specs.values())
+    return [
+        {"tensor": name, "shape": list(spec.shape), "format": Format.dense(spec.dtype).name, "bytes": spec.nbytes}
+        for name, spec in specs.items()
+        if spec.nbytes >= least and (name.rpartition(".")[0] not in layers or name.endswith(".bias"))
+    ]
+
+
+def _calibratable(rows: Rows) -> Rows:
+    """The quantized layers that are calibrated, or that more runs could calibrate."""
+    return [
+        row
+        for row in rows
+        if row["calibrated"]
+        or (row["quantized"] and needs_calibration(row["layer"]) and NEVER_RAN not in row["reason"])
+    ]
+
+
 def mean_error(rows: Rows, calibrated: bool) -> float | None:
     """Over the weights of the measured layers that are, or are not, calibrated."""
     pairs = [
@@ -123,9 +147,9 @@ def _checks(source: Source, plan: Plan, rows: Rows) -> list[dict[str, Any]]:
         used = size <= plan.budget and (size >= WELL_USED * plan.budget or not quantized)
         checks.append(check("budget", used, f"{human_size(size)} of {human_size(plan.budget)} used"))
     if plan.calibrating:
-        count = sum(row["calibrated"] for row in quantized)
-        detail = f"{count} of {len(quantized)} quantized layers are calibrated; the others get the plain search"
-        checks.append(check("calibration", 0 < count == len(quantized), detail))
+        count, wanted = sum(row["calibrated"] for row in quantized), len(_calibratable(quantized))
+        detail = f"{count} of the {wanted} layers that take calibration have it"
+        checks.append(check("calibration", 0 < count == wanted, detail))
     return checks
 
 
@@ -147,6 +171,7 @@ def describe(source: Source, plan: Plan, errors: Mapping[str, float], made: Reco
         "mean_output_error": mean_error(rows, True),
         "checks": _checks(source, plan, rows),
         "layers": rows,
+        "other_tensors": _other_tensors(source, plan),
     }
 
 
@@ -162,13 +187,15 @@ def summary(report: Mapping[str, Any]) -> str:
     name = " + ".join(report["families"]) or "Model"
     if passed and not quantized:
         found = f"{len(passed)} of {len(layers)} layers quantized already ({_counted(passed)})"
+        if any(row["calibrated"] for row in passed):
+            found += ", calibrated,"
         return f"{name}: {found} and left as they are, {human_size(report['bytes'])}"
     parts = [f"{len(quantized)} of {len(layers)} layers quantized" + (f" ({_counted(quantized)})" if quantized else "")]
     parts += [f"{count} requantized from {origin}" for origin, count in report.get("requantized", {}).items()]
     parts += [f"{_counted(passed)} left as they are"] if passed else []
     parts.append(f"{human_size(report['bytes_before'])} to {human_size(report['bytes'])}")
-    if report.get("calibration"):
-        parts.append(f"{sum(row['calibrated'] for row in quantized)} of {len(quantized)} calibrated")
+    if calibrated := sum(row["calibrated"] for row in quantized):
+        parts.append(f"{calibrated} of {len(_calibratable(quantized))} calibrated")
     for key, kind in (("mean_output_error", "output"), ("mean_error", "weight")):
         if report.get(key) is not None:
             parts.append(f"mean {kind} error {report[key]:.2%}")
@@ -180,19 +207,24 @@ def columns(cells: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
+def _why_copied(row: Mapping[str, Any]) -> str:
+    if row["format"] == "uint8":
+        return "no weight, but data such as a tokenizer"
+    return "convolution" if len(row["shape"]) > 2 and row["tensor"].endswith(".weight") else "not a Linear's weight"
+
+
 def table(report: Mapping[str, Any]) -> str:
-    """One line a layer: its name, shape, format and reason."""
-    return columns(
-        [
-            (
-                printable(row["layer"]),
-                "x".join(map(str, row["shape"])),
-                str(Format(row["format"], row["group_size"] or 0, row["rotation"] or 0)),
-                row["reason"],
-            )
-            for row in report["layers"]
-        ]
-    )
+    """One line for each layer and each other large tensor, and one for the rest: their sizes add up to the whole."""
+
+    def line(name: str, row: Mapping[str, Any], reason: str) -> Sequence[str]:
+        held = Format(row["format"], row.get("group_size") or 0, row.get("rotation") or 0)
+        return printable(name), "x".join(map(str, row["shape"])), str(held), human_size(row["bytes"]), reason
+
+    layers, others = report["layers"], report["other_tensors"]
+    rest = report["bytes"] - sum(row["bytes"] for row in (*layers, *others))
+    lines = [line(row["layer"], row, row["reason"]) for row in layers]
+    lines += [line(row["tensor"], row, _why_copied(row)) for row in others]
+    return columns([*lines, ("all other tensors", "", "", human_size(rest), f"each under {_LARGE:.1%} of the model")])
 
 
 def ranking_cells(ranking: Rows) -> list[Sequence[str]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..convert import record
 from ..errors import W6A8Error
 from ..formats import AUTO, TARGETS
-from . import checks, containers, packings, tokenizers
+from . import checks, containers, embeddings, packings, tokenizers
 from .base import Entry, Source, StoredLayer
 from .decoding import growth_note
 from .finished import bits
@@ -38,6 +38,7 @@ def open_source(path: Path, rename: bool = True, target: str = AUTO) -> Source:
         source.notes += [growth_note(count, *kind, bits(TARGETS[target])) for kind, count in source.requantized.items()]
         if rename:
             to_comfy(source)
+            embeddings.move_head(source)
             tokenizers.embed(source)
         if scheme.is_used:
             packings.keep_high_precision(source)

@@ -84,7 +84,7 @@ def read(path: Path) -> Source:
     states = {file: file_state(file) for file in ([index, *paths] if index else paths)}
     readers = [_reader(file) for file in paths]
     source = readers[0](paths)
-    source.name, source.files, source.states = str(path), list(states), states
+    source.name, source.files, source.states = str(path), [*states, *source.files], states | source.states
     source.file_name = shards.whole_name(path.name).name
     source.native &= paths == [path]
     if absent := next((name for name in places if name not in source.tensors), None):

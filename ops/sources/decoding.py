@@ -70,6 +70,7 @@ class Layer:
     scheme: Scheme | None = None
     bank: tuple[int, ...] = ()  # the number of experts, where its tensors are stacks
     taken: dict[str, Entry] = field(default_factory=dict)
+    shared: set[str] = field(default_factory=set)  # the taken tensors that are one for a whole bank
 
     def has(self, part: str, *dtypes: torch.dtype) -> bool:
         return part in self.parts and (not dtypes or self.parts[part].spec.dtype in dtypes)
@@ -100,7 +101,10 @@ class Layer:
             raise W6A8Error(f"its {part} is missing", REDOWNLOAD)
         spec = self.parts[part].spec
         shape = spec.shape[len(self.bank) :]
-        stacked = spec.shape[: len(self.bank)] == self.bank or not spec.shape
+        stacked = spec.shape[: len(self.bank)] == self.bank
+        if not spec.shape or (part == "weight_codebook" and len(spec.shape) == 1):
+            shape, stacked = spec.shape, True
+            self.shared.add(part)
         if spec.dtype not in dtypes or not stacked or (shapes and shape not in shapes):
             raise self.mismatch(part)
         self.taken[part] = self.parts[part]
@@ -136,7 +140,7 @@ class Layer:
             stacks = {part: entry.read() for part, entry in self.taken.items()}
             weight = torch.empty(*self.bank, n, k, dtype=DECODED, device="cpu")
             for index, matrix in enumerate(weight.view(-1, n, k)):
-                tensors = {part: t[index] if self.bank and t.dim() else t for part, t in stacks.items()}
+                tensors = {part: t[index] if self.bank and part not in self.shared else t for part, t in stacks.items()}
                 for span in row_spans(n, k):
                     rows = decoded.rows(tensors, span)
                     matrix[span] = rows * tensors["pre_quant_scale"] if "pre_quant_scale" in tensors else rows
@@ -152,7 +156,8 @@ def growth_note(count: int, origin: str, bits: float, new_bits: int) -> str:
     start = f"{count} layers are {origin} already"
     if bits < new_bits:
         change = f"At {new_bits} bits they become larger and slightly worse"
-        return f"{start}. {change}; the BF16 original gives a better file."
+        smaller = ", and the format w4a8 one of about their size" if bits < 5 else ""
+        return f"{start}. {change}; the BF16 original gives a better file{smaller}."
     if bits < new_bits + 1:
         return f"{start}. They become no smaller, and slightly worse; the BF16 original gives a better file."
     return f"{start}. Their error adds to that of {new_bits} bits; the BF16 original gives a slightly better file."

@@ -16,7 +16,7 @@ from ...kernels.types import spans
 from ..convert import safetensors_io
 from ..errors import DOWNLOAD, USE_ORIGINAL, W6A8Error
 from ..formats import Spec
-from . import gguf_text
+from . import gguf_text, gguf_vision
 from .base import Entry, Source
 from .decoding import DECODED, library
 from .gguf_header import Header, Place, read_header
@@ -87,6 +87,23 @@ def _flatten_projections(source: Source) -> None:
             source.tensors[name] = entry.then(torch.squeeze, Spec(matrix, entry.spec.dtype))
 
 
+def _add_vision(source: Source, encoder: Path, tower: gguf_vision.Tower) -> None:
+    width = math.prod(source.tensors["model.embed_tokens.weight"].spec.shape[1:])
+    if not (path := gguf_vision.find_mmproj(encoder, tower, width)):
+        source.notes.append(
+            "It has no vision tower, and no mmproj file beside it fits. For workflows that show it a picture, "
+            "such as Qwen-Image-Edit, put its mmproj GGUF in the same folder."
+        )
+        return
+    source.add_file(path)
+    try:
+        _add_tensors(mmproj := Source("", {}), path, read_header(path))
+        gguf_vision.add_tower(source, tower, mmproj)
+    except W6A8Error as error:
+        raise error.at(path) from None
+    source.notes.append(f"Its vision tower is read from {path.name}.")
+
+
 def read(paths: list[Path]) -> Source:
     source = Source("", {})
     fields: dict[str, Any] = {}
@@ -97,6 +114,9 @@ def read(paths: list[Path]) -> Source:
         except W6A8Error as error:
             raise error.at(path) from None
         fields = header.fields | fields
+    if gguf_text.architecture_of(fields) == "clip" and "v.patch_embd.weight" in source.tensors:
+        remedy = "Give the encoder's own GGUF, and keep this file in the same folder"
+        raise W6A8Error("this is an mmproj, the vision tower of a text encoder", remedy)
     _flatten_projections(source)
     source.metadata = {
         key: value.decode(errors="replace")
@@ -105,4 +125,6 @@ def read(paths: list[Path]) -> Source:
     }
     if "token_embd.weight" in source.tensors:
         gguf_text.restore(source, fields)
+        if tower := gguf_vision.TOWERS.get(gguf_text.architecture_of(fields)):
+            _add_vision(source, paths[0], tower)
     return source

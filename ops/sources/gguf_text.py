@@ -49,7 +49,6 @@ class Architecture(NamedTuple):
     names: Mapping[str, str]  # llama.cpp's to ComfyUI's, with # for the block
     interleaved: bool = False  # the two halves of each head of q and k were interleaved
     norm_offset: float = 0  # what was added to the weights of the norms
-    has_vision: bool = False  # in another file
 
 
 ARCHITECTURES = {
@@ -59,10 +58,10 @@ ARCHITECTURES = {
     "mistral3": Architecture(_LLAMA, interleaved=True),
     "qwen2": Architecture(_LLAMA),
     "qwen3": Architecture(_LLAMA),
-    "qwen2vl": Architecture(_LLAMA, has_vision=True),
-    "qwen3vl": Architecture(_LLAMA, has_vision=True),
+    "qwen2vl": Architecture(_LLAMA),
+    "qwen3vl": Architecture(_LLAMA),
     "gemma2": Architecture(_GEMMA, norm_offset=1),
-    "gemma3": Architecture(_GEMMA, norm_offset=1, has_vision=True),
+    "gemma3": Architecture(_GEMMA, norm_offset=1),
 }
 
 
@@ -146,9 +145,13 @@ def _rebuild_tokenizer(source: Source, fields: Mapping[str, Any]) -> None:
             raise W6A8Error(f"its tokenizer is incomplete ({error!r:.120})", _USE_SAFETENSORS) from None
 
 
-def restore(source: Source, fields: Mapping[str, Any]) -> None:
+def architecture_of(fields: Mapping[str, Any]) -> str:
     label = fields.get("general.architecture")
-    name = label.decode(errors="replace") if isinstance(label, bytes) else ""
+    return label.decode(errors="replace") if isinstance(label, bytes) else ""
+
+
+def restore(source: Source, fields: Mapping[str, Any]) -> None:
+    name = architecture_of(fields)
     if name not in ARCHITECTURES:
         raise W6A8Error(
             f"it is a {name!r:.80} model, and GGUF is read for {', '.join(ARCHITECTURES)}", _USE_SAFETENSORS
@@ -166,6 +169,4 @@ def restore(source: Source, fields: Mapping[str, Any]) -> None:
         if new.endswith("wi_1") and old.replace("ffn_up", "ffn_gate") not in tensors:
             new = new.removesuffix("_1")  # the first T5 has no gate
         source.add(f"{new.replace('#', block[0]) if block else new}.{part}", _restore_values(old, entry, name, fields))
-    if architecture.has_vision:
-        source.notes.append(f"A {name} GGUF has no vision tower. Workflows that need one need the safetensors version.")
     _rebuild_tokenizer(source, fields)

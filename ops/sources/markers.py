@@ -53,7 +53,7 @@ def format_of(layer: Layer) -> Format:
     if name == W4A8 and layer.has("weight") and layer.has("weight_s_rel"):
         # Converters for older hosts label 6-bit layers as 4-bit. The packed width tells them apart.
         groups = layer.parts["weight_s_rel"].spec.shape[-1:]
-        if layer.parts["weight"].spec.shape[1:] == tuple(count * stored.group_size // 4 * 3 for count in groups):
+        if layer.parts["weight"].spec.shape[-1:] == tuple(count * stored.group_size // 4 * 3 for count in groups):
             return replace(stored, name=W6A8)
     return stored
 

@@ -13,7 +13,8 @@ import torch
 from ..convert import record
 from ..errors import USE_ORIGINAL, W6A8Error
 from ..formats import MARKER, REDOWNLOAD, W6A8, Format, Spec, marker_tensor
-from . import floats, integers, markers
+from ..layer_kinds import is_bank, is_embedding, is_vocabulary
+from . import embeddings, floats, integers, markers
 from .base import Entry, Source, StoredLayer
 from .decoding import DECODED, DENSE, FP8, Decoded, Layer
 from .finished import is_finished, passes_through
@@ -85,8 +86,12 @@ class _Unpacker:
             self.formats[layer.name] = markers.format_of(layer)
 
     def stays(self, layer: Layer, stored: Format) -> bool:
-        passes = passes_through(stored, self.source.finished, self.target)
-        return passes or bool(layer.bank) or markers.may_be_padded(layer, stored)
+        if layer.bank and not is_bank(layer.name):  # no plan would quantize it again
+            return True
+        if layer.has("weight_codebook") and "weight_codebook" not in layer.shared:  # no loader takes one an expert
+            return False
+        passes = passes_through(layer.name, stored, self.source.finished, self.target)
+        return passes or markers.may_be_padded(layer, stored)
 
     def for_each_layer(self, step: Callable[[Layer], None]) -> None:
         for layer in self.layers:
@@ -130,12 +135,16 @@ class _Unpacker:
 
     def widen_fp8(self) -> None:
         """ComfyUI would compute in the type of an FP8 norm, so none is left in a file with markers."""
-        for name, entry in self.source.tensors.items():
+        for name, entry in list(self.source.tensors.items()):
             layer, _, part = name.rpartition(".")
-            if entry.spec.dtype in FP8 and layer not in self.source.stored:
+            if entry.spec.dtype not in FP8 or layer in self.source.stored:
+                continue
+            self.source.native = False
+            if part == "weight" and is_embedding(layer) and len(entry.spec.shape) == 2:
+                embeddings.keep_fp8(self.source, layer, entry)
+            else:
                 wide = entry.then(lambda tensor: tensor.to(DECODED), Spec(entry.spec.shape, DECODED))
                 self.source.tensors[name] = replace(wide, origin="FP8", packed_share=1 / DECODED.itemsize)
-                self.source.native = False
                 if part == "weight" and len(entry.spec.shape) == 2:
                     self.source.requantized["FP8", 8] += 1
 
@@ -157,7 +166,7 @@ def unpack(source: Source, scheme: Scheme, target: str) -> None:
     _drop_legacy_markers(source)
     unpacker = _Unpacker(source, scheme, target)
     unpacker.for_each_layer(unpacker.find_format)
-    source.finished = is_finished(unpacker.formats.values(), record.KEY in source.metadata, target)
+    source.finished = is_finished(unpacker.formats, record.KEY in source.metadata, target)
     unpacker.for_each_layer(unpacker.unpack)
     if not source.finished:
         unpacker.widen_fp8()
@@ -166,13 +175,14 @@ def unpack(source: Source, scheme: Scheme, target: str) -> None:
     source.notes += [
         f"{count} layers are {name} already and pass through unchanged." for name, count in passing.items()
     ]
-    if banks := sum(bool(layer.bank) and layer.name not in source.stored for layer in unpacker.layers):
-        source.notes.append(f"{banks} stacked banks of experts are written as BF16, which is larger than they are now.")
 
 
 def keep_high_precision(source: Source) -> None:
-    """Whoever made a checkpoint for vLLM chose which layers to leave unquantized, and that choice stands."""
+    """Whoever made a checkpoint for vLLM chose which layers to leave unquantized, and that choice stands.
+
+    Its tools never quantize an embedding or a head, so leaving those was no choice.
+    """
     for layer, parts in source.by_layer().items():
-        weight = parts.get("weight")
+        weight = None if is_vocabulary(layer) else parts.get("weight")
         if weight and len(weight.spec.shape) == 2 and not weight.origin and layer and layer not in source.stored:
             source.stored[layer] = StoredLayer(Format.dense(weight.spec.dtype), weight.spec.shape)

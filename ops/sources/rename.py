@@ -23,7 +23,7 @@ _PREFIXES = ("", "model.diffusion_model.", "model.")
 _USE_COMFY_FILE = "Use the single file made for ComfyUI"
 
 
-def _fuse(pieces: list[Entry]) -> Entry:
+def fuse(pieces: list[Entry]) -> Entry:
     if len(pieces) == 1:
         return pieces[0]
     shapes = [piece.spec.shape for piece in pieces]
@@ -118,7 +118,7 @@ class _Renamer:
                     if absent := next((piece for piece in old if piece not in tensors), None):
                         raise W6A8Error(f"{absent}, which is joined with it, is missing", REDOWNLOAD)
                     if name == old[0]:
-                        renamed.add(new, _change(_fuse([tensors[piece] for piece in old]), change))
+                        renamed.add(new, _change(fuse([tensors[piece] for piece in old]), change))
                 except W6A8Error as error:
                     raise error.at(None, name.rpartition(".")[0]) from None
         self.source.tensors, self.source.native = renamed.tensors, False

@@ -22,6 +22,11 @@ def is_model(name: str) -> bool:
     return (name.lower().endswith(SUFFIXES) or is_index(name)) and not PurePosixPath(name).name.startswith("._")
 
 
+def is_mmproj(name: str) -> bool:
+    """The vision tower of a GGUF text encoder, and no model by itself."""
+    return is_model(name) and bool(re.search(r"mmproj.*\.gguf$", PurePosixPath(name).name, re.IGNORECASE))
+
+
 def whole_name(name: str) -> PurePosixPath:
     """What the model that `name` is a shard or the index of would be called as one file."""
     if index := _INDEX.fullmatch(name):
@@ -43,6 +48,7 @@ def numbered_set(name: str) -> list[str]:
 def models_among(names: Iterable[str]) -> list[str]:
     """One name for each model: its single file, else its index, else its first shard."""
     chosen: dict[PurePosixPath, str] = {}
-    for name in sorted(filter(is_model, names), key=lambda name: (bool(_SHARD.fullmatch(name)), name)):
+    models = (name for name in names if is_model(name) and not is_mmproj(name))
+    for name in sorted(models, key=lambda name: (bool(_SHARD.fullmatch(name)), name)):
         chosen.setdefault(whole_name(name), name)
     return sorted(chosen.values())

@@ -143,13 +143,17 @@ class Int8Layout(_OnOwnKernels, TensorWiseINT8Layout):
         return {"per_channel": True, "convrot": True, "convrot_groupsize": qtensor._params.convrot_groupsize}
 
 
-LAYOUTS = {LAYOUT_NAMES[4]: W4A8Layout, LAYOUT_NAMES[6]: W6A8Layout, LAYOUT_NAMES[8]: Int8Layout}
+LAYOUTS: dict[str, type] = {LAYOUT_NAMES[4]: W4A8Layout, LAYOUT_NAMES[6]: W6A8Layout, LAYOUT_NAMES[8]: Int8Layout}
+# ComfyUI multiplies by the bare weight of a head, without its module. So the weight itself must know of weight_only.
+WEIGHT_ONLY = "WeightOnly"
+LAYOUTS |= {name + WEIGHT_ONLY: type(base.__name__ + WEIGHT_ONLY, (base,), {}) for name, base in LAYOUTS.items()}
 for _name, _layout in LAYOUTS.items():
     register_layout_class(_name, _layout)
 
 
-def wrap(packed: Packed, dtype: torch.dtype) -> QuantizedTensor:
-    return QuantizedTensor(packed.codes, LAYOUT_NAMES[packed.bits], _params(packed, dtype))
+def wrap(packed: Packed, dtype: torch.dtype, weight_only: bool = False) -> QuantizedTensor:
+    name = LAYOUT_NAMES[packed.bits] + (WEIGHT_ONLY if weight_only else "")
+    return QuantizedTensor(packed.codes, name, _params(packed, dtype))
 
 
 def unwrap(weight: QuantizedTensor) -> Packed:

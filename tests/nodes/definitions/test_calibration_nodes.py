@@ -93,8 +93,8 @@ def test_calibrated_layers_and_those_with_too_little_data(folders):
     rows = {row["layer"]: row for row in inspect(model=result.args[0])[0]["layers"]}
     assert rows[LAYER]["calibrated"] and rows[LAYER]["error"] < 0.015
     modulation = rows["double_blocks.0.img_mod.lin"]
-    assert not modulation["calibrated"] and "too little data (4 of 256 rows)" in modulation["reason"]
-    assert "6 of 13 calibrated" in result.ui["text"][0]
+    assert not modulation["calibrated"] and "one row a step" in modulation["reason"]
+    assert "6 of 10 calibrated" in result.ui["text"][0]
     save(small("flux"), source := folders / "diffusion_models" / "dense.safetensors")
     assert convert(source, "-o", folders / "a.safetensors", "--calibration", statistics(folders).path) == 0
     (from_graph,) = saved(folders, model=result.args[0])
@@ -110,7 +110,7 @@ def test_a_quantized_model_records_for_the_original(folders, monkeypatch):
     record(quantized)
     for layer in (LAYER, "single_blocks.0.linear2"):
         assert relative_error(*(statistics(folders, name).hessian(layer, CPU) for name in ("mine", "dense"))) < 0.1
-    assert "6 of 13 calibrated" in W6A8QuantizeModel.execute(model=dense, calibration="mine").ui["text"][0]
+    assert "6 of 10 calibrated" in W6A8QuantizeModel.execute(model=dense, calibration="mine").ui["text"][0]
 
 
 def test_layers_that_comfyui_fuses_are_recorded(folders):
@@ -210,7 +210,7 @@ def test_inspect_tells_what_really_ran(folders):
 
 def test_inspect_a_dense_model_and_one_from_a_stock_loader(folders):
     result, text = inspect(model=stock_model(), rank_formats=True)
-    assert result["ranking"][0]["format"] == "INT8 convrot" and "NVFP4" in text
+    assert [row["format"] for row in result["ranking"][:2]] == ["GGUF Q8_0", "INT8 convrot"] and "GGUF Q6_K" in text
     assert {row["backend"] for row in result["layers"]} == {"ComfyUI"}
     (path,) = saved(folders, model=stock_model())
     result, _ = inspect(model=comfy.sd.load_diffusion_model_state_dict(compat.relabel(load_file(path))))

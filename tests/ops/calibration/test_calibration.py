@@ -175,11 +175,12 @@ def test_command_line(tmp_path, capsys):
         (file,) = json.loads(report.read_text())["files"]
         return file, {check["name"]: check["passed"] for check in file["checks"]}
 
-    assert convert(*arguments) == 0
-    file, checks = reported()
-    assert not checks["calibration"] and "too little data (200 of 256 rows)" in str(file["layers"])
-    assert convert(*arguments) == 0 and "skipped" in capsys.readouterr().out
+    assert convert(*arguments) == 1 and not output.exists()
+    assert "no layer would be calibrated" in (refusal := capsys.readouterr().err) and "about 1 more runs" in refusal
     add_run(statistics, state, seed=1)
+    assert convert(*arguments) == 0
+    assert convert(*arguments) == 0 and "skipped" in capsys.readouterr().out
+    add_run(statistics, state, seed=2)
     assert convert(*arguments) == 1  # more data makes it another job
     assert convert(*arguments, "--force") == 0
     file, checks = reported()

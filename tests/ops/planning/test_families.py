@@ -16,6 +16,7 @@ import comfy.supported_models
 import comfy.text_encoders.llama
 
 from benchmarks.random_models import clip_module, flux_module, on_meta, t5_module, wan_module
+from comfy_w6a8.ops.layer_kinds import is_embedding
 from comfy_w6a8.ops.planning.families import FAMILIES
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
@@ -95,7 +96,8 @@ def converted(module, family, prefix="", **options):
     for planned, _ in plan.conversions().values():
         layer = module.get_submodule(planned.name.removeprefix(prefix))
         # Only the layers that a model takes from its `operations` can load packed weights.
-        assert isinstance(layer, torch.nn.Linear) and type(layer) is not torch.nn.Linear, planned.name
+        kind = torch.nn.Embedding if is_embedding(planned.name) else torch.nn.Linear
+        assert isinstance(layer, kind) and type(layer) is not kind, planned.name
     after = {
         name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in plan.specs(source).items()
     }
@@ -104,7 +106,58 @@ def converted(module, family, prefix="", **options):
 
 
 def test_every_family_has_a_case():
-    assert {family.name for family in FAMILIES} == {*DIFFUSION, *dict(TEXT)}
+    elsewhere = {"gpt-oss", "MiniMax-H3 VAE"}  # in the tests of banks and of the VAE loader
+    assert {family.name for family in FAMILIES} == {*DIFFUSION, *dict(TEXT), *NEWER, *elsewhere}
+
+
+# ComfyUI 0.33 lacks these, so the names are from the source of 0.42: tensors that are no layers, the layers that are
+# quantized, and those that stay.
+NEWER = {
+    "FLUX.3": (
+        "",
+        "content_mode_blocks.image.0.qkv content_mode_blocks.image.0.attn_out txt_mode_blocks.0.mlp_in "
+        "txt_mode_blocks.0.mlp_out single_blocks.0.q_proj single_blocks.0.attn_out",
+        "txt_in emb_in.image time_in.in_layer single_stream_modulations.txt.lin early_stream_modulations.image.lin "
+        "final_layer.image.linear final_layer.image.adaLN_modulation.1",
+    ),
+    "Qwen-Image 2.1": (
+        "txt_in.text_norm.weight transformer_blocks.0.attn.norm_q.weight",
+        "transformer_blocks.0.attn.to_q transformer_blocks.0.attn.to_out.0 transformer_blocks.0.img_mlp.gate_up",
+        "img_in txt_in.in_layer modulation.1 proj_out norm_out.linear",
+    ),
+    "MOSS-Image": (
+        "",
+        "layers.0.proj.qkv layers.0.proj.o layers.0.proj.ffn_up_gate layers.0.proj.ffn_down",
+        "shared_block_modulation video_embedder text_embedder.blocks.0.qkv text_embedder.blocks.0.ffn_up "
+        "time_embedding.0 final_linear_video",
+    ),
+    "Fibo 2": (
+        "perceiver.latent_queries noise_refiner.0.attention.k_norm.weight",
+        "layers.0.attention.qkv layers.0.feed_forward.w13 layers.6.cross_attention.to_kv layers.6.attention.out "
+        "noise_refiner.0.attention.qkv noise_refiner.0.feed_forward.w2",
+        "x_embedder perceiver.layers.0.ffn.w13 perceiver.layers.0.cross_attention.to_kv final_layer.linear",
+    ),
+    "Ming": (
+        "query_tokens",
+        "thinker.embed_tokens thinker.layers.0.attention.query_key_value thinker.layers.0.mlp.gate_proj "
+        "thinker.layers.1.mlp.experts.gate_up_proj thinker.layers.1.mlp.shared_experts.gate_proj "
+        "connector.layers.0.mlp.gate_proj connector.layers.0.self_attn.q_proj",
+        "thinker.layers.1.mlp.gate.proj thinker.layers.1.mlp.image_gate.proj vision.blocks.0.attn.qkv "
+        "vision.blocks.0.attn.proj linear_proj.0 proj_in proj_directvlm.1",
+    ),
+}
+
+
+@pytest.mark.parametrize("family", NEWER)
+def test_families_of_newer_hosts(family):
+    others, quantized, kept = (names.split() for names in NEWER[family])
+    shapes = {f"{layer}.weight": (8, 256, 256) if ".experts." in layer else (256, 256) for layer in quantized + kept}
+    shapes |= dict.fromkeys(others, (256,))
+    source = Source(family, {name: Entry.of(torch.empty(shape, device="meta")) for name, shape in shapes.items()})
+    assert rename.foreign_naming(source) is None
+    plan = make_plan(source, Options())
+    assert plan.families == [family]
+    assert [planned.name for planned in plan.layers if planned.format] == quantized
 
 
 OPTIONS = [{}, {"include": ".*"}, {"include": ".*", "format": "w4a8"}]

@@ -26,7 +26,8 @@ def layer_plans(shapes, **options):
     [
         ("time_embed.0", (256, 256), "outside"),
         ("img_emb.proj.1", (256, 256), "outside"),
-        ("lm_head", (999, 256), "outside"),
+        ("encoder.lyric_encoder.embed_tokens", (512, 256), "no token embedding"),
+        ("blocks.0.mlp.image_gate.proj", (256, 256), "router"),
         ("blocks.0.attn.relative_attention_bias", (64, 64), "embedding"),
         ("blocks.0.mlp.gate", (128, 256), "router"),
         ("blocks.0.emb_layers.1", (256, 256), "time"),
@@ -65,6 +66,26 @@ def test_a_pattern_that_matches_nothing_is_pointed_out():
     assert "'tpyo' matches no layer" in make_plan(source_of(BLOCK), Options(keep="tpyo")).notes[0]
 
 
+@pytest.mark.parametrize(
+    ("pattern", "why"),
+    [("odd", "200 columns are not a multiple of 64 (1)"), ("conv", "only tensors such as blocks.0.conv.weight")],
+)
+def test_an_include_that_reaches_nothing_says_why(pattern, why):
+    source = source_of(BLOCK | {"blocks.0.odd": (256, 200), "blocks.0.conv": (64, 64, 3, 3)})
+    assert why in make_plan(source, Options(include=pattern)).notes[0]
+    assert not make_plan(source, Options(include=f"{pattern}|a$")).notes
+
+
+VOCABULARY = dict.fromkeys(["model.embed_tokens", "model.embed_tokens_per_layer", "model.lm_head"], (999, 256))
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "w4a8"}, {"include": "."}, {"budget": 880_000}])
+def test_embeddings_and_heads_get_int8_and_never_fewer_bits(options):
+    result = layer_plans(VOCABULARY, **options)
+    assert {result[layer].format for layer in VOCABULARY} == {Format(INT8, 0, 256)}
+    assert layer_plans(VOCABULARY, keep="embed")["model.embed_tokens"].format is None
+
+
 def test_nothing_to_quantize_and_bad_patterns_are_errors():
     with pytest.raises(W6A8Error, match="test: it has no layer to quantize"):
         make_plan(source_of({"a": (256, 256)}), Options())
@@ -72,15 +93,16 @@ def test_nothing_to_quantize_and_bad_patterns_are_errors():
         Options(keep="*attn")
 
 
-NAMES = st.lists(st.sampled_from(["blocks", "0", "1", "attn", "gate", "é <b>", "visual"]), min_size=1, max_size=4).map(
-    ".".join
-)
+NAMES = st.lists(
+    st.sampled_from(["blocks", "0", "1", "attn", "gate", "é <b>", "visual", "shared"]), min_size=1, max_size=4
+).map(".".join)
 SHAPES = st.tuples(st.sampled_from([1, 64, 67]), st.sampled_from([0, 48, 64, 256, 320]))
 
 
-@given(st.dictionaries(NAMES, SHAPES, max_size=6), st.sampled_from([16, 32, 64]), st.booleans())
-def test_a_plan_predicts_every_tensor_of_the_result(shapes, group_size, portable):
-    source, options = source_of(BLOCK | shapes, "cpu"), Options(group_size, "fast", "cpu", portable=portable)
+@given(st.dictionaries(NAMES, SHAPES, max_size=6), SHAPES, st.sampled_from([16, 32, 64]), st.booleans())
+def test_a_plan_predicts_every_tensor_of_the_result(shapes, expert, group_size, portable):
+    source = source_of(BLOCK | shapes | {"blocks.0.experts.down_proj": (3, *expert)}, "cpu")
+    options = Options(group_size, "fast", "cpu", portable=portable)
     plan = make_plan(source, options)
     made = {name: (tuple(t.shape), t.dtype) for name, t in Conversion(source, plan, options).tensors()}
     assert made == plan.specs(source)

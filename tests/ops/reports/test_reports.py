@@ -77,3 +77,14 @@ def test_a_model_card_has_the_facts_and_no_path(tmp_path):
         assert "private" not in card and tmp_path.name not in card and "<" not in card
     assert convert("--verify", tmp_path / "out.safetensors", "--report", tmp_path / "README.md") == 0
     assert "checksums match" in (tmp_path / "README.md").read_text(encoding="utf-8")
+
+
+def test_a_dry_run_accounts_for_every_byte(tmp_path, capsys):
+    state = toy_model() | {"stem.weight": torch.ones(64, 64, 3, 3), "position": torch.ones(1, 99, 256)}
+    source, report = save(state, tmp_path / "model.safetensors"), tmp_path / "report.json"
+    assert convert(source, "--dry-run", "--report", report) == 0
+    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
+    assert "147.46 kB" in lines["stem.weight"] and "convolution" in lines["stem.weight"] and "position" in lines
+    assert "3.07 kB" in lines["all"]  # two biases and two norms
+    (file,) = json.loads(report.read_text())["files"]
+    assert file["bytes"] - sum(row["bytes"] for row in file["layers"] + file["other_tensors"]) == 3072

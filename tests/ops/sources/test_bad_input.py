@@ -201,7 +201,7 @@ def test_nan_in_a_bundled_clip_is_only_a_warning(tmp_path, warnings_said):
 LORA = {f"blocks.{i}.up.lora_{side}.weight": torch.ones(64, 64) for i in range(2) for side in "AB"}
 KOHYA = {f"lora_unet_blocks_0_up.{part}": torch.ones(64, 64) for part in ("lora_up.weight", "lora_down.weight")}
 VAE = {f"decoder.mid_block.attentions.0.to_{x}.weight": torch.ones(64, 64) for x in "qkv"}
-VAE["decoder.conv_in.weight"] = torch.ones(64, 4, 3, 3)
+VAE["decoder.conv_in.weight"] = torch.ones(64, 64, 3, 3)
 
 
 @pytest.mark.parametrize(

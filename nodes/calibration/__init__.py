@@ -1,0 +1,1 @@
+"""Record what the layers of a loaded model see."""

@@ -1,0 +1,35 @@
+"""Token embeddings and heads, as ComfyUI's loaders need them."""
+
+from __future__ import annotations
+
+import torch
+
+from ..formats import MARKER, Format, marker_tensor
+from .base import Entry, Source, StoredLayer
+
+_HEAD, _LOADED_HEAD = "lm_head", "model.lm_head"
+
+
+def keep_fp8(source: Source, layer: str, weight: Entry) -> None:
+    """Let a plain FP8 embedding pass through. With a marker and a scale of 1, ComfyUI holds it in 8 bits."""
+    stored = Format.dense(weight.spec.dtype)
+    source.stored[layer] = StoredLayer(stored, weight.spec.shape)
+    source.tensors |= {
+        f"{layer}.weight": weight,
+        f"{layer}.weight_scale": Entry.of(torch.ones((), dtype=torch.float32, device="cpu")),
+        f"{layer}.{MARKER}": Entry.of(marker_tensor(stored.marker())),
+    }
+
+
+def loaded_name(name: str) -> str:
+    """ComfyUI moves a head's weight under `model.` while it loads, but would leave its scale behind."""
+    return f"model.{name}" if name.startswith(f"{_HEAD}.") else name
+
+
+def move_head(source: Source) -> None:
+    if f"{_HEAD}.weight" not in source.tensors or f"{_LOADED_HEAD}.weight" in source.tensors:
+        return
+    source.tensors = {loaded_name(name): entry for name, entry in source.tensors.items()}
+    if _HEAD in source.stored:
+        source.stored[_LOADED_HEAD] = source.stored.pop(_HEAD)
+        source.native = False
