@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -33,13 +34,15 @@ def part_of(kernel: str) -> str:
     return next((part for part, pattern in _PARTS.items() if re.search(pattern, kernel, re.IGNORECASE)), "rest")
 
 
-def kernel_times(work: Callable[[], object]) -> list[KernelTime]:
-    """Of one call, the largest first. Without a GPU, torch's operators stand in for kernels."""
+def kernel_times(work: Callable[[], object]) -> tuple[list[KernelTime], float]:
+    """Of one call, the largest first, and its wall ms. Without a GPU, torch's operators stand in for kernels."""
     on_gpu = torch.cuda.is_available()
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+        began = time.perf_counter()
         work()
         if on_gpu:
             torch.cuda.synchronize()
+        wall_ms = (time.perf_counter() - began) * 1e3
 
     microseconds: defaultdict[str, list[float]] = defaultdict(list)
     busy_until = 0.0
@@ -54,4 +57,4 @@ def kernel_times(work: Callable[[], object]) -> list[KernelTime]:
     times = [KernelTime(name, part_of(name), sum(each) / 1e3, len(each)) for name, each in microseconds.items()]
     if not times:
         raise RuntimeError("torch.profiler saw no kernel")
-    return sorted(times, key=lambda kernel: -kernel.ms)
+    return sorted(times, key=lambda kernel: -kernel.ms), wall_ms

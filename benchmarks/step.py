@@ -28,13 +28,12 @@ from . import comfyui, step_tables
 from .contestants import OURS, TITLES, Contestants, find_gguf
 from .families import FAMILIES, Family
 from .kernel_times import kernel_times
-from .step_tables import Result
+from .step_tables import LONG_PASS_MS, Result
 from .timing import machine, relative_error
 
 Pass = Callable[[], Tensor]
 
 _ATTENTION = ("host", "exact", "fastest")  # the choices of the input `attention`, in their order
-_LONG_PASS_MS = 150  # from here on, three rounds are enough
 
 
 class _Sample(NamedTuple):
@@ -103,7 +102,7 @@ def _race(entries: list[tuple[Result, Pass]], rounds: int) -> None:
 
     samples: list[list[_Sample]] = [[] for _ in entries]
     for done in range(rounds):
-        if done >= 3 and all(taken[-1].wall_ms > _LONG_PASS_MS for taken in samples if taken):
+        if done >= 3 and all(taken[-1].wall_ms > LONG_PASS_MS for taken in samples if taken):
             break
         for (result, work), taken in zip(entries, samples, strict=True):
             if not result.failure:
@@ -116,7 +115,7 @@ def _race(entries: list[tuple[Result, Pass]], rounds: int) -> None:
             result.host_ms = statistics.median(sample.host_ms for sample in taken)
             result.peak_mib = max(sample.peak_mib for sample in taken) or None
             with _as_gap(result):
-                result.kernels = kernel_times(work)
+                result.kernels, result.profiled_ms = kernel_times(work)
 
 
 def _enter(family: Family, results: list[Result], flags: argparse.Namespace) -> list[tuple[Result, Pass]]:
@@ -164,7 +163,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--backend", nargs="+", default=[], help="also run the pack with these kernels forced, such as cuda/mma")
     add("--attention", choices=_ATTENTION, default="host", help="the same for every contestant")
     add("--gguf", type=Path, default=find_gguf(), help="ComfyUI-GGUF's folder, if it is not under custom_nodes")
-    add("--rounds", type=int, default=7, help=f"timed passes of each; 3 where all take over {_LONG_PASS_MS} ms")
+    add("--rounds", type=int, default=7, help=f"timed passes of each; 3 where all take over {LONG_PASS_MS} ms")
     add("--profile", type=int, nargs="?", const=20, default=0, metavar="N", help="list the pack's N largest kernels")
     add("--json", type=Path, help="write every figure and kernel here, after each family")
     flags = parser.parse_args(arguments)

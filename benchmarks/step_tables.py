@@ -12,6 +12,7 @@ from .kernel_times import KernelTime
 from .timing import print_table
 
 HEADLINE = ("flux1", "qwen_image", "z_image", "wan", "ltx")  # the families of the first geometric mean
+LONG_PASS_MS = 150
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Result:
     peak_mib: float | None = None  # above what was allocated before the pass
     error: float | None = None  # relative L2, against BF16's output
     kernels: list[KernelTime] = field(default_factory=list)
+    profiled_ms: float | None = None  # the wall time of the pass that gave `kernels`
     failure: str = ""
 
     @property
@@ -36,8 +38,13 @@ class Result:
 
     @property
     def outside_ms(self) -> float | None:
-        """Wall time less the attention kernels' time."""
-        return _less(self.wall_ms, self.part_ms("attention"))
+        """Wall time less the attention kernels' time.
+
+        In a long pass, attention's time drifts with the card's heat by more than the profiler costs. So there both
+        come from the profiled pass.
+        """
+        is_long = (self.part_ms("attention") or 0) > LONG_PASS_MS
+        return _less(self.profiled_ms if is_long else self.wall_ms, self.part_ms("attention"))
 
 
 def _less(a: float | None, b: float | None) -> float | None:

@@ -26,6 +26,9 @@ _MAX_CHOICES = 4096
 
 calls: Counter[str] = Counter()  # linear layers run so far, by kernel name
 
+# Around first-use checks and timing. A host that records the allocations of a forward puts its pause here.
+unrecorded: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
 
 class _Choice:
     """The kernel that runs one `Call`, and those to try if it fails."""
@@ -103,7 +106,7 @@ def route(key: DispatchKey, forced: str) -> Route:
     """The first call for a key checks and times the kernels, unless that is on disk."""
     backends, declined = survey(key, forced.partition("/")[0])
     kernels = {name: kernel for backend in backends.values() for name, kernel in backend.linear_kernels(key).items()}
-    with _tuning_lock, _on(key.device):
+    with _tuning_lock, _on(key.device), unrecorded():
         ranking = autotune.rank(kernels, key, {name: backend.version(key) for name, backend in backends.items()})
 
     reasons = _listed(declined | ranking.rejected)
@@ -187,7 +190,7 @@ def _provider(operation: str, key: DispatchKey, forced: str) -> Callable[..., An
     for name, backend in backends.items():
         if name != "eager" and (function := backend.operations.get(operation)):
             try:
-                with _on(key.device):
+                with _on(key.device), unrecorded():
                     selftest.OPERATIONS[operation](function, key)
                 return function
             except Exception as error:

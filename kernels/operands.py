@@ -31,7 +31,8 @@ def dense_weight(weight: Packed) -> Packed:
 def like_input(t: Tensor, x: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
     if t.shape != shape or t.get_device() != x.get_device():
         raise ValueError(f"W6A8 needs {name} of shape {shape} on {x.device}, got {tuple(t.shape)} on {t.device}.")
-    return dense(t if t.dtype is x.dtype else t.to(x.dtype))
+    is_ready = t.dtype is x.dtype and t.is_contiguous() and not t.data_ptr() % 16
+    return t if is_ready else dense(t.to(x.dtype))
 
 
 def row_vectors(t: Tensor, x: Tensor, width: int, name: str, index: Tensor | None = None) -> Tensor:
@@ -103,4 +104,4 @@ def checked_fusion(fusion: Fusion, x: Tensor, n: int, k: int) -> Fusion:
         if act not in GATES or not lead.shape[-1] or lead.shape[-1] % 16:
             raise ValueError(f"W6A8 takes leading columns only in multiples of 16, and before one of {GATES}.")
         lead = like_input(lead, x, (*x.shape[:-1], lead.shape[-1]), "leading columns")
-    return Fusion(act, weight, eps, residual, gate, None, None, lead, bias, scale, shift, in_place, index)
+    return Fusion._make((act, weight, eps, residual, gate, None, None, lead, bias, scale, shift, in_place, index))

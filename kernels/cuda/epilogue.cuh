@@ -28,6 +28,10 @@ INLINE bool is_aligned(const Output& o) { return (o.stride | o.n) % 8 == 0 && u6
 // What 8 columns of a row are added to, and their gate.
 struct Residual {
     Run<8> values, gate;
+
+    INLINE Run<8> added(const Output& o, const Run<8>& run) const {
+        return o.gate.data ? multiply_add(run, gate, values) : o.residual ? add(run, values) : run;
+    }
 };
 
 // A store cannot be moved past a load that it may overlap, so callers load these well ahead.
@@ -62,9 +66,7 @@ INLINE void store(const Output& o, int row, int column, Run<8> run, const Residu
         }
         return;
     }
-    if (o.gate.data) run = multiply_add(run, residual.gate, residual.values);
-    else if (o.residual) run = add(run, residual.values);
-    *reinterpret_cast<Run<8>*>(o.out + u64(row) * o.stride + column) = run;
+    *reinterpret_cast<Run<8>*>(o.out + u64(row) * o.stride + column) = residual.added(o, run);
 }
 
 // Tensor cores leave each thread two neighbouring columns in every 8. A Strip is four such pairs:
@@ -79,7 +81,7 @@ struct Strip {
     }
 
     // The quad transposes its pairs, so that each thread writes 8 columns and the quad whole sectors.
-    INLINE void store(const Output& o, int row, int left, const Residual& residual) const {
+    INLINE Run<8> transposed() const {
         constexpr int WORDS = sizeof(Scalar) / 2;  // in a pair
         Run<8> run = pairs;
         auto trade = [&](int bit, int pair) {
@@ -92,7 +94,11 @@ struct Strip {
             }
         };
         trade(1, 0), trade(1, 2), trade(2, 0), trade(2, 1);
-        ::store(o, row, left + threadIdx.x % 4 * 8, run, residual);
+        return run;
+    }
+
+    INLINE void store(const Output& o, int row, int left, const Residual& residual) const {
+        ::store(o, row, left + threadIdx.x % 4 * 8, transposed(), residual);
     }
 };
 

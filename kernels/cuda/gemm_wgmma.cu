@@ -8,11 +8,12 @@
 // Why:      Only wgmma reaches the card's INT8 rate, and L2 cannot feed it unless a cluster shares each weight
 //           tile by multicast.
 #include "hopper.cuh"
-#include "epilogue.cuh"
+#include "waiting_tile.cuh"
 
 constexpr int TILE_M = 128, DEPTH = 128;  // a step is DEPTH bytes of each row
 constexpr int A_BYTES = TILE_M * DEPTH, STAGE_BYTES = A_BYTES + TILE_N * DEPTH;
-constexpr int STRIPS = TILE_N / 32;
+constexpr int STRIPS = WaitingTile::STRIPS;
+constexpr bool WAITS = DTYPE != 2;  // FP32 has no registers for a tile to wait in
 
 using Stages = Ring<STAGES, CLUSTER, STAGE_BYTES>;
 
@@ -75,43 +76,30 @@ struct Block {
         const Output& o = arguments.output;
         const int row = group * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
         Accumulator accumulator;
-
-        // A finished tile waits in registers and is written during the next one. Written at once, the tiles
-        // of all blocks would arrive at L2 together while the tensor cores stood idle. FP32 has no room to wait.
-        constexpr int WAITING = DTYPE == 2 ? 1 : STRIPS;
-        Strip waiting[WAITING][2];
-        int unwritten = 0, waiting_row, waiting_left;
-        Residual residuals[2];  // of the next strip. They are loaded a step ahead, or each would stall the products
-        auto load_residuals = [&] {
-#pragma unroll
-            for (int i = 0; i < 2; ++i) residuals[i] = Strip::residual(o, waiting_row + 8 * i, waiting_left);
-        };
-        auto write = [&](int count) {
-#pragma unroll 1
-            for (; count > 0 && unwritten; --count) {
-                waiting[0][0].store(o, waiting_row, waiting_left, residuals[0]);
-                waiting[0][1].store(o, waiting_row + 8, waiting_left, residuals[1]);
-                waiting_left += 32;
-                if (--unwritten) load_residuals();
-#pragma unroll
-                for (int i = 1; i < WAITING; ++i) waiting[i - 1][0] = waiting[i][0], waiting[i - 1][1] = waiting[i][1];
-            }
-            __syncwarp();
-        };
-        const int writes_per_step = (STRIPS + steps() - 1) / steps();
+        WaitingTile waiting(o);
 
         for_each_tile([&](int top, int left, u32 turn) {
             u32 previous;
-            prefetch_residual<256, TILE_N>(o, threadIdx.x - 128, top, left);
-#pragma unroll 1
-            for (int step = 0; step < steps(); ++step) {
+            auto take_step = [&](int step) {
                 const u32 stage = ring.await();
                 accumulator.multiply<true>(stage + group * (A_BYTES / 2), stage + A_BYTES, step);
                 accumulator.wait<1>();
                 if (step) ring.release(previous);
                 previous = ring.advance();
-                if (DTYPE != 2) write(writes_per_step);
+            };
+            Residual residuals[2];
+            if (WAITS) waiting.load(0, residuals);
+#pragma unroll
+            for (int i = 0; i < WAITS * STRIPS; ++i) {
+                if (i == 0 || i < steps()) take_step(i);
+                waiting.write(i, residuals);
+                if (i + 1 < STRIPS) waiting.load(i + 1, residuals);
+                __syncwarp();
             }
+#pragma unroll 1
+            for (int step = WAITS * STRIPS; step < steps(); ++step) take_step(step);
+
+            prefetch_residual<256, TILE_N>(o, threadIdx.x - 128, top, left);
             terms_filled[turn % 2].mbarrier_wait(turn / 2 % 2);
             const Terms& t = terms[turn % 2];
             const float row_scales[2] = {t.rows[row], t.rows[row + 8]};
@@ -141,19 +129,19 @@ struct Block {
 
 #pragma unroll
             for (int i = 0; i < 2 * STRIPS; ++i) {
-                Strip& strip = waiting[i / 2 % WAITING][i % 2];
+                Strip& strip = waiting.strips[i / 2][i % 2];
 #pragma unroll
                 for (int j = 0; j < 4; ++j) {
                     const u32* pair = sums + 16 * (i / 2) + 4 * j + 2 * (i % 2);
                     strip.set(j, __uint_as_float(pair[0]), __uint_as_float(pair[1]));
                 }
                 const int strip_row = top + row + 8 * (i % 2), strip_left = left + 32 * (i / 2);
-                if (DTYPE == 2) strip.store(o, strip_row, strip_left, Strip::residual(o, strip_row, strip_left));
+                if (!WAITS) strip.store(o, strip_row, strip_left, Strip::residual(o, strip_row, strip_left));
             }
-            if (DTYPE != 2) unwritten = STRIPS, waiting_row = top + row, waiting_left = left, load_residuals();
+            if (WAITS) is_aligned(o) ? waiting.place(top + row, left) : waiting.write_now(top + row, left);
             __syncwarp();
         });
-        if (DTYPE != 2) write(STRIPS);
+        if (WAITS) waiting.write_all();
     }
 };
 

@@ -6,7 +6,9 @@ sets addresses, as plain integers, and takes one block of scratch from torch's a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -24,6 +26,13 @@ from .prepare import Prepare
 
 def _aligned(nbytes: int) -> int:
     return nbytes + 1023 & -1024
+
+
+def _output_maker(call: Call) -> Callable[[], Tensor]:
+    shape = (*call.shape[:-1], call.n)
+    return partial(
+        torch_internals.empty, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), call.dtype
+    )
 
 
 class _Piece(NamedTuple):
@@ -67,7 +76,7 @@ class Linears:
     def __init__(self, kind: type[Gemm], program_of: Callable[[int], str], call: Call) -> None:
         device, dtype, m, k = call.device.index, call.dtype, call.m, call.k
         self._device, self._m, self._k, self._itemsize = device, m, k, dtype.itemsize
-        self._out_shape = (*call.shape[:-1], call.n)
+        self._new_output = _output_maker(call)
         self._slabs: list[_Slab] = []
 
         decoded_bytes = column = 0
@@ -100,7 +109,7 @@ class Linears:
 
     def __call__(self, x: Tensor, layers: Sequence[Layer], fusion: Fusion) -> Tensor:
         m, residual, gate = self._m, fusion.residual, fusion.residual_scale
-        out = residual if fusion.in_place and residual is not None else x.new_empty(self._out_shape)
+        out = residual if fusion.in_place and residual is not None else self._new_output()
         target, stream = out.data_ptr(), torch_internals.current_stream(self._device)
         values = torch_internals.allocate(self._scratch_bytes, stream)
         row_scales, low = values + m * self._k, 0
@@ -161,12 +170,12 @@ class Gemv:
             setattr(self._arguments, name, sizes)
             part = getattr(self._arguments, name)
             self._parts.append((part.output, part.output.layers[0], part.weight, spec.n * call.dtype.itemsize))
-        self._out_shape = (*call.shape[:-1], call.n)
+        self._new_output = _output_maker(call)
         function = programs.load(f"gemv{specs[0].bits}", self._device, call.dtype)[""]
         self._launch = Launch(function, (sum(blocks), 1), self._arguments)
 
     def __call__(self, x: Tensor, layers: Sequence[Layer], fusion: Fusion) -> Tensor:
-        out = x.new_empty(self._out_shape)
+        out = self._new_output()
         self._arguments.x, target = x.data_ptr(), out.data_ptr()
         for (output, columns, weight, nbytes), layer in zip(self._parts, layers, strict=True):
             point_at(weight, layer.weight)

@@ -15,6 +15,9 @@ from ...kernels.log import warn_once
 from ...kernels.types import DispatchKey
 from ...ops.tensor import layout
 from ..layers.base import PackedLayer
+from . import compat
+
+dispatch.unrecorded = compat.outliving_the_block  # for a dtype or an operation that only the forward reveals
 
 
 def _make_tables(layers: list[PackedLayer], device: torch.device) -> None:

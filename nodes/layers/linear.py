@@ -77,7 +77,7 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
         """The copy keeps the LoRAs that are loaded, and shares the packed bytes, which are never written in place."""
         twin = memo[id(self)] = self.like(self, self._full_precision_mm)
         twin.patched = copy.copy(self.patched)
-        twin.patched.kept = None
+        twin.patched.kept, twin.patched.pinned_scales = None, ()
         return twin
 
     def is_resident(self, x: Tensor) -> bool:
@@ -108,7 +108,9 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
         packed, branch = layout.unwrap(weight), factors or _NO_FACTORS
         if branch.row_scales is not None:
             packed = packed._replace(row_scales=branch.row_scales)
-        layer = operands.layer(x, packed, bias, branch.down, branch.up, branch.down_int8)
+        keep = keep and (bias is None or self.bias is None or bias.dtype is self.bias.dtype)  # a cast is the block's
+        with compat.outliving_the_block() if keep else contextlib.nullcontext():  # it may copy the factors
+            layer = operands.layer(x, packed, bias, branch.down, branch.up, branch.down_int8)
         if keep and layer.bias is bias:  # a copy of the bias would miss a hook's change of it
             self.patched.kept = KeptOperands(weight, bias, factors, x.dtype, layer)
         return layer

@@ -35,6 +35,7 @@ class PatchedWeight:
         self.merge: Merge | None = None  # that is in the layer's weight
         self.original: QuantizedTensor | None = None  # the weight without it, in RAM
         self.kept: KeptOperands | None = None
+        self.pinned_scales: tuple[Tensor, ...] = ()  # while it is offloaded
 
     def use(self, layer: nn.Module, branch: Branch | None, work_device: torch.device) -> None:
         """Give the layer the weight and the factors of `branch`, where its weight is."""

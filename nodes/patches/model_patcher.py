@@ -13,6 +13,7 @@ from collections.abc import Container, Iterator
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import comfy.model_management
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...kernels.log import warn_once
@@ -157,6 +158,20 @@ class BranchingPatcher(_Base):
             self.unpatch_hooks()  # or a hooked weight would be pinned, and then freed
         with self._branches_hidden():
             return super().partially_unload(*args, **kwargs)
+
+    def pin_weight_to_device(self, key: str) -> None:
+        """ComfyUI pins only the codes. A copy of scales from pageable memory makes the host wait for the GPU."""
+        super().pin_weight_to_device(key)
+        if key in self.pinned and (layer := self.packed_layers.get(key)):
+            scales = [getattr(layer.weight._params, name) for name in layer.weight._params._tensor_fields()]
+            layer.patched.pinned_scales += tuple(filter(comfy.model_management.pin_memory, scales))
+
+    def unpin_weight(self, key: str) -> None:
+        if layer := self.packed_layers.get(key):
+            for scales in layer.patched.pinned_scales:
+                comfy.model_management.unpin_memory(scales)
+            layer.patched.pinned_scales = ()
+        super().unpin_weight(key)
 
     def cleanup(self) -> None:
         super().cleanup()

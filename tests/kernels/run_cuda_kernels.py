@@ -34,6 +34,7 @@ for m, n, k in (
     (300, 520, 704),
     (260, 17000, 256),
     (3, 40, 16640),
+    (130, 264, 2304),
 ):
     for bits in (6, 4, 8) if n < 1000 else (6,):
         key = DispatchKey(torch.device("cuda", 0), torch.bfloat16, 64 if k % 256 else 256, bits=bits)

@@ -30,7 +30,7 @@ def kernel(request, monkeypatch):
     return request.param
 
 
-def written_out(x, weight, bias, fusion):
+def written_out(x, weight, bias, fusion, down_int8=None):
     """The layer from the definitions in `Fusion`, in float64, sharing only the rounding of activations with eager."""
     shape = x.shape[:-1]
     x = x.double().reshape(-1, x.shape[-1])
@@ -64,7 +64,11 @@ def written_out(x, weight, bias, fusion):
     values, scales = eager.quantize_activations(x.float(), weight.rotation)
     out = (values.double() @ eager.decode(weight).double().t()) * scales[:, None] * weight.row_scales
     out = out if bias is None else out + bias
-    out = out if fusion.down is None else out + x @ fusion.down.double().t() @ fusion.up.double().t()
+    if down_int8 is not None:
+        low = (values.double() @ down_int8.codes.double().t()) * scales[:, None] * down_int8.row_scales
+        out = out + low @ fusion.up.double().t()
+    elif fusion.down is not None:
+        out = out + x @ fusion.down.double().t() @ fusion.up.double().t()
     out = out if fusion.residual_scale is None else out * for_each_row(fusion.residual_scale)
     out = out if fusion.residual is None else out + fusion.residual.reshape(out.shape)
     return out.view(*shape, weight.shape[0])
@@ -86,7 +90,9 @@ def assert_close_by_row(got, expected, tolerance):
 def check(kernel, x, weight, bias=None, fusion=None, slack=1, down_int8=None):
     require(kernel, weight, x.dtype)
     before, around = kernels.calls[kernel], fusion or Fusion()
-    expected = written_out(x, weight, bias, around)
+    # Only CUDA multiplies by the INT8 `down`, and only where tensor cores can take its rank.
+    takes_int8 = down_int8 is not None and kernel.startswith("cuda") and not len(around.down) % 8
+    expected = written_out(x, weight, bias, around, down_int8 if takes_int8 else None)
     with kernels.use_backend(kernel):
         got = kernels.linear(x, weight, bias, fusion, None, down_int8)
     assert (got.shape, got.dtype) == (expected.shape, x.dtype)

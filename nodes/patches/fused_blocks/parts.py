@@ -31,7 +31,8 @@ class Parts:
 
     def __init__(self, block: nn.Module) -> None:
         members = {name: m for name, m in block.named_modules() if not name.endswith(compat.ATTENTION_SETTING)}
-        self._names, self._modules = list(members)[1:], list(members.values())[1:]
+        self._names = list(members)[1:]
+        self._modules: list[Any] = list(members.values())[1:]
         self._kinds = list(map(type, self._modules))
         self._forwards = list(map(_forward_of, self._kinds))
         self._foreign = next((n for n, f in zip(self._names, self._forwards, strict=True) if not is_stock(f)), "")

@@ -116,9 +116,12 @@ def joined_heads(
 
 
 def up_and_down(ups: Sequence[Any], down: Any, x: Tensor, before: Fusion, after: Fusion) -> Tensor:
-    """Two layers with an activation between them. A gated activation may have one `up` for each half."""
+    """Two layers with an activation between them. SwiGLU may have one `up` for each half."""
     hidden = linears(ups, x, before)
-    return linear(down, hidden.pop() if len(hidden) == 1 else torch.cat(hidden, dim=-1), after)
+    if len(hidden) > 1:  # in place, as joining them would double the memory
+        assert after.act == "swiglu"
+        hidden, after = [nn.functional.silu(hidden[0], inplace=True).mul_(hidden[1])], after._replace(act=None)
+    return linear(down, hidden.pop(), after)
 
 
 def token_slices(x: Tensor, ups: Sequence[Any]) -> list[slice]:

@@ -16,7 +16,7 @@ from host_support import flux_lora, load, memory_compiler, mixed_model, six_bit_
 
 from benchmarks.families import FAMILIES
 from benchmarks.flux import with_stock_lora
-from comfy_w6a8.kernels import codec, dispatch
+from comfy_w6a8.kernels import autotune, codec, dispatch
 from comfy_w6a8.nodes.host import compat, warm_up
 from comfy_w6a8.nodes.patches.fused_blocks import pieces
 
@@ -95,3 +95,22 @@ def test_a_node_checks_the_kernels_that_its_model_will_use(monkeypatch):
     model = mixed_model()
     keys = warm_up.dispatch_keys(model)
     assert len(keys) == 3 and set(keys) == keys_used(lambda: predict("flux1", model), monkeypatch)
+
+
+def test_factors_that_are_kept_in_another_dtype_are_not_recorded(monkeypatch):
+    load(model := with_stock_lora(packed("flux1"), flux_lora()))
+    layer = model.get_model_object("diffusion_model.single_blocks.0.linear1")
+    layer.bias, x = None, torch.ones(2, 256, dtype=torch.float16, device=DEVICE)
+    warm_up._make_tables([layer], DEVICE)
+    with Recording(memory_compiler(monkeypatch)) as recording:
+        layer(x)
+    assert layer.patched.kept.layer.up.dtype == x.dtype and not recording.still_alive()
+
+
+def test_kernels_that_are_first_checked_during_a_pass_are_not_recorded(monkeypatch):
+    model, graph, rank, paused = packed("flux1", fused=False), memory_compiler(monkeypatch), autotune.rank, []
+    monkeypatch.setattr(autotune, "rank", lambda *arguments: paused.append(graph.paused) or rank(*arguments))
+    monkeypatch.setattr(dispatch._thread, "choices", {})
+    dispatch.route.cache_clear()
+    predict("flux1", model)
+    assert paused and all(paused)
