@@ -16,7 +16,7 @@ from ..formats import INT8, MARKER, REDOWNLOAD, W4A8, W6A8
 from ..planning.policy import unloadable
 from ..sources import Entry, Source, markers, open_source, rename, shards
 from ..sources.base import file_state
-from ..sources.embeddings import loaded_name
+from ..sources.embeddings import has_stray_head, loaded_name
 from ..sources.finished import bits
 from ..sources.packings import role
 from ..sources.side_files import refuse_stand_ins
@@ -103,10 +103,10 @@ def _check_structure(file: Source) -> list[str]:
     if found := rename.foreign_naming(file):
         problem = f"it has {found[0].name} names, so stock ComfyUI drops its scales or does not recognise it"
         raise W6A8Error(problem, "Give it to this converter as a source, which renames it")
+    if "lm_head" in layers and has_stray_head(file):
+        problem = "stock ComfyUI renames its weight and drops its scales"
+        raise W6A8Error(problem, "Give it to this converter as a source, which renames it", layer="lm_head")
     for layer in layers:
-        if loaded_name(f"{layer}.weight") != f"{layer}.weight":
-            problem = "stock ComfyUI renames its weight and drops its scales"
-            raise W6A8Error(problem, "Give it to this converter as a source, which renames it", layer=layer)
         narrowed = file.tensors[f"{layer}.weight"].spec.shape != file.stored[layer].shape
         if narrowed and "config" not in file.metadata and (reason := unloadable(layer)):  # a config overrides shapes
             raise W6A8Error(f"it must not be packed: {reason}", "Convert the original model again", layer=layer)
@@ -114,7 +114,7 @@ def _check_structure(file: Source) -> list[str]:
 
 
 def _check_complete(held: dict[str, Entry], original: dict[str, Entry], layers: list[str]) -> list[str]:
-    if absent := next((layer for layer in layers if f"{layer}.weight" not in original), None):
+    if absent := next((layer for layer in layers if loaded_name(f"{layer}.weight") not in original), None):
         raise W6A8Error("the source has no such layer", "Give the model that this file was made from", layer=absent)
     roles = set(map(role, held))
     lost = [name for name in original if name not in held]

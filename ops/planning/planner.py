@@ -105,6 +105,10 @@ def _notes(plan: Plan, source: Source, options: Options) -> list[str]:
     notes = list(pattern_notes(plan, source, options))
     if narrow := sum(bool(f.format and f.format.name != INT8 and f.format.rotation != 256) for f in plan.layers):
         notes.append(f"{narrow} layers are slow in ComfyUI without this pack. The portable option stores them as INT8.")
+    converted = plan.conversions()
+    stacks = (name for name, entry in source.tensors.items() if entry.origin and len(entry.spec.shape) == 3)
+    if widened := sum("experts" in name and name not in converted for name in stacks):
+        notes.append(f"{widened} stacked banks of experts are written as BF16, which is larger than they are now.")
     if plan.needs_pack:
         part = "this VAE" if is_vae(source) else "its text encoder"
         notes.append(f"Stock loaders do not notice quantization in {part}. Load it with the W6A8 loader.")

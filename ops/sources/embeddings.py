@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..formats import MARKER, Format, marker_tensor
+from ..layer_kinds import is_embedding
 from .base import Entry, Source, StoredLayer
 
 _HEAD, _LOADED_HEAD = "lm_head", "model.lm_head"
@@ -26,8 +27,16 @@ def loaded_name(name: str) -> str:
     return f"model.{name}" if name.startswith(f"{_HEAD}.") else name
 
 
+def has_stray_head(source: Source) -> bool:
+    """Whether this is a language model whose head ComfyUI would move."""
+    under_model = any(
+        name.startswith("model.") and is_embedding(name.removesuffix(".weight")) for name in source.tensors
+    )
+    return under_model and f"{_HEAD}.weight" in source.tensors and f"{_LOADED_HEAD}.weight" not in source.tensors
+
+
 def move_head(source: Source) -> None:
-    if f"{_HEAD}.weight" not in source.tensors or f"{_LOADED_HEAD}.weight" in source.tensors:
+    if not has_stray_head(source):
         return
     source.tensors = {loaded_name(name): entry for name, entry in source.tensors.items()}
     if _HEAD in source.stored:

@@ -8,6 +8,7 @@ import json
 
 import torch
 from comfy.clip_model import CLIPTextModel
+from comfy.ldm.audio.vae_sa3 import SA3AudioVAE
 from comfy.ldm.lightricks.av_model import LTXAVModel
 from comfy.ldm.lightricks.vae.audio_vae import AudioVAE
 from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
@@ -76,6 +77,13 @@ def _ltx():
     )
 
 
+def _transformer_vae():
+    """One block of Stable Audio 3's, since ComfyUI fixes the size of MiniMax-H3's."""
+    block = "decoder.layers.3.transformers.0"
+    with torch.device("meta"):
+        return weights(SA3AudioVAE(channels=128, transformer_depths=6).get_submodule(block), f"{block}.")
+
+
 def write(models):
     def put(state, name, *aliases, metadata=None):
         path = save(state, models / f"{name}.safetensors", metadata)
@@ -90,6 +98,7 @@ def write(models):
     put(vae, "vae/ae", "vae/qwen_image_vae")
     wan_vae = WanVAE(dim=8, z_dim=16, temperal_downsample=[False, True, True])
     put(weights(wan_vae), "vae/wan_2.1_vae")
+    put(_transformer_vae(), "vae/minimax_h3_video_vae_fp16")
 
     flux = weights(flux_module(context_in_dim=4096))
     original = put(flux, "diffusion_models/flux1-dev", "diffusion_models/qwen_image_bf16")

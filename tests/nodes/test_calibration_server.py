@@ -59,4 +59,20 @@ def test_calibrate_quantize_save_load_compare(server):
     with_data, without, inspected = (outputs[name]["w6a8"][0] for name in ("with_data", "without", "inspect"))
     print(f"t5-base, first four blocks: {with_data['error']:.4f} calibrated, {without['error']:.4f} without data")
     assert 0 < with_data["error"] < 0.9 * without["error"]
-    assert sum(inspected["backend"]["ran"].values()) == 2 * 24
+    assert sum(count for kernel, count in inspected["backend"]["ran"].items() if kernel != "lookup") == 2 * 24
+
+
+def test_one_click_on_padded_prompts(server):
+    """Flux pads prompts to 256 tokens. Here it is fewer, for time."""
+    padded = ("T5TokenizerOptions", {"clip": ["dense", 0], "min_padding": 0, "min_length": 128})
+    inputs = FIRST_BLOCKS | {"clip": ["padded", 0], "auto_calibrate": "always"}
+    outputs = server.run(
+        **DENSE,
+        padded=padded,
+        quantize=("W6A8QuantizeTextEncoder", inputs),
+        inspect=("W6A8Inspect", {"clip": ["quantize", 0]}),
+    )
+    summary, verdict = outputs["quantize"]["text"]
+    print(verdict)
+    assert "24 of 24 calibrated" in summary and verdict.startswith("Calibrated on 64 built-in prompts")
+    assert "24 of 24 calibrated" in outputs["inspect"]["w6a8"][0]["summary"]

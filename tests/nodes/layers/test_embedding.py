@@ -149,3 +149,11 @@ def test_the_fp8_embedding_of_a_loaded_encoder_is_saved_in_8_bits(folders):
     table.weight = torch.nn.Parameter(table.weight.to(torch.float8_e4m3fn), requires_grad=False)
     saved = load_file(folders / "output" / run(W6A8Save, clip=quantized(clip))["text"][0])
     assert saved[f"{TABLE}.weight"].dtype == torch.float8_e4m3fn and f"{TABLE}.comfy_quant" in saved
+
+
+def test_a_packed_head_whose_scale_comfyui_would_drop_fails_verify_and_is_renamed(folders, capsys):
+    head, _ = comfy_layer("int8 rows", torch.randn(512, 64))
+    state = qwen().state | {f"{TABLE}.weight": torch.randn(512, 64)} | under("lm_head", head)
+    source = save(state, folders / "in.safetensors")
+    assert convert("--verify", source) == 1 and "lm_head: stock ComfyUI renames" in capsys.readouterr().err
+    assert torch.equal(converted(source, folders)["model.lm_head.weight_scale"], head["weight_scale"])
