@@ -133,6 +133,8 @@ class W6A8Save(io.ComfyNode):
         elif model is None and not _is_quantized(vae):
             problem = "a VAE that is not quantized is saved only in a checkpoint, with its model"
             raise W6A8Error(problem, "Connect the model too")
+        for subject in filter(None, (model, clip)):
+            compat.refuse_gguf(compat.patcher_of(subject).model)
         model, clip = (None if subject is None else bypass.as_patches(subject) for subject in (model, clip))
         files = _save(filename_prefix, model, clip, vae)
         paths = [file.path for file in files]

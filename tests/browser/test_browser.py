@@ -313,3 +313,18 @@ def test_compare_shows_a_verdict_two_pictures_and_bars_on_one_scale(editor, vue,
     assert "B is Load Diffusion Model: flux1-dev.safetensors → Quantize Model (W6A8)" in page
     editor.command("Comfy.Canvas.FitView")
     editor.screenshot(f"compare_{theme}{'_vue' * vue}")
+
+
+def test_calibrate_shows_its_progress_after_each_run(editor):
+    editor.build(
+        clip=("CLIPLoader", stand_ins.CLIP_L),
+        calibrate=("W6A8Calibrate", {"name": "progress", "clip": ["clip", 0]}),
+        text=("CLIPTextEncode", {"clip": ["calibrate", 1], "text": "a red fox"}),
+        show=("PreviewAny", {"source": ["text", 0]}),
+    )
+    editor.run()
+    expect(editor.shown(text="0 of 72 layers have enough rows after 1 run: about 3 more")).to_have_count(1)
+    editor.set("text", text="a blue bird")
+    editor.run()
+    editor.run()  # from the cache
+    expect(editor.shown(text="after 2 runs: about 2 more")).to_have_count(1)

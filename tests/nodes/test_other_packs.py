@@ -30,6 +30,8 @@ from benchmarks.flux import with_stock_lora
 from benchmarks.models import converted
 from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
+from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
+from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.patches import attention
 from comfy_w6a8.nodes.patches.model_patcher import branches_of
 from comfy_w6a8.ops.errors import W6A8Error
@@ -221,4 +223,7 @@ def test_a_model_from_the_gguf_loader_is_refused_with_the_remedy(gguf_model, fol
     save(converted(small("flux")), folders / "diffusion_models" / "flux.safetensors")
     with pytest.raises(W6A8Error, match=r"GGUF loader.*Load Diffusion Model"):
         run(W6A8Apply, model=gguf_model, file="diffusion_models/flux.safetensors")
+    for node in (W6A8QuantizeModel, W6A8Save):
+        with pytest.raises(W6A8Error, match="GGUF loader"):
+            run(node, model=gguf_model)
     assert torch.equal(denoise(gguf_model), expected)
