@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
+from ...kernels.tally import Tally
 from ...ops.formats import MARKER, Format, marker_tensor
 from ...ops.tensor import layout
 from ..host import compat
@@ -56,7 +56,7 @@ class PackedLayer(nn.Module):
         # Newer hosts switch the first while they generate text, and take the second for the user's wish.
         self._full_precision_mm = self._full_precision_mm_config = weight_only
         self.layout_type, self.quant_format = self.weight._layout_cls, compat.loadable_name(self.format)
-        self.calls: Counter[str] = Counter()  # by the name of the kernel that ran
+        self.calls = Tally()  # by the name of the kernel that ran
 
     @property
     def format(self) -> Format:

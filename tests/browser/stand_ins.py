@@ -117,6 +117,8 @@ def write(models):
 def shrink(prompt):
     """A template's prompt for these files: the same links, with tiny pictures and few steps."""
     small = {"width": 64, "height": 64, "length": 9, "frames_number": 9, "steps": 2}
+    if any(node["class_type"] == "W6A8Calibrate" for node in prompt.values()):  # a layer needs 256 rows
+        small |= {"width": 256, "height": 256}
     for node in prompt.values():
         kind, inputs = node["class_type"], node["inputs"]
         inputs |= {name: value for name, value in small.items() if name in inputs}
