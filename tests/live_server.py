@@ -17,8 +17,7 @@ from benchmarks import ROOT, comfyui
 # Stock ComfyUI cannot read or write a conditioning. Sampler stands for one that is slow, or that meets a slower path.
 # The split name keeps these from ComfyUI-Manager's scan.
 _TEST_NODES = """
-import os, time, torch
-from server import PromptServer
+import os, sys, time, torch
 class Dump:
     INPUT_TYPES = classmethod(lambda cls: {"required": {"value": ("*",), "path": ("STRING",)}})
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "dump", True
@@ -32,17 +31,29 @@ class Fetch:
         return (torch.load(path),)
 class Sampler:
     INPUT_TYPES = classmethod(lambda cls: {"required": {
-        "model": ("MODEL",), **dict.fromkeys(("hold_while", "notice", "about"), ("STRING", {"default": ""}))}})
+        "model": ("MODEL",), **dict.fromkeys(("hold_while", "notice"), ("STRING", {"default": ""}))}})
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = ("MODEL",), "sample", True
-    def sample(self, model, hold_while, notice, about):
+    def sample(self, model, hold_while, notice):
         while os.path.exists(hold_while):
             time.sleep(0.05)
-        server = PromptServer.instance
+        log = next(module for name, module in sys.modules.items() if name.endswith("w6a8.kernels.log"))
         for step in range(2 if notice else 0):
-            message = {"node": about, "prompt_id": server.last_prompt_id, "text": notice}
-            server.send_sync("comfy_w6a8.notice", message, server.client_id)
+            log.warn_once(notice)
         return (model,)
-globals()["NODE_CLASS_" + "MAPPINGS"] = {"Dump": Dump, "Fetch": Fetch, "TestSampler": Sampler}
+class Hook:
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"model": ("MODEL",)}})
+    RETURN_TYPES, FUNCTION = ("MODEL",), "patch"
+    def patch(self, model):
+        model = model.clone()
+        model.set_model_attn1_patch(lambda *args, **kwargs: {})
+        return (model,)
+class Text:
+    INPUT_TYPES = classmethod(lambda cls: {"required": {}})
+    RETURN_TYPES, FUNCTION = ("CONDITIONING",), "draw"
+    def draw(self):
+        return ([[torch.randn(1, 8, 4096), {"pooled_output": torch.randn(1, 256)}]],)
+globals()["NODE_CLASS_" + "MAPPINGS"] = {
+    "Dump": Dump, "Fetch": Fetch, "TestSampler": Sampler, "TestHook": Hook, "TestText": Text}
 """
 
 

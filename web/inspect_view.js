@@ -20,7 +20,7 @@ function largestGroups(layers, key) {
   const groups = [...Map.groupBy(layers, (layer) => shortName(layer).replace(/\.\d+\./, ".*."))];
   groups.sort(([, a], [, b]) => total(b, key) - total(a, key));
   const rest = groups.splice(MOST_ROWS).flatMap(([, members]) => members);
-  groups.push(["other Linear layers", rest]);
+  groups.push(["other layers", rest]);
   return groups.map(([label, members]) => ({ label, value: total(members, key), tone: toneOf(members) }));
 }
 
@@ -31,15 +31,22 @@ function shares(title, rows, format) {
 }
 
 function whereTheBytesAre({ layers, bytes }) {
-  const rest = { label: "embeddings, norms, the rest", value: bytes - total(layers, "bytes"), tone: "plain" };
+  const rest = { label: "other tensors", value: bytes - total(layers, "bytes"), tone: "plain" };
   return shares("Where the bytes are (grey is not quantized)", [...largestGroups(layers, "bytes"), rest], size);
+}
+
+function whereTheTimeGoes({ layers, attention }) {
+  const rows = largestGroups(layers, "seconds");
+  if (!total(rows, "value")) return null;
+  rows.push({ label: "attention", value: attention?.seconds ?? 0, tone: "plain" });
+  return shares("Where the time of a pass goes (each part timed alone)", rows, duration);
 }
 
 function layerErrors(layers) {
   const measured = layers.filter((layer) => layer.error != null).sort((a, b) => b.error - a.error);
   if (!measured.length) {
     const packed = layers.some((layer) => layer.quantized);
-    return packed && section("Error", note("Known only for layers that were quantized in this graph."));
+    return packed && section("Error", note("Known only for layers that this pack quantized."));
   }
   const formats = Map.groupBy(measured, (layer) => `${layer.label}, ${layer.calibrated ? "output" : "weight"} error`);
   const typical = [];
@@ -61,7 +68,7 @@ function layerErrors(layers) {
 }
 
 function ranking(rows) {
-  if (!rows.length) return note("Formats are ranked on the original model, and this one is quantized already.");
+  if (!rows.length) return warning("Formats are ranked on the original model, and this one is quantized already.");
   return bars(
     rows.map(({ format, bits, error }) => ({
       label: `${format}, ${bits.toFixed(2)} bits`,
@@ -72,8 +79,16 @@ function ranking(rows) {
   );
 }
 
-const loraLine = ({ name, strength, how, layers }) =>
-  element("p", "", `${name} at strength ${Number(strength.toFixed(3))} on ${count(layers)}: ${how}`);
+const line = (text, isWarning) => text && (isWarning ? warning(text) : element("p", "", text));
+
+function howItRuns({ backend, card, fusion, attention }) {
+  return section(
+    `How it runs on ${card.name}`,
+    line(`Kernels: ${backend.text}.`),
+    line(fusion?.text, Object.keys(fusion?.unfused ?? {}).length > 0),
+    line(attention?.text),
+  );
+}
 
 export function inspectView(report) {
   const { backend, card, layers } = report;
@@ -87,17 +102,19 @@ export function inspectView(report) {
   return element(
     "article",
     "",
-    heading(`${report.families.join(" + ") || report.source}: ${quantized} of ${layers.length} Linear layers quantized`),
-    backend.slow && warning(`Running on a slow fallback (${backend.cause}).`),
+    heading(`${report.families.join(" + ") || report.source}: ${quantized} of ${layers.length} layers quantized`),
+    report.name && note(report.name),
+    // Without a card there is nothing faster to fall back from, and the advice says so.
+    backend.slow && (card.memory || "dequantized" in backend.ran) && warning(`Running on a slow fallback (${backend.cause}).`),
     ...failed.map((check) => warning(`${check.name}: ${check.detail}`)),
     ...report.notes.map(note),
     section("Size", quantized ? sizes : element("p", "", size(report.bytes))),
     whereTheBytesAre(report),
-    shares("Where the time goes", largestGroups(layers, "seconds"), duration),
+    whereTheTimeGoes(report),
     layerErrors(layers),
-    report.loras?.length && section("LoRAs", ...report.loras.map(loraLine)),
+    report.loras?.length && section("LoRAs", ...report.loras.map((lora) => line(lora.text, lora.noisy))),
     report.ranking && section("Weight error by format", ranking(report.ranking)),
-    section(`Backend on ${card.name}`, element("p", "", backend.text)),
+    howItRuns(report),
     section("Advice", element("p", "", report.recommendation)),
     savedReport(report.report_file),
   );

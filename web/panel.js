@@ -73,7 +73,7 @@ const laterWarning = ({ text, earlier }) => (earlier ? note(`In an earlier run: 
 
 function partsOf({ output, notices, failure }) {
   const reports = (output?.w6a8 ?? []).map((report) => VIEWS[report.kind](report));
-  const lines = (output?.text ?? []).map((line) => element("p", "w6a8-line", line));
+  const lines = [...(output?.text ?? []), ...(output?.advice ?? [])].map((line) => element("p", "w6a8-line", line));
   const failures = failure ? [element("p", "w6a8-warning w6a8-failure", failure)] : [];
   const own = output?.warnings ?? [];
   const later = (notices ?? []).filter(({ text }) => !own.includes(text)).map(laterWarning);

@@ -29,7 +29,7 @@ REPORTS = "w6a8_reports"  # the attachment that holds `report.describe` of each 
 _WORK_VRAM = 1 << 30
 _SETTINGS = ("group_size", "effort", "keep", "include", "portable")
 # Notes that are about another ComfyUI, or that ask nothing of the user.
-_NO_WARNING = re.compile("without this pack|Stock loaders|pass through unchanged|which become ComfyUI's")
+_NO_WARNING = re.compile("without this pack|Stock loaders|pass through unchanged|become ComfyUI's|tower is read from")
 
 
 def quantize_inputs() -> list[Any]:

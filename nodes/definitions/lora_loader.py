@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from ...kernels.log import cause, log
 from ...ops.errors import W6A8Error
 from ..host import compat, notices
+from ..inspection.loras import name_patches
 from ..lora.load import load_lora
 from . import common
 
@@ -59,10 +60,13 @@ class W6A8LoraLoader(io.ComfyNode):
             raise W6A8Error(f"it cannot be read ({cause(error)})", "Download the LoRA again", file=lora_name) from None
         *results, outcome = load_lora(model, clip, tensors, strength_model, strength_clip, lora_name)
         for result, given in zip(results, (model, clip), strict=True):
+            if result is not given:
+                name_patches(compat.patcher_of(result), compat.patcher_of(given), lora_name)
             if metadata and result is not given:
                 compat.patcher_of(result).set_attachments("lora_metadata", metadata)  # as the stock loader does
         summary, *remarks = outcome.lines(most=None)
         log.info("W6A8: %s: %s", lora_name, summary)
         for remark in remarks:
             log.warning("W6A8: %s: %s", lora_name, remark)
-        return io.NodeOutput(*results, ui={"text": ["\n".join(outcome.lines())]})
+        short = outcome.lines()[1:]
+        return io.NodeOutput(*results, ui={"text": [summary]} | ({"warnings": short} if short else {}))

@@ -17,6 +17,7 @@ from ...kernels import log
 from .execution_order import nearest_pack_nodes
 
 EVENT = "comfy_w6a8.notice"
+_NAMES = ("cpu", "cuda", "mps", "xpu", "triton", "kitchen")
 
 Arguments = ParamSpec("Arguments")
 
@@ -27,7 +28,7 @@ _sent: dict[tuple[str, str], set[str]] = {}  # by the ids of the prompt and of t
 def _sentence(message: str) -> str:
     """Messages are written to follow "W6A8:". A name, such as that of a file or a kernel, keeps its case."""
     first = message.partition(" ")[0]
-    return message[:1].upper() + message[1:] if first.isalpha() else message
+    return message[:1].upper() + message[1:] if first.isalpha() and first not in _NAMES else message
 
 
 def _send(message: str) -> None:

@@ -65,7 +65,7 @@ def bars(caption: str, rows: Sequence[Bar]) -> str:
     return _figure(caption, 4 + len(rows) * _ROW, shapes)
 
 
-def _shares(caption: str, layers: Rows, key: str, unit: Callable[[Any], str], outside: int = 0) -> str:
+def _shares(caption: str, layers: Rows, key: str, unit: Callable[[Any], str], outside: Bar) -> str:
     """The sum of `key` over the same layer of every block, such as blocks.*.ffn.0. `outside` is in no layer."""
     groups = defaultdict(list)
     for row in layers:
@@ -77,8 +77,8 @@ def _shares(caption: str, layers: Rows, key: str, unit: Callable[[Any], str], ou
     rows.sort(key=lambda row: -row.value)
     rest = rows[_MOST_ROWS:]
     rows[_MOST_ROWS:] = [
-        Bar("other Linear layers", sum(row.value for row in rest), "", any(row.coloured for row in rest)),
-        Bar("embeddings, norms, the rest", outside, "", coloured=False),
+        Bar("other layers", sum(row.value for row in rest), "", any(row.coloured for row in rest)),
+        outside._replace(coloured=False),
     ]
     whole = sum(row.value for row in rows)
     shown = [row._replace(text=f"{unit(row.value)}, {row.value / whole:.0%}") for row in rows if row.value > 0]
@@ -92,11 +92,13 @@ def _is_packed(row: Mapping[str, Any]) -> bool:
 def sizes(report: Mapping[str, Any]) -> str:
     """The size before and after, where the bytes are and, where layers were timed, where the time goes."""
     layers = report["layers"]
-    outside = report["bytes"] - sum(row["bytes"] for row in layers)
+    outside = Bar("other tensors", report["bytes"] - sum(row["bytes"] for row in layers), "")
+    timed = any(row.get("seconds") for row in layers)
+    attention = Bar("attention", (timed and report.get("attention", {}).get("seconds")) or 0, "")
     return (
         _before_and_after(report)
         + _shares("Where the bytes are; grey is not quantized", layers, "bytes", human_size, outside)
-        + _shares("Where the time goes", layers, "seconds", lambda seconds: f"{1e3 * seconds:,.1f} ms")
+        + _shares("Where the time goes", layers, "seconds", lambda seconds: f"{1e3 * seconds:,.1f} ms", attention)
     )
 
 

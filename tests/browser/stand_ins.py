@@ -123,12 +123,12 @@ def shrink(prompt):
         kind, inputs = node["class_type"], node["inputs"]
         inputs |= {name: value for name, value in small.items() if name in inputs}
         inputs |= {name: 1 for name in ("start_at_step", "end_at_step") if inputs.get(name) == 10}
-        if kind in ("CLIPLoader", "DualCLIPLoader", "LTXAVTextEncoderLoader"):
+        if kind in ("CLIPLoader", "DualCLIPLoader"):
             node |= {"class_type": "CLIPLoader", "inputs": CLIP_L}
         if kind == "W6A8Compare":
             inputs["text"] = "a red fox"
         if kind == "W6A8TextEncoderLoader":
-            inputs |= CLIP_L | {"clip_name2": "(none)"}
+            inputs |= CLIP_L | {"clip_name2": "(none)", "ckpt_name": "(none)"}
         if kind in ("W6A8TextEncoderLoader", "W6A8QuantizeTextEncoder"):
             inputs |= ONE_LAYER
     return prompt

@@ -26,7 +26,8 @@ pytestmark = pytest.mark.slow
 expect = playwright.expect
 TEMPLATES = [path.stem for path in sorted((ROOT / "example_workflows").glob("*.json"))]
 MARKUP = '<img src=x onerror="window.injected=1">'
-LOADED = "13 of 21 layers quantized"
+LOADED = "13 of 21 layers quantized ("
+REPORT = "Where the bytes are"
 LOADER = ("W6A8ModelLoader", {"unet_name": "flux1-dev.safetensors"})
 MODEL = {"model": ["loader", 0]}
 INSPECT = ("W6A8Inspect", MODEL)
@@ -126,7 +127,8 @@ def test_advanced_inputs_cover_no_other_node_in_nodes_2(editor):
     for name in TEMPLATES:
         editor.open(template(editor, name), name)
         editor.js("app.graph.nodes.forEach((node) => { node.showAdvanced ||= node.type.startsWith('W6A8') })")
-        expect(editor.shown(".lg-node", "weight_only" if "Apply" in name else "group_size").first).to_be_visible()
+        advanced = "weight_only" if "Apply" in name else "report" if "Benchmark" in name else "group_size"
+        expect(editor.shown(".lg-node", advanced).first).to_be_visible()
         assert not editor.overlaps(room=250), name
         editor.screenshot(f"{name}_vue")
         editor.close_other_tabs()
@@ -162,7 +164,7 @@ def test_results_stay_over_a_tab_switch_an_undo_and_a_reload(editor, vue):
 
 def test_results_and_warnings_go_to_the_workflow_that_ran(editor, tmp_path):
     (hold := tmp_path / "hold").touch()
-    sampler = ("TestSampler", MODEL | {"hold_while": str(hold), "notice": MARKUP, "about": "1"})
+    sampler = ("TestSampler", MODEL | {"hold_while": str(hold), "notice": MARKUP})
     nodes = {"loader": LOADER, "sampler": sampler, "inspect": ("W6A8Inspect", {"model": ["sampler", 0]})}
     first = editor.build(**nodes)
     editor.queue()
@@ -172,7 +174,7 @@ def test_results_and_warnings_go_to_the_workflow_that_ran(editor, tmp_path):
     editor.settle()
     assert not editor.shown().count()
     editor.switch_to(first)
-    expect(editor.shown(text="Linear layers")).to_have_count(1)
+    expect(editor.shown(text=REPORT)).to_have_count(1)
     warnings = editor.shown(text=LOADED).locator(".w6a8-warning")
     expect(warnings).to_have_text([f"⚠ {MARKUP}"])  # it was sent twice
     editor.screenshot("notice")
@@ -180,9 +182,12 @@ def test_results_and_warnings_go_to_the_workflow_that_ran(editor, tmp_path):
     editor.run()  # from the cache: the warning still holds
     expect(warnings).to_have_count(1)
     editor.set("sampler", notice="")
-    editor.set("loader", group_size="32")
     editor.run()
     expect(warnings).to_have_count(0)
+    expect(editor.shown(".w6a8-note", MARKUP)).to_contain_text("In an earlier run")
+    editor.set("loader", group_size="32")
+    editor.run()
+    expect(editor.shown(text=MARKUP)).to_have_count(0)
     expect(editor.shown(text=LOADED)).to_have_count(1)
 
 
@@ -221,6 +226,48 @@ def test_a_file_that_is_gone_replaces_the_loaders_line(editor):
     expect(editor.shown(text=LOADED)).to_have_count(0)
 
 
+def test_a_note_is_on_the_node_and_comes_back_from_comfyuis_cache(editor):
+    nodes = {"loader": ("W6A8ModelLoader", LOADER[1] | {"keep": "atention"}), "inspect": INSPECT}
+    for _ in ("loaded", "cached, in another tab"):
+        editor.build(**nodes)
+        editor.run()
+        expect(editor.shown(text=LOADED).locator(".w6a8-warning")).to_contain_text("'atention' matches no layer")
+    editor.screenshot("note")
+
+
+def test_inspect_counts_afresh_and_a_real_sampler_warns_on_the_loader(editor, server):
+    def calls():
+        return sum(server.run(loader=LOADER, inspect=INSPECT)["inspect"]["w6a8"][0]["backend"]["ran"].values())
+
+    before = calls()
+    editor.build(
+        loader=LOADER,
+        hook=("TestHook", MODEL),
+        text=("TestText", {}),
+        latent=("EmptySD3LatentImage", {"width": 64, "height": 64}),
+        sampler=("KSampler", {"model": ["hook", 0], "positive": ["text", 0], "negative": ["text", 0],
+                              "latent_image": ["latent", 0], "steps": 1, "cfg": 1}),
+        inspect=("W6A8Inspect", MODEL | {"after": ["sampler", 0]}),
+    )  # fmt: skip
+    editor.run()
+    editor.command("Comfy.Canvas.FitView")
+    for box in (editor.shown(text=LOADED), editor.shown(text=REPORT)):
+        expect(box.locator(".w6a8-warning", has_text="unfused").first).to_contain_text("the patch attn1_patch")
+    editor.screenshot("unfused")
+    assert calls() == before + 13
+
+
+@pytest.mark.parametrize(
+    ("typed", "found"), [("Load CLIP", "Load Text Encoder (W6A8)"), ("Apply (W6A8)", "Apply W6A8")]
+)
+def test_search_finds_the_nodes_by_the_names_that_users_know(editor, typed, found):
+    editor.command("Comfy.NewBlankWorkflow")
+    editor.page.mouse.dblclick(700, 450)
+    editor.page.get_by_role("combobox").last.fill(typed)
+    expect(editor.page.get_by_role("option").filter(has_text=found).first).to_be_visible()
+    editor.page.keyboard.press("Escape")
+
+
 def test_a_result_shows_inside_a_subgraph(editor):
     editor.build(loader=LOADER, inspect=INSPECT)
     editor.on_node("loader", "void app.graph.convertToSubgraph(new Set([node]))")
@@ -236,7 +283,7 @@ def test_the_box_fits_zooms_and_is_no_parameter(editor, vue, theme):
     editor.look(vue, theme)
     editor.build(loader=LOADER, inspect=("W6A8Inspect", MODEL | {"save_report": "html", "rank_formats": True}))
     editor.run()
-    report = editor.shown(text="Linear layers")
+    report = editor.shown(text=REPORT)
     for words in ("single_blocks.*.linear1", "None stands out", "this one is quantized already"):
         expect(report).to_contain_text(words)
     editor.page.wait_for_function(  # the nodes have grown around their results
@@ -244,7 +291,8 @@ def test_the_box_fits_zooms_and_is_no_parameter(editor, vue, theme):
     )
     with editor.page.expect_download() as download:
         report.get_by_role("link").click()
-    assert "Where the bytes are" in download.value.path().read_text()
+    page = download.value.path().read_text(encoding="utf-8")
+    assert REPORT in page and "<h2>loader: flux1-dev.safetensors</h2>" in page
 
     width = report.bounding_box()["width"]
     editor.on_node("inspect", "app.canvas.selectItems([node])")
@@ -263,11 +311,13 @@ def test_the_box_fits_zooms_and_is_no_parameter(editor, vue, theme):
 def test_inspect_draws_outliers_times_and_loras_with_names_as_text(editor, server):
     # ComfyUI's model classes fix their layer names, so a real report is changed on its way to the view.
     (report,) = server.run(loader=LOADER, inspect=INSPECT)["inspect"]["w6a8"]
-    odd, slow, *_ = (row for row in report["layers"] if row["error"])
+    odd, slow, *rest = (row for row in report["layers"] if row["error"])
+    report["layers"], report["attention"]["seconds"] = [odd, slow, *(row | {"seconds": None} for row in rest)], 0.1
     odd |= {"layer": MARKUP, "error": 0.09, "seconds": 0.1}
     slow["seconds"] = 0.3
-    report["loras"] = [{"name": MARKUP, "strength": 0.8, "how": "beside the weights", "layers": 29}]
+    report["loras"] = [{"text": f"{MARKUP} at strength 0.8", "noisy": False}]
     report["backend"] |= {"slow": True, "cause": MARKUP}
+    report["card"]["memory"] = 12 << 30
     editor.build(loader=LOADER, inspect=INSPECT)
     editor.run()
     editor.js(
@@ -279,11 +329,9 @@ def test_inspect_draws_outliers_times_and_loras_with_names_as_text(editor, serve
         report,
     )
     expect(editor.shown("section", "the worst of 1 layer").locator(".w6a8-name").last).to_have_text(MARKUP)
-    times = editor.shown("section", "Where the time goes").locator(".w6a8-number")
-    expect(times).to_have_text(["300.0 ms, 75%", "100.0 ms, 25%"])
-    expect(editor.shown("section", "LoRAs")).to_contain_text(
-        f"{MARKUP} at strength 0.8 on 29 layers: beside the weights"
-    )
+    times = editor.shown("section", "Where the time of a pass goes").locator(".w6a8-number")
+    expect(times).to_have_text(["300.0 ms, 60%", "100.0 ms, 20%", "100.0 ms, 20%"])
+    expect(editor.shown("section", "LoRAs")).to_contain_text(f"{MARKUP} at strength 0.8")
     expect(editor.shown(".w6a8-warning")).to_contain_text(f"slow fallback ({MARKUP})")
     assert not editor.page.locator(".w6a8-panel img").count() and editor.js("window.injected") is None
     editor.screenshot("outliers")

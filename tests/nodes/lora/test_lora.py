@@ -306,7 +306,7 @@ def test_the_node_reports_what_does_not_match(model, folders, warnings_said):
     lora = pair(QKV) | pair("diffusion_model.double_blocks.0.img_mlp.0", 512) | pair("lora_te_<b>x")
     save(lora, folders / "loras" / "a.safetensors", {"ss_output_name": "a"})
     result = W6A8LoraLoader.execute("a.safetensors", model=model)
-    assert result.ui["text"][0].splitlines()[1:] == [
+    assert result.ui["warnings"] == [
         "Skipped, because the shape differs (1): diffusion_model.double_blocks.0.img_mlp.0.weight",
         "Keys that match nothing (2): lora_te_<b>x.lora_down.weight, lora_te_<b>x.lora_up.weight",
     ]

@@ -18,7 +18,7 @@ def test_bytes_and_time_are_summed_over_the_blocks():
         layer("blocks.0.q", 1000, seconds=0.6)
     ]
     _, size, time = charts.sizes({"layers": layers, "bytes": 10_000, "bytes_before": 20_000}).split("<figure>")[1:]
-    assert texts(size)[::2] == ["blocks.*.ffn.0", "blocks.*.q", "embeddings, norms, the rest"]
+    assert texts(size)[::2] == ["blocks.*.ffn.0", "blocks.*.q", "other tensors"]
     assert [text.rpartition(" ")[2] for text in texts(size)[1::2]] == ["60%", "10%", "30%"]
     assert texts(time) == ["blocks.*.q", "600.0 ms, 75%", "blocks.*.ffn.0", "200.0 ms, 25%"]
 

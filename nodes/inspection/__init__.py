@@ -1,0 +1,1 @@
+"""What Inspect finds out about a loaded model."""
