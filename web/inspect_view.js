@@ -83,7 +83,7 @@ const line = (text, isWarning) => text && (isWarning ? warning(text) : element("
 
 function howItRuns({ backend, card, fusion, attention }) {
   return section(
-    `How it runs on ${card.name}`,
+    `How it has run on ${card.name} since it was loaded`,
     line(`Kernels: ${backend.text}.`),
     line(fusion?.text, Object.keys(fusion?.unfused ?? {}).length > 0),
     line(attention?.text),
