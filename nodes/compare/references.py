@@ -17,6 +17,7 @@ from ...kernels import codec
 from ...kernels.eager.linear import quantize_activations
 from ...kernels.types import spans
 from ...ops.errors import W6A8Error
+from ...ops.layer_kinds import is_bank, is_vocabulary
 from ...ops.planning.options import Options
 from ...ops.planning.planner import make_plan
 from ...ops.quantize.quantizer import rotation_for
@@ -45,14 +46,15 @@ def _rounded(rounding: Callable[[Tensor], Tensor], weight: Tensor) -> Tensor:
 
 
 def _usual_weights(patcher: Any) -> list[str]:
-    """The patch keys of the weights that a conversion of this model would quantize."""
+    """The patch keys of the Linear weights that a conversion of this model would quantize."""
     keys = []
     for prefix, network in compat.networks(patcher):
         try:
             plan = make_plan(model_source(patcher, prefix, network), Options())
         except W6A8Error:  # nothing in this network can be quantized
             continue
-        keys += [prefix + name for name in plan.conversions()]
+        layers = [planned.name for planned, _ in plan.conversions().values()]
+        keys += [f"{prefix}{layer}.weight" for layer in layers if not (is_vocabulary(layer) or is_bank(layer))]
     return keys
 
 

@@ -10,6 +10,8 @@ from comfy_api.latest import io
 from torch import nn
 
 from ...ops.errors import W6A8Error
+from ...ops.formats import Format
+from ...ops.layer_kinds import is_bank, is_vocabulary
 from ...ops.layer_names import match_layers
 from ...ops.sources import Source, open_source
 from ...ops.tensor import layout
@@ -17,7 +19,7 @@ from ..host import compat, notices, text_encoder_names
 from ..host.model_copy import rebuild
 from ..host.model_origin import Origin
 from ..host.model_source import HEADER, header_of
-from ..layers.kinds import adopted, from_tensors
+from ..layers.kinds import adopted, dense_shape, in_place_of
 from ..lora import bypass
 from ..patches.attention import HOST, attention_input, choose_attention
 from . import common
@@ -29,7 +31,7 @@ _FOLDERS = ("diffusion_models", "text_encoders", "checkpoints")
 
 def _match(stored: dict[str, tuple[int, ...]], network: nn.Module) -> dict[str, str]:
     """The file's layers that belong to `network`, under whichever prefix fits most shapes."""
-    shapes = {name: tuple(module.weight.shape) for name, module in network.named_modules() if compat.is_linear(module)}
+    shapes = {name: shape for name, module in network.named_modules() if (shape := dense_shape(module))}
     in_file = text_encoder_names.file_names(list(network.state_dict()))
     names = {in_file[f"{name}.weight"].removesuffix(".weight"): name for name in shapes}
     fitting = match_layers({key: shapes[name] for key, name in names.items()}, stored)
@@ -38,8 +40,13 @@ def _match(stored: dict[str, tuple[int, ...]], network: nn.Module) -> dict[str, 
     return {prefix + key: name for prefix in prefixes for key, name in names.items() if prefix + key in stored}
 
 
+def _runs(layer: str, held: Format) -> bool:
+    """The pack has no module for an embedding or a bank that is not rotated."""
+    return held.name in _FORMATS and bool(held.rotation or not (is_vocabulary(layer) or is_bank(layer)))
+
+
 def _file_layers(source: Source, patcher: Any, weight_only: bool) -> dict[str, nn.Module]:
-    stored = {layer: held.shape for layer, held in source.stored.items() if held.format.name in _FORMATS}
+    stored = {layer: held.shape for layer, held in source.stored.items() if _runs(layer, held.format)}
     if not stored:
         raise W6A8Error(
             "it has no W6A8, W4A8 or INT8 layers", "Choose a W6A8 file, or use a quantize node", file=source.name
@@ -48,12 +55,12 @@ def _file_layers(source: Source, patcher: Any, weight_only: bool) -> dict[str, n
     for prefix, network in compat.networks(patcher):
         for layer, name in _match(stored, network).items():
             old: Any = network.get_submodule(name)
-            if tuple(old.weight.shape) != stored[layer]:
-                problem = f"it is {stored[layer]} in the file and {tuple(old.weight.shape)} in the model"
+            if dense_shape(old) != stored[layer]:
+                problem = f"it is {stored[layer]} in the file and {dense_shape(old)} in the model"
                 raise W6A8Error(problem, "Choose the file made from this model", file=source.name, layer=layer)
             tensors = {part: entry.read() for part, entry in parts[layer].items()}
-            bias = tensors.pop("bias", old.bias)
-            layers[prefix + name] = from_tensors(tensors, stored[layer], bias, compute_dtype(patcher, old), weight_only)
+            bias = tensors.pop("bias", getattr(old, "bias", None))
+            layers[prefix + name] = in_place_of(old, tensors, bias, compute_dtype(patcher, old), weight_only)
     return layers
 
 
@@ -127,4 +134,5 @@ class W6A8Apply(io.ComfyNode):
             )
         if results[0] is not model:
             choose_attention(results[0], attention)
-        return io.NodeOutput(*results, ui={"text": [f"{count} quantized layers run on the pack's kernels"]})
+        what = f"{count} quantized layers" + (f" of {Path(source.name).name} are applied, and" if source else "")
+        return io.NodeOutput(*results, ui={"text": [f"{what} run on the pack's kernels"]})

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import comfy.ops
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,12 @@ class Operations(comfy.ops.manual_cast):
     class Embedding(nn.Embedding):
         def reset_parameters(self) -> None:
             pass
+
+        def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+            given = state.get(f"{prefix}weight")
+            if given is not None and 0.9 < len(given) / self.num_embeddings < 1.1:  # finetunes add a few tokens
+                self.weight = nn.Parameter(self.weight.new_empty(len(given), self.embedding_dim))
+            super()._load_from_state_dict(state, prefix, *rest)
 
 
 def state_of(source: Source) -> dict[str, Tensor]:

@@ -76,10 +76,9 @@ def _described(source: Source, state: State) -> str:
     if found is None:
         return f"{name} is no text encoder that ComfyUI knows"
     recipes = re.findall(r"^(.+): (.+)$", vars(host_nodes)["CLIPLoader"].DESCRIPTION, re.MULTILINE)
-    known = {_letters(kind.name): kind.name.lower() for kind in comfy.sd.CLIPType} | {"sd": "stable_diffusion"}
-    alone = [
-        known[_letters(k)] for k, files in recipes if _letters(k) in known and _letters(found.name) in _letters(files)
-    ]
+    named = {_letters(kind) for kind, files in recipes if _letters(found.name) in _letters(files)}
+    kinds = [kind for kind in comfy.sd.CLIPType if _letters(kind.name).replace("stablediffusion", "sd") in named]
+    alone = [kind.name.lower() for kind in kinds if _fits_wholly([state], kind)]
     return f"{name} is a {found.name}" + (f", which loads alone as {' or '.join(alone)}" if alone else "")
 
 

@@ -11,15 +11,16 @@ from torch import nn
 
 from ...ops.convert.record import Record
 from ...ops.formats import MARKER, Format, parse_marker
+from ...ops.layer_kinds import is_embedding
 from ...ops.layer_names import match_layers
 from ...ops.planning.plan import LayerPlan
 from ...ops.reports import report
 from ...ops.sources.base import Source
 from ...ops.tensor import layout
 from ..definitions import common
-from ..host import compat
 from ..layers.base import PackedLayer
-from ..layers.kinds import kind_of
+from ..layers.embedding import is_table
+from ..layers.kinds import dense_shape, kind_of
 from .timing import LayerTimes
 
 _WIDTHS = {"float32": 4, "FP8": 1}
@@ -49,9 +50,9 @@ def layer_rows(
     modules: dict[str, Any] = {
         name: module
         for name, module in network.named_modules()
-        if (compat.is_linear(module) and module.weight is not None) or kind_of(module)
+        if kind_of(module) or (dense_shape(module) and (is_embedding(name) or not is_table(module)))
     }
-    history, rows = _history(patcher, {name: module.weight.shape for name, module in modules.items()}), []
+    history, rows = _history(patcher, {name: dense_shape(module) for name, module in modules.items()}), []
     parts, made = source.by_layer(), source.record or Record()
     width = _WIDTHS.get(made.source_precision, 2)  # without a record: models are published in 16 bits
     for name, module in modules.items():
@@ -61,7 +62,7 @@ def layer_rows(
         before = then["bytes_before"] if then.get("quantized") else width * module.weight.numel() if packed else size
         reason = then.get("reason") or ("quantized in its file" if packed else reasons.get(name, ""))
         row = report.layer_row(
-            LayerPlan(name, tuple(module.weight.shape), None, reason), held, before, size, made, packed
+            LayerPlan(name, dense_shape(module) or (), None, reason), held, before, size, made, packed
         )
         calls = dict(module.calls.most_common()) if isinstance(module, PackedLayer) else None
         backend = "ComfyUI" if calls is None else ", ".join(calls) or "not run yet"

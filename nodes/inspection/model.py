@@ -85,7 +85,7 @@ def inspect_loaded(
     room = fit.room_on(patcher.load_device, fit.need_of_loaded(patcher, largest, fit.size_of(patcher.model, after)))
     facts = advice.Situation(
         room, min(size, in_memory), min(six_bit_size, in_memory), smallest, bool(runnable),
-        errors[0] is not None and errors[1] is None, stock, backend["cause"],
+        errors[0] is not None and errors[1] is None, stock, backend["cause"], patcher.is_clip,
     )  # fmt: skip
     checks = [check for made in earlier for check in made["checks"]]
     if backend["ran"]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
-import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..planning.card_fit import Room
 from ..sizes import human_size
 from .card_report import about_room
+
+_CALIBRATE_MODEL = "give Quantize Model the original, a CLIP and a latent"
 
 
 class Situation(NamedTuple):
@@ -21,6 +20,7 @@ class Situation(NamedTuple):
     uncalibrated: bool  # whether it is known to be quantized without calibration
     stock_layers: int  # packed layers that are not on the pack's kernels
     slow: str  # why the slow reference path runs, if it does
+    is_clip: bool = False
 
 
 def _about_size(facts: Situation) -> str:
@@ -55,14 +55,6 @@ def recommend(facts: Situation) -> str:
     if facts.slow and facts.room is not None:
         sentences.append(f"Quantized layers take a slow path on this card ({facts.slow}).")
     if facts.uncalibrated:
-        sentences.append("Calibrate (W6A8) with your own prompts would lower the error at the same size.")
+        how = "set auto_calibrate to always on Quantize Text Encoder" if facts.is_clip else _CALIBRATE_MODEL
+        sentences.append(f"Calibration would lower the error at the same size: {how}.")
     return " ".join(sentences)
-
-
-def pattern_help(pattern: str, layers: Sequence[str]) -> str:
-    """For a keep or include pattern that matches none of `layers`."""
-    words = {word.lower(): word for layer in layers for word in re.split(r"[.\d]+", layer) if word}
-    close = difflib.get_close_matches(pattern.lower()[:100], words, n=1, cutoff=0.5)
-    guess = f"Did you mean {words[close[0]]!r}? " if close else ""
-    example = f", such as {layers[len(layers) // 2]}" if layers else ""
-    return f"{guess}Write a part of a layer's name{example}. Inspect and --dry-run list them all."

@@ -204,7 +204,7 @@ def test_inspect_tells_what_really_ran(folders):
     assert rows["double_blocks.0.txt_mlp.0"]["reason"] == "matches the keep pattern"
     assert result["bytes_before"] == pytest.approx(inspect(model=dense)[0]["bytes"], rel=0.01)
     assert result["bytes"] < 0.7 * result["bytes_before"]
-    assert "Calibrate" in result["recommendation"] and result["recommendation"] in text
+    assert "Calibration would" in result["recommendation"] and result["recommendation"] in text
     assert LAYER in (folders / "output" / result["report_file"]).read_text()
 
 

@@ -32,9 +32,9 @@ def test_comfyuis_cache_never_takes_it_for_unchanged():
     assert to_hashable([W6A8Inspect.fingerprint_inputs()]) != to_hashable([W6A8Inspect.fingerprint_inputs()])
 
 
-@pytest.mark.xfail(reason="layers do not keep a Tally yet", strict=False)
 def test_time_follows_the_size_that_each_layer_ran_at(model, folders):
     assert not any(row["seconds"] for row in inspect(model)["layers"])
+    sample(model)  # only a sampler's attention is seen
     denoise(model, x=torch.randn(1, 16, 96, 96).to(model.load_device))
     result = inspect(model, save_report="html")
     rows = {row["layer"].removeprefix("double_blocks.0."): row for row in result["layers"]}

@@ -18,6 +18,7 @@ import comfy.sd
 import comfy.text_encoders.llama
 from host_support import encode, ran_int8, run, sample, small
 
+from benchmarks import encoder_sizes
 from benchmarks.random_models import clip_module, on_meta, randomise, t5_module
 from comfy_w6a8.nodes.definitions import reading
 from comfy_w6a8.nodes.definitions.common import options_from
@@ -95,7 +96,7 @@ def test_a_model_that_cannot_be_cached_still_loads_and_says_why(flux):
 def test_a_pattern_that_matches_nothing_is_on_the_node_at_every_run(flux):
     for _ in range(2):
         (warning,) = load(keep="atention").ui["warnings"]
-        assert warning.startswith("flux.safetensors: The keep pattern 'atention' matches no layer.")
+        assert warning.startswith("flux.safetensors: The keep pattern 'atention' matches no layer. Did you mean")
     assert "warnings" not in load(keep="attn").ui
 
 
@@ -125,6 +126,16 @@ def test_files_that_go_together(encoders, files, kind):
         [text_encoder_check.stand_ins.state_of(encoders[name]) for name in files.split()], comfy.sd.CLIPType[kind]
     )
     text_encoder_check.require_fitting([encoders[name] for name in files.split()], comfy.sd.CLIPType[kind])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("UMT5-XXL", "WAN"), ("Qwen3-8B", "FLUX2"), ("Gemma 3 12B", "LTXV"), ("Gemma 4 E4B", "STABLE_DIFFUSION"),
+     ("gpt-oss", "LENS")],
+)  # fmt: skip
+def test_the_large_encoders_are_not_refused(name, kind):
+    text_encoder_check.require_fitting([shapes_of(name, encoder_sizes.models()[name]())], comfy.sd.CLIPType[kind])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import pytest
 import torch
 from support import relative_error
 
+from comfy_w6a8.ops.planning import patterns
 from comfy_w6a8.ops.planning.card_fit import Room
 from comfy_w6a8.ops.planning.working_memory import Need
 from comfy_w6a8.ops.reports import advice, card_report
@@ -30,7 +31,7 @@ def test_advice_follows_the_working_memory():
 
 @pytest.mark.parametrize(("pattern", "guess"), [("atention", "'attention'"), ("FFN", "'ffn'"), ("zzz", None)])
 def test_a_pattern_that_matches_nothing_gets_a_guess_and_an_example(pattern, guess):
-    said = advice.pattern_help(pattern, ["layers.0.attention.qkv", "layers.0.ffn.0"])
+    said = patterns.pattern_help(pattern, ["layers.0.attention.qkv", "layers.0.ffn.0"])
     assert "such as layers.0.ffn.0" in said
     assert f"Did you mean {guess}?" in said if guess else "Did you mean" not in said
 
