@@ -102,6 +102,29 @@ struct Strip {
     }
 };
 
+// Where a thread's strips of one row go, in an output that `is_aligned`. It is worked out once, for all of them.
+struct RowPlace {
+    u64 start = 0;    // of its first run, in the output
+    int columns = 0;  // from that run on. 0 where there is nothing to write
+    u32 gate = 0;     // the place of that run's gate
+
+    INLINE void set(const Output& o, int row, int left) {
+        const int column = left + threadIdx.x % 4 * 8;
+        start = u64(row) * o.stride + column, columns = row < o.m ? o.n - column : 0;
+        if (o.gate.data && row < o.m) gate = vector_of(o.gate, row) - o.gate.data + column;
+    }
+
+    INLINE void load(const Output& o, int strip, Residual& residual) const {
+        if (!o.residual || 32 * strip >= columns) return;
+        residual.values = load_run<8>(o.residual + start + 32 * strip);
+        if (o.gate.data) residual.gate = load_run<8>(o.gate.data + gate + 32 * strip);
+    }
+
+    INLINE void write(const Output& o, int strip, const Run<8>& run) const {
+        if (32 * strip < columns) *reinterpret_cast<Run<8>*>(o.out + start + 32 * strip) = run;
+    }
+};
+
 // Tiles are taken down bands of HEIGHT, so that those in flight share their operands in L2.
 template <int HEIGHT>
 INLINE int2 tile_place(u32 tile, u32 tile_rows, u32 tile_columns) {

@@ -71,36 +71,62 @@ INLINE void add_branch(float (&tile)[4][8][4], const Branch& branch, const Outpu
 }
 #endif
 
+// The scales and biases of a block's tile. They take the place of the first stage, once that is used up.
+struct Terms {
+    float2 columns[TILE_N];
+    float rows[TILE_M];
+};
+
 // Scale a warp's sums, whose first output is at (top, left), and store them.
-INLINE void finish(const int (&sums)[4][8][4], const GemmMmaArguments& arguments, int top, int left) {
+INLINE void finish(const int (&sums)[4][8][4], const Terms& terms, const GemmMmaArguments& arguments, int top, int left) {
     const Output& o = arguments.output;
     const int quad = threadIdx.x % 32 / 4;
     float row_scales[8], tile[4][8][4];
-    float2 terms[8][2];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) row_scales[i] = row_scale(o, top + 8 * i + quad);
+    for (int i = 0; i < 8; ++i) row_scales[i] = terms.rows[top % TILE_M + 8 * i + quad];
 #pragma unroll
-    for (int j = 0; j < 16; ++j) terms[j / 2][j % 2] = column_terms(o, left + j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2);
+    for (int j = 0; j < 8; ++j) {
+        const float4 c = *reinterpret_cast<const float4*>(terms.columns + left % TILE_N + 8 * j + threadIdx.x % 4 * 2);
 #pragma unroll
-    for (int j = 0; j < 8; ++j)
-#pragma unroll
-        for (int i = 0; i < 16; ++i)
-            tile[i / 4][j][i % 4] = fmaf(float(sums[i / 4][j][i % 4]) * row_scales[i / 2], terms[j][i % 2].x, terms[j][i % 2].y);
+        for (int i = 0; i < 16; ++i) {
+            const float scaled = float(sums[i / 4][j][i % 4]) * row_scales[i / 2];
+            tile[i / 4][j][i % 4] = i % 2 ? fmaf(scaled, c.z, c.w) : fmaf(scaled, c.x, c.y);
+        }
+    }
 #if HAS_MMA_FLOAT
     add_branch(tile, arguments.branch, o, top, left);
 #endif
 
+    // Strip i is in row 8 * (i % 8) + quad, and in half i / 8 of the columns.
+    auto strip = [&](int i) {
+        Strip strip;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        Residual residuals[8];
+        for (int j = 0; j < 4; ++j) {
+            const float* pair = tile[i % 8 / 2][i / 8 * 4 + j] + i % 2 * 2;
+            strip.set(j, pair[0], pair[1]);
+        }
+        return strip;
+    };
+    if (!is_aligned(o)) {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) residuals[i] = Strip::residual(o, top + 8 * i + quad, left + 32 * half);
+        for (int i = 0; i < 16; ++i) strip(i).store(o, top + i % 8 * 8 + quad, left + i / 8 * 32, Residual{});
+        return;
+    }
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            Strip strip;
+    for (int first = 0; first < 8; first += 4) {
+        RowPlace places[4];
+        Residual residuals[4][2];
 #pragma unroll
-            for (int j = 0; j < 4; ++j) strip.set(j, tile[i / 2][4 * half + j][i % 2 * 2], tile[i / 2][4 * half + j][i % 2 * 2 + 1]);
-            strip.store(o, top + 8 * i + quad, left + 32 * half, residuals[i]);
+        for (int i = 0; i < 4; ++i) places[i].set(o, top + 8 * (first + i) + quad, left);
+        auto each = [&](auto work) {
+#pragma unroll
+            for (int i = 0; i < 8; ++i) work(places[i / 2], i % 2, residuals[i / 2][i % 2], first + i / 2 + i % 2 * 8);
+        };
+        if (o.residual) {
+            each([&](auto& place, int half, auto& residual, int) { place.load(o, half, residual); });
+            each([&](auto& place, int half, auto& residual, int i) { place.write(o, half, residual.added(o, strip(i).transposed())); });
+        } else {
+            each([&](auto& place, int half, auto&, int i) { place.write(o, half, strip(i).transposed()); });
         }
     }
 }
@@ -135,6 +161,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS) gemm_mma(co
 #pragma unroll
     for (int step = 0; step < STAGES - 1; ++step) fetch(step, step * STAGE_BYTES);
     prefetch_residual<THREADS, TILE_N>(o, threadIdx.x, top, left);
+    const float2 own_column = column_terms(o, left + threadIdx.x);
+    const float own_row = row_scale(o, top + threadIdx.x % TILE_M);
 
     // Where each lane points ldmatrix. Flipping bit 5 of an address gives the second half of the step.
     const u32 a_read = base + swizzled(warp_top + lane % 16, lane / 16);
@@ -155,5 +183,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS) gemm_mma(co
         first.load(a_read + reading, b_read + reading);
         second.multiply(sums);
     }
-    finish(sums, arguments, top + warp_top, left + warp_left);
+
+    Terms& terms = *reinterpret_cast<Terms*>(stages);
+    __syncthreads();
+    terms.columns[threadIdx.x] = own_column;
+    if (threadIdx.x < TILE_M) terms.rows[threadIdx.x] = own_row;
+    __syncthreads();
+    finish(sums, terms, arguments, top + warp_top, left + warp_left);
 }

@@ -12,39 +12,20 @@ struct WaitingTile {
 
     const Output& o;
     Strip strips[STRIPS][2];  // of the thread's two rows, which lie 8 apart
-    u64 start = 0;            // the place of its first run in the output
-    int columns[2] = {};      // of each row, from that run on. 0 where there is nothing to write
-    u32 gates[2] = {};        // the place of that run's gate
+    RowPlace places[2];
 
     INLINE explicit WaitingTile(const Output& o) : o(o) {}
 
     // `strips` are filled. The output is aligned.
-    INLINE void place(int row, int left) {
-        const int column = left + threadIdx.x % 4 * 8;
-        start = u64(row) * o.stride + column;
-#pragma unroll
-        for (int r = 0; r < 2; ++r) {
-            columns[r] = row + 8 * r < o.m ? o.n - column : 0;
-            if (o.gate.data && columns[r]) gates[r] = vector_of(o.gate, row + 8 * r) - o.gate.data + column;
-        }
-    }
+    INLINE void place(int row, int left) { places[0].set(o, row, left), places[1].set(o, row + 8, left); }
 
     INLINE void load(int strip, Residual (&residuals)[2]) const {
-        if (!o.residual) return;
-#pragma unroll
-        for (int r = 0; r < 2; ++r) {
-            if (32 * strip >= columns[r]) continue;
-            residuals[r].values = load_run<8>(o.residual + start + 8 * r * o.stride + 32 * strip);
-            if (o.gate.data) residuals[r].gate = load_run<8>(o.gate.data + gates[r] + 32 * strip);
-        }
+        if (o.residual) places[0].load(o, strip, residuals[0]), places[1].load(o, strip, residuals[1]);
     }
 
     INLINE void write(int strip, const Residual (&residuals)[2]) const {
 #pragma unroll
-        for (int r = 0; r < 2; ++r) {
-            const Run<8> run = residuals[r].added(o, strips[strip][r].transposed());
-            if (32 * strip < columns[r]) *reinterpret_cast<Run<8>*>(o.out + start + 8 * r * o.stride + 32 * strip) = run;
-        }
+        for (int r = 0; r < 2; ++r) places[r].write(o, strip, residuals[r].added(o, strips[strip][r].transposed()));
     }
 
     // After a block's last tile. The sums' registers are free then, and take all residuals at once.

@@ -77,7 +77,7 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
         """The copy keeps the LoRAs that are loaded, and shares the packed bytes, which are never written in place."""
         twin = memo[id(self)] = self.like(self, self._full_precision_mm)
         twin.patched = copy.copy(self.patched)
-        twin.patched.kept, twin.patched.pinned_scales = None, ()
+        twin.patched.kept = None
         return twin
 
     def is_resident(self, x: Tensor) -> bool:

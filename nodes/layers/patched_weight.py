@@ -35,7 +35,7 @@ class PatchedWeight:
         self.merge: Merge | None = None  # that is in the layer's weight
         self.original: QuantizedTensor | None = None  # the weight without it, in RAM
         self.kept: KeptOperands | None = None
-        self.pinned_scales: tuple[Tensor, ...] = ()  # while it is offloaded
+        self.keeps_factors = False  # in VRAM, even while dynamic VRAM streams the weight
 
     def use(self, layer: nn.Module, branch: Branch | None, work_device: torch.device) -> None:
         """Give the layer the weight and the factors of `branch`, where its weight is."""
@@ -61,9 +61,11 @@ class PatchedWeight:
         """The factors for one call. They follow the weight on `stream`, so that no kernel waits for the bus twice."""
         if self.branch is None or self.factors is None:
             return None
-        if compat.is_paged(layer):  # they stay in VRAM for as long as the weight does
-            with compat.outliving_the_block():
-                self.move(device if compat.is_paged_in(layer) else torch.device("cpu"))
+        if compat.is_paged(layer):
+            place = device if self.keeps_factors or compat.is_paged_in(layer) else torch.device("cpu")
+            if place != self.device:
+                with compat.outliving_the_block():
+                    self.move(place)
         if self.device == device:
             return self.factors
 

@@ -14,6 +14,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import comfy.model_management
+import comfy.utils
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...kernels.log import warn_once
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
+# Of a card. Under dynamic VRAM, LoRAs up to this size stay there: moving them costs more host time than bus time.
+_BRANCH_SHARE = 1 / 16
 BAKING = (
     "a LoRA that is saved into quantized weights adds noise. For the best file, load the LoRA onto the original "
     "model and quantize after that."
@@ -54,6 +57,13 @@ class _DenseOnRead(UserDict[str, Any]):
         if key in self._patcher.packed_layers and isinstance(value, QuantizedTensor):
             return self._patcher.patch_weight_to_device(key, return_weight=True)
         return value
+
+
+class _Pinned(dict[str, list[Any]]):
+    """The pinned tensors of each offloaded weight, by its key. Those of a copy of the model are not pinned."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Pinned:
+        return _Pinned()
 
 
 class BranchingPatcher(_Base):
@@ -142,6 +152,10 @@ class BranchingPatcher(_Base):
         if any(branch.misfits for branch in branches.values()):
             warn_once("parts of a LoRA are skipped, because they are for weights of another shape.")
         self._use(branches)
+        room = _BRANCH_SHARE * comfy.model_management.get_total_memory(self.load_device)
+        is_small = sum(branch.nbytes(self.load_device) for branch in branches.values()) <= room
+        for layer in self.packed_layers.values():
+            layer.patched.keeps_factors = is_small
         return super().patch_model(*args, **kwargs)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
@@ -162,15 +176,17 @@ class BranchingPatcher(_Base):
     def pin_weight_to_device(self, key: str) -> None:
         """ComfyUI pins only the codes. A copy of scales from pageable memory makes the host wait for the GPU."""
         super().pin_weight_to_device(key)
-        if key in self.pinned and (layer := self.packed_layers.get(key)):
-            scales = [getattr(layer.weight._params, name) for name in layer.weight._params._tensor_fields()]
-            layer.patched.pinned_scales += tuple(filter(comfy.model_management.pin_memory, scales))
+        if key in self.pinned and key not in self.model.w6a8_pinned:
+            weight = comfy.utils.get_attr(self.model, key)
+            names = weight._params._tensor_fields() if isinstance(weight, QuantizedTensor) else ()
+            scales = (getattr(weight._params, name) for name in names)
+            self.model.w6a8_pinned[key] = [weight, *filter(comfy.model_management.pin_memory, scales)]
 
     def unpin_weight(self, key: str) -> None:
-        if layer := self.packed_layers.get(key):
-            for scales in layer.patched.pinned_scales:
-                comfy.model_management.unpin_memory(scales)
-            layer.patched.pinned_scales = ()
+        """Not by the key, which names nothing once another node has taken its wrapper off a block."""
+        for tensor in self.model.w6a8_pinned.pop(key, ()):
+            comfy.model_management.unpin_memory(tensor)
+            self.pinned.discard(key)
         super().unpin_weight(key)
 
     def cleanup(self) -> None:
@@ -266,6 +282,7 @@ def install_mixin(patcher: Any, index: bool = True) -> Any:
         kind: type = type(patcher)
         patcher.__class__ = _with_mixin(kind)
     patcher._branches, patcher._branch_bytes = {}, (None, 0)
+    vars(patcher.model).setdefault("w6a8_pinned", _Pinned())
     if index:
         modules = patcher.model.named_modules()
         patcher.model.w6a8_layers = {f"{name}.weight": m for name, m in modules if isinstance(m, W6A8Linear)}

@@ -187,7 +187,7 @@ def test_a_nan_shows_in_its_row_only(kernel):
 def test_int8_and_4_bit_weights(kernel, form, n, k):
     weight = layer(n, k, 32, "float" in form, 8 if form == "int8" else 4)
     weight = weight._replace(codebook=None) if "uniform" in form else weight
-    branch = Fusion("gelu_tanh", down=normal(8, k) * 0.02, up=normal(n, 8) * 0.01)
+    branch = Fusion("gelu_tanh", down=normal(32, k) * 0.02, up=normal(n, 32) * 0.004)
     for m in (5,) if INTERPRETED else (1, 19, 70, 259):
         check(kernel, normal(m, k), weight, normal(n) * 0.01)
         check(kernel, normal(m, k), weight, None, branch, 3, quantized(branch.down, weight))

@@ -14,6 +14,7 @@ from ....kernels import Fusion
 from ....kernels.torch_ops import norm_residual, qk_rope
 from ....kernels.types import Heads, Rope, ceil_div, spans
 from ...host import compat
+from ...layers.linear import W6A8Linear
 from ...layers.shared_input import linear, linears
 
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
@@ -118,8 +119,9 @@ def joined_heads(
 def up_and_down(ups: Sequence[Any], down: Any, x: Tensor, before: Fusion, after: Fusion) -> Tensor:
     """Two layers with an activation between them. SwiGLU may have one `up` for each half."""
     hidden = linears(ups, x, before)
-    if len(hidden) > 1:  # in place, as joining them would double the memory
-        assert after.act == "swiglu"
+    if len(hidden) > 1 and type(down) is W6A8Linear:
+        hidden = [torch.cat(hidden, dim=-1)]
+    elif len(hidden) > 1:  # in place, or a dense layer would need twice the memory that it does in ComfyUI's block
         hidden, after = [nn.functional.silu(hidden[0], inplace=True).mul_(hidden[1])], after._replace(act=None)
     return linear(down, hidden.pop(), after)
 

@@ -13,6 +13,7 @@ from host_support import flux_lora, load, mixed_model, ran_int8
 
 from benchmarks.families import FAMILIES
 from benchmarks.flux import with_stock_lora
+from comfy_w6a8.kernels import dispatch
 from comfy_w6a8.nodes.host.model_copy import take_over
 from comfy_w6a8.nodes.patches.fused_blocks import pieces
 
@@ -37,6 +38,8 @@ def test_a_family_fuses_and_loses_no_accuracy(name):
 @pytest.mark.parametrize("name", ["flux1", "qwen_edit", "wan_22", "ltx", "ltx_av", "minimax_h3", "sdxl"])
 def test_slices_of_tokens_give_the_same_result(name, monkeypatch):
     model, batch = packed(name), 1 if name == "minimax_h3" else 2
+    if DEVICE.type == "cuda":  # few rows would get another kernel, which rounds differently
+        monkeypatch.setattr(dispatch._thread, "forced", "cuda/mma")
     expected = predict(name, model, batch)
     monkeypatch.setattr(pieces, "token_slices", lambda x, ups: list(pieces.spans(x.numel() // x.shape[-1], 13)))
     assert relative_error(predict(name, model, batch), expected) < 0.003

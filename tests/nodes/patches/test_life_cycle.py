@@ -30,7 +30,7 @@ from comfy_w6a8.nodes.layers.kinds import adopted
 from comfy_w6a8.nodes.layers.linear import W6A8Linear
 from comfy_w6a8.nodes.lora.adapters import Patch
 from comfy_w6a8.nodes.lora.branch import Branch
-from comfy_w6a8.nodes.patches import linear_input_act
+from comfy_w6a8.nodes.patches import linear_input_act, model_patcher
 from comfy_w6a8.ops import quantize_weight
 from comfy_w6a8.ops.formats import W4A8, W6A8, parse_marker
 from comfy_w6a8.ops.tensor import layout
@@ -168,6 +168,29 @@ def test_lowvram_novram_and_offload_streams(model, lora, state, streams, monkeyp
     monkeypatch.setattr(management, "EXTRA_RESERVED_VRAM", 1 << 40)
     assert torch.equal(sample(patched), expected) and ran_int8(patched)
     assert all(layer.weight.device.type == "cpu" for layer in six_bit_layers(patched).values())
+
+
+@needs_gpu
+def test_offloaded_scales_are_pinned_with_their_codes_and_released(model):
+    if model.is_dynamic():
+        pytest.skip("dynamic VRAM pins copies of its own")
+    compat.unload(model)
+    before = comfy.model_management.TOTAL_PINNED_MEMORY
+    load(model, resident=0)
+    params = model.model.get_submodule(QKV).weight._params
+    assert params.scale.is_pinned()
+    compat.unload(model)
+    assert not params.scale.is_pinned() and before == comfy.model_management.TOTAL_PINNED_MEMORY
+
+
+@needs_gpu
+@pytest.mark.parametrize(("card_bytes", "place"), [(8 << 30, "cuda"), (1 << 16, "cpu")])
+def test_only_small_loras_stay_on_the_card_while_dynamic_vram_streams(model, lora, card_bytes, place, monkeypatch):
+    if not model.is_dynamic():
+        pytest.skip("needs W6A8_TEST_DYNAMIC_VRAM=1")
+    monkeypatch.setattr(model_patcher, "_BRANCH_SHARE", card_bytes / 16 / comfy.model_management.get_total_memory())
+    denoise(with_branches(model, lora), resident=0)
+    assert model.model.get_submodule(QKV).patched.device.type == place
 
 
 def test_a_lora_and_then_its_model_are_freed_without_the_collector(lora):
