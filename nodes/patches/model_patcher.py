@@ -178,9 +178,11 @@ class BranchingPatcher(_Base):
         super().pin_weight_to_device(key)
         if key in self.pinned and key not in self.model.w6a8_pinned:
             weight = comfy.utils.get_attr(self.model, key)
-            names = weight._params._tensor_fields() if isinstance(weight, QuantizedTensor) else ()
-            scales = (getattr(weight._params, name) for name in names)
-            self.model.w6a8_pinned[key] = [weight, *filter(comfy.model_management.pin_memory, scales)]
+            if isinstance(weight, QuantizedTensor):
+                scales = (getattr(weight._params, name) for name in weight._params._tensor_fields())
+                self.model.w6a8_pinned[key] = [weight._qdata, *filter(comfy.model_management.pin_memory, scales)]
+            else:  # not the parameter, whose memory is freed when it moves
+                self.model.w6a8_pinned[key] = [weight.detach()]
 
     def unpin_weight(self, key: str) -> None:
         """Not by the key, which names nothing once another node has taken its wrapper off a block."""

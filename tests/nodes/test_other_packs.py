@@ -166,6 +166,7 @@ def minimax_chunks(model):
     ],
 )
 def test_kjnodes_that_replace_a_forward_act_as_on_a_dense_model(name, patch):
+    module_of(KJNODES, "nodes")  # a later skip would leave models to the collector, which ComfyUI's unloading races
     family, lora = FAMILIES[name], lora_for(name)
     model, dense = (with_stock_lora(subject, lora) for subject in (packed(name), family.load(family.state())))
     plain = predict(name, model)

@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -28,6 +28,7 @@ _BETWEEN_BLOCKS = {
     "dit", "double_block", "post_input", "noise_refiner", "emb_patch", "input_block_patch",
     "input_block_patch_after_skip", "middle_block_after_patch", "output_block_patch", "forward_timestep_embed_patch",
 }  # fmt: skip
+_MOST_FAILURES = 200  # of one kind of trial. A step has some 50 blocks, so this outlasts a few steps
 
 
 class Ledger:
@@ -37,6 +38,19 @@ class Ledger:
         self.fused = 0  # calls
         self.unfused: Counter[str] = Counter()  # calls, by the reason
         self.objections: dict[Hashable, str] = {}  # of the trial, for each kind of block and of call
+        self._failures: Counter[Hashable] = Counter()
+
+    def tried(self, kind: Hashable, run_trial: Callable[[], str]) -> str:
+        """The trial's objection. After a failure that may pass, the next call tries again."""
+        try:
+            objection = run_trial()
+        except trial.UndecidedError as error:
+            self._failures[kind] += 1
+            if self._failures[kind] < _MOST_FAILURES:
+                return str(error)
+            objection = str(error)
+        self.objections[kind] = objection
+        return objection
 
 
 class _Block(NamedTuple):
@@ -90,8 +104,9 @@ def _fused_class(stock: Any, row: Fused) -> type:
             options = [(key, value is True, value is False) for key, value in named["transformer_options"].items()]
             kind = (parts.structure, dispatch.forced(), *named, *map(_kind_of, named.values()), *options)
             if (objection := ledger.objections.get(kind)) is None:
-                objection = trial.objection(self, stock.forward, function, named, taken, row.streams)
-                ledger.objections[kind] = objection
+                objection = ledger.tried(
+                    kind, partial(trial.objection, self, stock.forward, function, named, taken, row.streams)
+                )
             reason = objection
         if not reason:
             try:

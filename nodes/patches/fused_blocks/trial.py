@@ -23,6 +23,10 @@ _TOLERANCE = 0.08
 _SAMPLED_ROWS = 1024
 
 
+class UndecidedError(Exception):
+    """The message is the reason."""
+
+
 def _sample(stream: Tensor) -> Tensor:
     """Some tokens, so that the trial holds no second result."""
     return stream[..., :: max(stream.shape[-2] // _SAMPLED_ROWS, 1) | 1, :].clone()
@@ -74,7 +78,10 @@ def objection(
     known: dict[str, Any],
     streams: Sequence[str],
 ) -> str:
-    """Empty if they agree. `known` are the arguments that the fused form takes."""
+    """Empty if they agree. `known` are the arguments that the fused form takes.
+
+    A failure that may pass, such as a library's lack of memory, is raised as `UndecidedError`.
+    """
     before = [_sample(stream) for stream in tree_leaves([arguments[name] for name in streams])]
     try:
         got = _result(block, fused, known, streams)
@@ -83,6 +90,8 @@ def objection(
     except Exception as error:  # a newer ComfyUI may have moved anything
         if is_out_of_memory(error) or isinstance(error, comfy.model_management.InterruptProcessingException):
             raise
+        if isinstance(error, RuntimeError):
+            raise UndecidedError(f"their fused form failed ({cause(error)})") from error
         return f"it does not fit this ComfyUI ({type(error).__name__}: {cause(error)})"
     expected = _result(block, host, arguments, streams)
     if not len(before) == len(expected) == len(got):

@@ -209,7 +209,8 @@ def test_a_checkpoint_of_a_model_and_a_vae(folders):
         run(W6A8Save, vae=vae)
     path = saved(folders, model=model, vae=vae)
     assert path.parent.name == "checkpoints" and convert("--verify", path) == 0
-    assert {t.dtype for name, t in load_file(path).items() if name.startswith("vae.") and t.dim()} == {torch.half}
+    held = torch.half if vae.vae_dtype == torch.float32 else vae.vae_dtype  # on a GPU, ComfyUI rounds as it loads
+    assert {t.dtype for name, t in load_file(path).items() if name.startswith("vae.") and t.dim()} == {held}
     loaded, _, decoder = run(W6A8CheckpointLoader, ckpt_name=path.name)
     assert torch.equal(sample(loaded), sample(model)) and torch.equal(decoder.decode(latent), vae.decode(latent))
 

@@ -103,7 +103,7 @@ def test_factors_that_are_kept_in_another_dtype_are_not_recorded(monkeypatch):
     layer.bias, x = None, torch.ones(2, 256, dtype=torch.float16, device=DEVICE)
     warm_up._make_tables([layer], DEVICE)
     with Recording(memory_compiler(monkeypatch)) as recording:
-        layer(x)
+        layer(x * 2)
     assert layer.patched.kept.layer.up.dtype == x.dtype and not recording.still_alive()
 
 

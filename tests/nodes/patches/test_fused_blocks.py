@@ -130,6 +130,19 @@ def test_a_host_whose_block_computes_something_else_keeps_its_block():
     assert "differs from ComfyUI's" in reason and model.model.w6a8_ledger.fused == 1
 
 
+def test_a_passing_failure_in_the_trial_is_not_kept(monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR")
+
+    model = packed("flux1")
+    with monkeypatch.context() as patch:
+        patch.setattr(pieces, "qk_rope", fail)
+        predict("flux1", model)
+    predict("flux1", model)
+    ledger = model.model.w6a8_ledger
+    assert ledger.fused == 3 and ["CUDNN_STATUS" in reason for reason in ledger.unfused] == [True]
+
+
 def test_an_argument_that_the_pack_does_not_know_goes_to_the_host():
     load(model := packed("flux1"))
     block, x = model.model.diffusion_model.single_blocks[0], torch.randn(1, 8, 256).to(DEVICE, torch.bfloat16)

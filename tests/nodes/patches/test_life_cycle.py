@@ -18,7 +18,7 @@ from comfy.ldm.modules.attention import attention_pytorch
 from comfy.patcher_extension import CallbacksMP
 from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSave
 from comfy_extras.nodes_torch_compile import TorchCompileModel
-from host_support import denoise, flux_lora, mixed_model, ran_int8, run, sample, six_bit_layers, stock_model
+from host_support import denoise, flux_lora, load, mixed_model, ran_int8, run, sample, six_bit_layers, stock_model
 
 from benchmarks.flux import with_branches, with_stock_lora
 from benchmarks.random_models import flux_module, randomise

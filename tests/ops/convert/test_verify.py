@@ -20,7 +20,7 @@ def source(tmp_path, state):
 def test_our_own_files_alone_and_against_their_sources(tmp_path, capsys, state):
     save(state, tmp_path / "in" / "a.safetensors")
     write_gguf(tmp_path / "in" / "b.gguf", state)
-    assert convert(tmp_path / "in", "-o", tmp_path / "out") == 0
+    assert convert(tmp_path / "in", "-o", tmp_path / "out", "--effort", "fast") == 0
     assert convert("--verify", tmp_path / "out") == 0
     assert (
         capsys.readouterr().out.count(

@@ -69,7 +69,7 @@ def test_a_model_card_has_the_facts_and_no_path(tmp_path):
     source = save(toy_model(), tmp_path / "private" / "[a](b) <img>_.safetensors")
     arguments = ("-o", tmp_path / "out.safetensors", "--keep", "0.up|<b>", "--report", tmp_path / "README.md")
     for _ in ("converted", "skipped"):
-        assert convert(source, *arguments) == 0
+        assert convert(source, *arguments, "--effort", "fast") == 0
         card = (tmp_path / "README.md").read_text(encoding="utf-8")
         assert "# out.safetensors\n" in card and r"\[a\](b) &lt;img&gt;\_.safetensors (bfloat16" in card
         assert hashlib.sha256(source.read_bytes()).hexdigest() in card and "ComfyUI 0.38.0 or later" in card
