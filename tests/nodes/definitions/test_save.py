@@ -239,3 +239,9 @@ def test_a_checkpoint_keeps_a_quantized_t5_and_its_errors(folders):
     layers = {f"text_encoders.{name}" for name in six_bit_layers(clip)}
     assert layers < open_source(path).stored.keys() == record_of(path)["weight_errors"].keys()
     assert record_of(path)["oldest_comfyui"] == "" and convert("--verify", path) == 0
+
+
+def test_save_names_the_loader_and_the_oldest_stock_one():
+    (advice,) = run(W6A8Save, model=stock_model())["advice"]
+    assert advice.startswith("Load w6a8_00001_.safetensors with Load Diffusion Model (W6A8).")
+    assert "The stock loader opens it from ComfyUI 0.38.0 on" in advice
