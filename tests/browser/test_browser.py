@@ -235,26 +235,37 @@ def test_a_note_is_on_the_node_and_comes_back_from_comfyuis_cache(editor):
     editor.screenshot("note")
 
 
-def test_inspect_counts_afresh_and_a_real_sampler_warns_on_the_loader(editor, server):
-    def calls():
-        return sum(server.run(loader=LOADER, inspect=INSPECT)["inspect"]["w6a8"][0]["backend"]["ran"].values())
+def sampling(model):
+    links = {"model": [model, 0], "positive": ["text", 0], "negative": ["text", 0], "latent_image": ["latent", 0]}
+    settings = {"seed": 1, "steps": 1, "cfg": 1, "sampler_name": "euler", "scheduler": "simple", "denoise": 1}
+    return {
+        "text": ("TestText", {}),
+        "latent": ("EmptySD3LatentImage", {"width": 64, "height": 64, "batch_size": 1}),
+        "sampler": ("KSampler", links | settings),
+        "last": ("W6A8Inspect", MODEL | {"after": ["sampler", 0]}),
+    }
+
+
+def test_inspect_counts_afresh_after_a_sampler_ran(server):
+    def calls(**others):
+        (report,) = server.run(loader=LOADER, inspect=INSPECT, **others)["inspect"]["w6a8"]
+        return sum(report["backend"]["ran"].values())
 
     before = calls()
+    calls(**sampling("loader"))
+    assert calls() == before + 13
+
+
+def test_an_unfused_block_in_a_real_sampler_shows_on_the_loader_and_on_inspect(editor):
     editor.build(
-        loader=LOADER,
-        hook=("TestHook", MODEL),
-        text=("TestText", {}),
-        latent=("EmptySD3LatentImage", {"width": 64, "height": 64}),
-        sampler=("KSampler", {"model": ["hook", 0], "positive": ["text", 0], "negative": ["text", 0],
-                              "latent_image": ["latent", 0], "steps": 1, "cfg": 1}),
-        inspect=("W6A8Inspect", MODEL | {"after": ["sampler", 0]}),
-    )  # fmt: skip
+        loader=("W6A8ModelLoader", LOADER[1] | {"effort": "fast"}), hook=("TestHook", MODEL), **sampling("hook")
+    )
     editor.run()
     editor.command("Comfy.Canvas.FitView")
     for box in (editor.shown(text=LOADED), editor.shown(text=REPORT)):
         expect(box.locator(".w6a8-warning", has_text="unfused").first).to_contain_text("the patch attn1_patch")
+    expect(editor.shown("section", "Where the time of a pass goes")).to_contain_text("attention")
     editor.screenshot("unfused")
-    assert calls() == before + 13
 
 
 @pytest.mark.parametrize(
