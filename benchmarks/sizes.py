@@ -7,7 +7,6 @@ layers that the pack quantizes, and 16 elsewhere.
 from __future__ import annotations
 
 import copy
-import math
 import pkgutil
 from typing import Any
 
@@ -17,6 +16,8 @@ from comfy_w6a8.ops.formats import Spec
 from comfy_w6a8.ops.planning import card_fit, working_memory
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
+from comfy_w6a8.ops.reports.card_report import size_at
+from comfy_w6a8.ops.reports.format_comparison import RIVALS
 from comfy_w6a8.ops.sources import Entry, Source
 
 from . import comfyui
@@ -25,7 +26,7 @@ from .random_models import on_meta
 from .timing import print_table
 
 CARDS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 80)  # GiB
-_RIVALS = {"FP8": 8, "Q6_K": 6.5625}  # bits a weight
+_RIVALS = ("FP8", "GGUF Q6_K")
 _FLUX_DEPTHS = {"depth": 19, "depth_single_blocks": 38}
 
 # The family, and what the released model has beyond its "real" size.
@@ -62,8 +63,7 @@ def _smallest_card(size: int, need: working_memory.Need, fused: bool) -> str:
 def row(title: str, source: Source) -> list[str]:
     plan, need = make_plan(source, Options()), working_memory.estimate(source)
     dense = sum(entry.spec.nbytes for entry in source.tensors.values())
-    weights = sum(math.prod(planned.shape) for planned, _ in plan.conversions().values())
-    sizes = {"BF16": dense} | {name: round(dense - weights * (16 - bits) / 8) for name, bits in _RIVALS.items()}
+    sizes = {"BF16": dense} | {name: size_at(source, plan, RIVALS[name].bits) for name in _RIVALS}
     sizes["W6A8"] = card_fit.resident_bytes(source, plan)
     cards = [_smallest_card(sizes[name], need, fused=name == "W6A8") for name in ("FP8", "W6A8")]
     return [title, *(f"{size / 1e9:.1f}" for size in sizes.values()), *cards, need.purpose]

@@ -28,6 +28,7 @@ export function compareView(report) {
     return report.a[key] != null && section(title, bars([row("A", report.a[key], "plain"), row("B", report.b[key])]));
   };
   const isModel = report.source === "MODEL";
+  const onCpu = report.device === "cpu" ? " on the CPU, where quantizing saves no time" : "";
   return element(
     "article",
     "",
@@ -37,7 +38,7 @@ export function compareView(report) {
       element("p", "", `B differs from A by ${percent(report.error)}, cosine ${report.cosine.toFixed(5)}`),
     report.pictures && pictures(report.pictures),
     errors(report, isModel ? "B, by noise level" : "B, by prompt"),
-    pair(isModel ? "Time for a step" : "Time for a prompt", "seconds", duration),
+    pair(`Time for a ${isModel ? "step" : "prompt"}${onCpu}`, "seconds", duration),
     pair("Weights", "bytes", size),
     pair("Peak VRAM", "peak_bytes", size),
     savedReport(report.report_file),

@@ -8,7 +8,14 @@ const STANDS_OUT = 1.25; // times the median error of the layers in the same for
 
 const total = (rows, key) => rows.reduce((sum, row) => sum + (row[key] ?? 0), 0);
 const count = (layers) => `${layers} layer${layers === 1 ? "" : "s"}`;
-const shortName = (layer) => layer.layer.replace(/^(\w+)\.transformer\.(encoder\.|text_model\.encoder\.)?/, "$1: ");
+
+// A text encoder's layers start with its name, which is worth showing only among several.
+const ENCODER = /^(\w+)\.transformer\.(encoder\.|text_model\.encoder\.)?/;
+
+function withShortNames(layers) {
+  const several = new Set(layers.map(({ layer }) => layer.match(ENCODER)?.[1])).size > 1;
+  return layers.map((row) => ({ ...row, layer: row.layer.replace(ENCODER, several ? "$1: " : "") }));
+}
 
 function toneOf(layers) {
   if (layers.every((layer) => layer.quantized)) return null;
@@ -17,7 +24,7 @@ function toneOf(layers) {
 
 // The same layer of every block, such as blocks.*.ffn.0, from the largest sum of `key`.
 function largestGroups(layers, key) {
-  const groups = [...Map.groupBy(layers, (layer) => shortName(layer).replace(/\.\d+\./, ".*."))];
+  const groups = [...Map.groupBy(layers, (layer) => layer.layer.replace(/\.\d+\./, ".*."))];
   groups.sort(([, a], [, b]) => total(b, key) - total(a, key));
   const rest = groups.splice(MOST_ROWS).flatMap(([, members]) => members);
   groups.push(["other layers", rest]);
@@ -62,7 +69,7 @@ function layerErrors(layers) {
   const worst = outliers
     .sort((a, b) => b.error - a.error)
     .slice(0, MOST_ROWS)
-    .map((layer) => ({ label: shortName(layer), value: layer.error, text: percent(layer.error), tone: "alert" }));
+    .map((layer) => ({ label: layer.layer, value: layer.error, text: percent(layer.error), tone: "alert" }));
   const title = worst.length ? `Median error, and the worst of ${count(outliers.length)} above it` : "Median error";
   return section(title, layerBars([...typical, ...worst]));
 }
@@ -90,7 +97,8 @@ function howItRuns({ backend, card, fusion, attention }) {
   );
 }
 
-export function inspectView(report) {
+export function inspectView(given) {
+  const report = { ...given, layers: withShortNames(given.layers) };
   const { backend, card, layers } = report;
   const quantized = layers.filter((layer) => layer.quantized).length;
   const share = Math.round((100 * report.bytes) / report.bytes_before);

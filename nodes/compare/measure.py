@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...ops.errors import W6A8Error
 from ...ops.reports import verdict
+from ..host import compat
 from . import pictures, references
 from .tasks import Denoising, Encoding
 from .trial import Trial
@@ -48,6 +49,7 @@ def compare(a: Any, b: Any, task: Denoising | Encoding, with_references: bool, v
     result: dict[str, Any] = {
         "kind": "compare",
         "source": task.source,
+        "device": compat.patcher_of(b).load_device.type,
         **overall,
         **verdict.judge(None if overall["cosine"] is None else overall["error"], errors)._asdict(),
         "a": figures_a,

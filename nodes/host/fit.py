@@ -30,6 +30,7 @@ from .shared_budget import outside_plans
 
 Fitted = tuple[Options, list[str]]  # with their budget, and the lines for the node
 
+_NO_PICTURE = Need("a sound or a shape (a guess)", 2_000_000_000)
 _PACKED_LATENTS = ("LTXAV", "MiniMaxH3AV")  # samplers give these models picture and sound as one row of numbers
 
 
@@ -52,6 +53,8 @@ def _fused_share(model: Any) -> float:
 def need_of(model: Any, size: OutputSize) -> Need:
     """Of one of ComfyUI's models, for one pass. Where two do not fit, it runs the positive and negative in turn."""
     latent = model.latent_format
+    if latent.latent_dimensions == 1:
+        return _NO_PICTURE
     extent = working_memory.latent_extent(size, latent.spacial_downscale_ratio, latent.temporal_downscale_ratio)
     shape = [1, latent.latent_channels, *extent]
     if any(kind.__name__ in _PACKED_LATENTS for kind in type(latent).__mro__):
@@ -84,7 +87,7 @@ def need_of_file(source: Source, size: OutputSize | None) -> Need:
     prefix = comfy.model_detection.unet_prefix_from_state_dict(state)
     prefix = prefix if any(name.startswith(prefix) for name in state) else ""
     # A model that ComfyUI cannot build without weights still has a row in the table, or gets its stated guess.
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError, AttributeError):
         if config := comfy.model_detection.model_config_from_unet(state, prefix, metadata=source.metadata):
             config.custom_operations = stand_ins.Operations
             config.set_inference_dtype(torch.bfloat16, None)

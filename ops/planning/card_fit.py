@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -43,11 +43,14 @@ class Fit(NamedTuple):
     finished: bool = False  # it is quantized already
 
 
-def resident_bytes(source: Source, plan: Plan) -> int:
+def resident_names(names: Collection[str]) -> Collection[str]:
     """What is on the card during a step. A checkpoint's text encoders and VAE run at other times."""
+    return [name for name in names if name.startswith(_IN_CHECKPOINT)] or names
+
+
+def resident_bytes(source: Source, plan: Plan) -> int:
     specs = plan.specs(source)
-    own = [spec for name, spec in specs.items() if name.startswith(_IN_CHECKPOINT)]
-    return sum(spec.nbytes for spec in own or specs.values())
+    return sum(specs[name].nbytes for name in resident_names(specs))
 
 
 def _resident_with(source: Source, options: Options, budget: int | None = None, target: str = AUTO) -> int:

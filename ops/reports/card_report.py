@@ -9,15 +9,16 @@ from typing import Any
 
 from ..formats import TARGETS
 from ..planning.budget import TYPICAL_ERROR
-from ..planning.card_fit import Fit, Room, resident_bytes
+from ..planning.card_fit import Fit, Room, resident_bytes, resident_names
 from ..planning.options import Options
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
 from ..sizes import human_size
 from ..sources.base import Source
+from .format_comparison import RIVALS
 from .report import columns
 
-FP8_ERROR = 0.0265  # of E4M3 on normally distributed weights
+USUAL_ERRORS = {"FP8": 0.0265, "GGUF Q6_K": 0.0177}  # of other formats, on normally distributed weights
 MOVED_IN = "part of it is moved in at every step, which is slower"
 
 
@@ -49,6 +50,14 @@ def expected_error(plan: Plan) -> float:
     return total / max(sum(size for _, size in formats), 1)
 
 
+def size_at(source: Source, plan: Plan, bits: float) -> int:
+    """On the card, with `bits` a weight in the layers that `plan` quantizes."""
+    quantized, specs = plan.conversions(), {name: entry.spec for name, entry in source.tensors.items()}
+    return round(
+        sum(math.prod(specs[n].shape) * bits / 8 if n in quantized else specs[n].nbytes for n in resident_names(specs))
+    )
+
+
 def _row(name: str, size: int, error: float | None, room: Room, fused: bool = True) -> dict[str, Any]:
     return {"format": name, "bytes": size, "error": error, "fits": size <= room.weights(fused)}
 
@@ -61,7 +70,8 @@ def _formats(source: Source, options: Options, room: Room) -> list[dict[str, Any
         return []
     dense = resident_bytes(source, replace(six_bit, layers=[]))
     rows = [_row("Unquantized", dense, 0.0, room, fused=False)]
-    rows.append(_row("FP8, to compare", resident_bytes(source, plans["INT8"]), FP8_ERROR, room, fused=False))
+    for name, error in USUAL_ERRORS.items():
+        rows.append(_row(f"{name}, to compare", size_at(source, six_bit, RIVALS[name].bits), error, room, fused=False))
     rows += [_row(name, resident_bytes(source, plan), expected_error(plan), room) for name, plan in plans.items()]
     return sorted(rows, key=lambda row: -row["bytes"])
 
@@ -93,6 +103,6 @@ def as_text(card: dict[str, Any]) -> str:
     if plan["error"] is not None:
         last = (
             f"With these options it takes {human_size(plan['bytes'])} and {verdict}. Its layers are {plan['format']}, "
-            f"with about {plan['error']:.1%} weight error: {plan['error'] / FP8_ERROR:.1f} times that of FP8."
+            f"with about {plan['error']:.1%} weight error: {plan['error'] / USUAL_ERRORS['FP8']:.1f} times that of FP8."
         )
     return "\n".join([card["text"], *table, last])

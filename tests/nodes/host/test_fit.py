@@ -9,7 +9,7 @@ from host_support import ran_int8, run, sample, six_bit_layers, small, stock_mod
 
 from benchmarks.families import FAMILIES
 from benchmarks.random_models import clip_module, randomise
-from benchmarks.sizes import source_of
+from benchmarks.sizes import MODELS, row, source_of
 from comfy_w6a8.nodes.definitions.common import options_from
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, quantize_loaded
@@ -105,3 +105,14 @@ def test_a_loaded_model_fits_the_card(card):
     options, (line,) = fit.for_loaded(dense := stock_model(), options_from(), "auto")
     assert "room for 3.30 MB" in line
     assert 0.9 * 3_300_000 < quantize_loaded(dense, options).get_attachment("w6a8_reports")[0]["bytes"] <= 3_300_000
+
+
+def test_the_quantize_node_takes_auto(card):
+    card(3_300_000)
+    shown = W6A8QuantizeModel.execute(model=stock_model(), budget="auto", output_size="1024 x 1024").ui
+    assert "W4A8" in shown["text"][0] and "room for 3.30 MB" in shown["text"][1] and "warnings" not in shown
+
+
+def test_the_table_of_sizes_knows_flux_as_it_was_released():
+    family, changes = MODELS["Flux.1"]
+    assert row("Flux.1", source_of(family, **changes))[1:7] == ["23.8", "12.0", "9.8", "9.8", "16 GB", "12 GB"]

@@ -5,7 +5,7 @@ from support import relative_error
 from comfy_w6a8.ops.planning import patterns
 from comfy_w6a8.ops.planning.card_fit import Room
 from comfy_w6a8.ops.planning.working_memory import Need
-from comfy_w6a8.ops.reports import advice, card_report
+from comfy_w6a8.ops.reports import advice, card_report, format_comparison
 
 GB = 10**9
 
@@ -36,8 +36,8 @@ def test_a_pattern_that_matches_nothing_gets_a_guess_and_an_example(pattern, gue
     assert f"Did you mean {guess}?" in said if guess else "Did you mean" not in said
 
 
-def test_the_stated_error_of_fp8_is_the_measured_one():
-    weight = torch.randn(512, 512)
-    scale = weight.abs().max() / 448
-    rounded = (weight / scale).to(torch.float8_e4m3fn).float() * scale
-    assert relative_error(rounded, weight) == pytest.approx(card_report.FP8_ERROR, rel=0.02)
+@pytest.mark.parametrize("name", card_report.USUAL_ERRORS)
+def test_the_stated_error_of_another_format_is_the_measured_one(name):
+    weight = torch.randn(256, 512)
+    measured = relative_error(format_comparison.RIVALS[name].rounded(weight), weight)
+    assert measured == pytest.approx(card_report.USUAL_ERRORS[name], rel=0.02)
