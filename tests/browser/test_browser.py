@@ -235,6 +235,12 @@ def test_a_note_is_on_the_node_and_comes_back_from_comfyuis_cache(editor):
     editor.screenshot("note")
 
 
+def test_save_says_which_loader_to_use(editor):
+    editor.build(loader=LOADER, save=("W6A8Save", MODEL))
+    editor.run()
+    expect(editor.shown(text="diffusion_models/w6a8_")).to_contain_text("with Load Diffusion Model (W6A8)")
+
+
 def sampling(model):
     links = {"model": [model, 0], "positive": ["text", 0], "negative": ["text", 0], "latent_image": ["latent", 0]}
     settings = {"seed": 1, "steps": 1, "cfg": 1, "sampler_name": "euler", "scheduler": "simple", "denoise": 1}
