@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import uuid
 
 import comfy.model_management
 import comfy.utils
@@ -27,8 +27,8 @@ class W6A8Benchmark(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls) -> float:
-        return math.nan  # it equals nothing, so every run measures again
+    def fingerprint_inputs(cls) -> str:
+        return uuid.uuid4().hex  # every run measures again
 
     @classmethod
     def execute(cls) -> io.NodeOutput:
