@@ -1,1 +1,1 @@
-"""The command line. It imports nothing from ComfyUI."""
+"""The command line. It runs without ComfyUI."""

@@ -61,7 +61,7 @@ class Parts:
         if self._are_untouched():
             return ""
         for name, module, kind, forward in zip(self._names, self._modules, self._kinds, self._forwards, strict=True):
-            if type(module) is not kind or _forward_of(kind) is not forward or compat.is_watched(module):
+            if compat.is_watched(module) or type(module) is not kind or _forward_of(kind) is not forward:
                 return name
         for name, parent, before in zip([*self._names, "a part"], self._parents, self._children, strict=True):
             if not _only_settings_differ(parent._modules, before):
