@@ -1,4 +1,4 @@
-"""Wall time of whole models in ComfyUI: BF16, stock ComfyUI on the pack's file, and the pack. Weights are random."""
+"""Wall time of a text encoder in ComfyUI: BF16, stock ComfyUI on the pack's file, and the pack. Weights are random."""
 
 from __future__ import annotations
 
@@ -71,17 +71,6 @@ def _race(title: str, works: dict[str, Callable[[], Tensor]]) -> None:
     print_table(["Model", "p20 ms", "p50 ms", "p80 ms", "Host ms", "Over the pack's time", "Output error"], rows)
 
 
-def flux() -> dict[str, Callable[[], Tensor]]:
-    import comfy.model_management
-    import comfy.sd
-
-    state = random_models.randomise(random_models.flux_module(**random_models.FLUX_WIDTH), torch.bfloat16, "cuda")
-    models = _variants(state, comfy.sd.load_diffusion_model_state_dict)
-    comfy.model_management.load_models_gpu(list(models.values()))
-    inputs = random_models.flux_inputs(models["BF16"], 128, 512)
-    return {name: partial(lambda patcher: patcher.model.apply_model(**inputs), model) for name, model in models.items()}
-
-
 def t5() -> dict[str, Callable[[], Tensor]]:
     import comfy.sd
 
@@ -98,22 +87,12 @@ def t5() -> dict[str, Callable[[], Tensor]]:
     return {name: partial(clip.encode_from_tokens, tokens) for name, clip in clips.items()}
 
 
-MODELS = {
-    "flux": ("Flux width, 2 double and 4 single blocks, 128 x 128 latent, 512 text tokens", flux),
-    "t5": ("T5-XXL width, 6 blocks, 512 tokens", t5),
-}
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    names = parser.parse_args().models
+    argparse.ArgumentParser(description=__doc__).parse_args()
     comfyui.start()
     print(machine(), end="\n\n")
     with torch.inference_mode():
-        for name in names:
-            title, build = MODELS[name]
-            _race(title, build())
+        _race("T5-XXL width, 6 blocks, 512 tokens", t5())
 
 
 if __name__ == "__main__":
