@@ -7,6 +7,7 @@ needs_host()
 
 import comfy.model_management
 import torch
+from comfy_execution.caching import to_hashable
 
 from comfy_w6a8.nodes.definitions.benchmark import W6A8Benchmark
 
@@ -26,7 +27,7 @@ def test_it_shows_what_it_outputs_and_leaves_the_seed_alone():
 
 
 def test_it_is_never_taken_from_the_cache():
-    assert W6A8Benchmark.fingerprint_inputs() != W6A8Benchmark.fingerprint_inputs()
+    assert to_hashable([W6A8Benchmark.fingerprint_inputs()]) != to_hashable([W6A8Benchmark.fingerprint_inputs()])
 
 
 def test_cancel_stops_it():
