@@ -181,6 +181,8 @@ def test_a_gguf_language_model(tmp_path, gguf, name):
         if name == "Llama" and key.endswith(("q_proj.weight", "k_proj.weight")):
             heads = len(tensor) // 64
             wanted[key] = torch.tensor(LlamaTensorProcessor()._reverse_permute_weights(tensor.numpy(), heads, heads))
+    if not gemma:
+        wanted["model.lm_head.weight"] = wanted.pop("lm_head.weight")  # the name under which ComfyUI finds its scale
     result = converted(tmp_path / "a.gguf", tmp_path)
     assert not gemma or tokenizes_alike(result.pop("spiece_model"))
     assert_matches(result, wanted)
