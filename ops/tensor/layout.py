@@ -27,7 +27,7 @@ def _packed(codes: Tensor, params: Any) -> Packed:
     if not hasattr(params, "s_channel"):
         row_scales = params.scale.float().reshape(-1).expand(len(codes)).contiguous()
         return Packed.of_int8(codes, row_scales, params.convrot_groupsize)
-    bits = 8 * codes.shape[1] // params.orig_shape[not params.transposed]
+    bits = 8 * codes.shape[1] // params.orig_shape[0 if params.transposed else 1]
     scales = params.scale
     scales = scales.view(torch.uint8) if scales.element_size() == 1 else scales.float()  # Apple has no 8-bit floats
     codebook = None if params.codebook is None else params.codebook.float()
