@@ -21,9 +21,30 @@ def pytest_configure():
             comfyui.MISSING = f"ComfyUI's requirements are not installed ({error})"
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _ballast():
+    """Fills the card but for W6A8_TEST_FREE_GB."""
+    ballast = []
+    if gigabytes := os.environ.get("W6A8_TEST_FREE_GB"):
+        free, _ = torch.cuda.mem_get_info()
+        ballast.append(torch.empty(max(free - int(float(gigabytes) * 1e9), 0), dtype=torch.uint8, device="cuda"))
+    yield
+    ballast.clear()
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def unforced(monkeypatch):
+    """Lets the pack choose its kernels on every thread, also in a run with COMFY_W6A8_BACKEND set."""
+    from comfy_w6a8.kernels import dispatch
+
+    monkeypatch.setattr(dispatch._Thread, "forced", "")
+    with dispatch.use_backend(""):
+        yield
 
 
 @pytest.fixture

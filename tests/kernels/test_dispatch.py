@@ -24,11 +24,12 @@ def as_kernel(run, **declared):
 
 def forget_choices():
     dispatch.route.cache_clear()
+    dispatch._provider.cache_clear()
     dispatch._thread.choices.clear()
 
 
 @pytest.fixture(autouse=True)
-def _fresh_choices():
+def _fresh_choices(unforced):
     forget_choices()
     yield
     forget_choices()
@@ -52,8 +53,10 @@ def backends(monkeypatch, tmp_path):
 def run_layer(m=5, n=72, k=256):
     """Runs a layer, checks its result, and returns the name of the kernel."""
     weight, x = selftest.random_weight(KEY, n, k), torch.randn(m, k, device=DEVICE).bfloat16()
+    with kernels.use_backend("eager"):
+        expected = x.float() @ kernels.dequantize(weight).t()
     kernels.calls.clear()
-    assert relative_error(kernels.linear(x, weight), x.float() @ kernels.dequantize(weight).t()) < 0.02
+    assert relative_error(kernels.linear(x, weight), expected) < 0.02
     (name,) = kernels.calls
     return name
 

@@ -25,7 +25,7 @@ def times(lines):
     return [dict(zip(titles, row, strict=True)) for row in rows]
 
 
-def test_a_cpu_gets_times_and_the_reason_for_each_that_is_missing():
+def test_a_cpu_gets_times_and_the_reason_for_each_that_is_missing(unforced):
     steps = []
     lines = list(benchmark.lines(CPU, lambda done, total: steps.append((done, total))))
     rows = times(lines)

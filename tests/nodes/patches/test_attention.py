@@ -1,5 +1,4 @@
 import json
-import time
 from functools import cache
 
 import pytest
@@ -34,6 +33,17 @@ def _fresh_rankings(tmp_path, monkeypatch):
     monkeypatch.setattr(attention_ranking, "_rankings", {})
 
 
+class Clock:
+    """Stands in for `time`, so that a busy machine changes no ranking."""
+
+    now = 0.0
+
+    @classmethod
+    def perf_counter(cls):
+        cls.now += 0.001  # nothing takes no time
+        return cls.now
+
+
 class Probe:
     """A kernel that counts its calls, and can be made slow, wrong or broken."""
 
@@ -44,13 +54,14 @@ class Probe:
         self.calls += 1
         if self.error:
             raise self.error
-        time.sleep(self.delay)
+        Clock.now += self.delay
         return host.attention_pytorch(*args, **kwargs) * self.gain
 
 
 @pytest.fixture
 def installed(monkeypatch):
     """Makes the given kernels the candidates, beside a slow one under the name of ComfyUI's."""
+    monkeypatch.setattr(attention_ranking, "time", Clock)
 
     def install(**kernels):
         own = Probe(delay=0.012)
@@ -161,6 +172,7 @@ def test_low_precision_runs_only_where_the_user_and_the_model_allow_it(installed
 def test_exact_does_not_take_an_inexact_kernel_that_comfyui_was_started_with(monkeypatch):
     kernels = {"sage": Probe(), "exact": Probe(delay=0.005)}
     monkeypatch.setattr(attention_ranking, "candidates", lambda call: kernels)
+    monkeypatch.setattr(attention_ranking, "time", Clock)
     call = CALL._replace(host="attention_sage")
     assert [attention_ranking.fastest(call, exact)[0] for exact in (False, True)] == ["sage", "exact"]
 

@@ -77,7 +77,7 @@ class WithoutInt8OrFloat8(TorchDispatchMode):
         return out
 
 
-def test_eager_needs_no_int_mm_and_no_float8():
+def test_eager_needs_no_int_mm_and_no_float8(unforced):
     dense, x = torch.randn(64, 256), torch.randn(40, 256)
     quantize_weight(dense)  # the table of scales is made once, on the CPU
     with WithoutInt8OrFloat8():
