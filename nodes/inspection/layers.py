@@ -11,7 +11,6 @@ from torch import nn
 
 from ...ops.convert.record import Record
 from ...ops.formats import MARKER, Format, parse_marker
-from ...ops.layer_kinds import is_embedding
 from ...ops.layer_names import match_layers
 from ...ops.planning.plan import LayerPlan
 from ...ops.reports import report
@@ -19,8 +18,7 @@ from ...ops.sources.base import Source
 from ...ops.tensor import layout
 from ..definitions import common
 from ..layers.base import PackedLayer
-from ..layers.embedding import is_table
-from ..layers.kinds import dense_shape, kind_of
+from ..layers.kinds import dense_shape
 from .timing import LayerTimes
 
 _WIDTHS = {"float32": 4, "FP8": 1}
@@ -47,11 +45,7 @@ def _history(patcher: Any, shapes: dict[str, Any]) -> dict[str, Any]:
 def layer_rows(
     patcher: Any, prefix: str, network: nn.Module, source: Source, reasons: dict[str, str], times: LayerTimes
 ) -> list[dict[str, Any]]:
-    modules: dict[str, Any] = {
-        name: module
-        for name, module in network.named_modules()
-        if kind_of(module) or (dense_shape(module) and (is_embedding(name) or not is_table(module)))
-    }
+    modules: dict[str, Any] = {name: module for name, module in network.named_modules() if dense_shape(module)}
     history, rows = _history(patcher, {name: dense_shape(module) for name, module in modules.items()}), []
     parts, made = source.by_layer(), source.record or Record()
     width = _WIDTHS.get(made.source_precision, 2)  # without a record: models are published in 16 bits

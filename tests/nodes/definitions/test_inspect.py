@@ -10,9 +10,10 @@ import comfy.sd
 from comfy_execution.caching import to_hashable
 from host_support import denoise, flux_lora, run, sample, stock_model
 
+from benchmarks import random_encoders
 from comfy_w6a8.nodes.definitions.inspection import W6A8Inspect
 from comfy_w6a8.nodes.definitions.lora_loader import W6A8LoraLoader
-from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
+from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
 from comfy_w6a8.nodes.host import fit
 from comfy_w6a8.nodes.inspection import loras
 
@@ -30,6 +31,15 @@ def inspect(model, **inputs):
 
 def test_comfyuis_cache_never_takes_it_for_unchanged():
     assert to_hashable([W6A8Inspect.fingerprint_inputs()]) != to_hashable([W6A8Inspect.fingerprint_inputs()])
+
+
+def test_it_counts_the_layers_that_quantizing_counted():
+    dense = random_encoders.t5_xxl(**random_encoders.SMALL_T5).load()
+    quantized = W6A8QuantizeTextEncoder.execute(clip=dense, auto_calibrate="never")
+    inspected = W6A8Inspect.execute(clip=quantized.args[0]).ui["w6a8"][0]
+    assert "15 of 16 layers" in quantized.ui["text"][0] and "15 of 16 layers" in inspected["summary"]
+    (left,) = (row for row in inspected["layers"] if not row["quantized"])
+    assert left["layer"].endswith("relative_attention_bias") and left["reason"]
 
 
 def test_time_follows_the_size_that_each_layer_ran_at(model, folders):
