@@ -40,6 +40,14 @@ class Ledger:
         self.objections: dict[Hashable, str] = {}  # of the trial, for each kind of block and of call
         self._failures: Counter[Hashable] = Counter()
 
+    @property
+    def calls(self) -> int:
+        return self.fused + self.unfused.total()
+
+    def note_unfused(self, stock: type, reason: str) -> None:
+        self.unfused[reason] += 1
+        warn_once(f"blocks of the kind {stock.__name__} run unfused, which is slower, because {reason}.")
+
     def tried(self, kind: Hashable, run_trial: Callable[[], str]) -> str:
         """The trial's objection. After a failure that may pass, the next call tries again."""
         try:
@@ -115,11 +123,22 @@ def _fused_class(stock: Any, row: Fused) -> type:
                 return result
             except NotFusableError as error:
                 reason = str(error)
-        ledger.unfused[reason] += 1
-        warn_once(f"blocks of the kind {stock.__name__} run unfused, which is slower, because {reason}.")
+        ledger.note_unfused(stock, reason)
         return stock.forward(self, *args, **kwargs)
 
-    return type(stock.__name__, (stock,), {"forward": forward, "w6a8_stock": stock, "__module__": stock.__module__})
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """A node may set a block's `forward`. Only a call shows whether that still leads to the one above."""
+        if torch.compiler.is_compiling() or "forward" not in vars(self) or comfy.model_management.in_training:
+            return stock.__call__(self, *args, **kwargs)
+        ledger = self.w6a8_block.ledger
+        before = ledger.calls
+        result = stock.__call__(self, *args, **kwargs)
+        if ledger.calls == before:
+            ledger.note_unfused(stock, "another node runs its own code in their place")
+        return result
+
+    members = {"forward": forward, "__call__": call, "w6a8_stock": stock, "__module__": stock.__module__}
+    return type(stock.__name__, (stock,), members)
 
 
 def fuse_blocks(model: Any) -> None:

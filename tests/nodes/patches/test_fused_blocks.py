@@ -1,5 +1,7 @@
 """Fused blocks against ComfyUI's own, on each family's real class with random weights."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import DEVICE, needs_host, relative_error
@@ -110,6 +112,20 @@ def test_what_another_node_changes_inside_a_block_still_acts(change, reason, mon
     assert relative_error(*results) < 0.2 * relative_error(plain, results[1])
     assert any(reason in why for why in model.model.w6a8_ledger.unfused)
     assert any(reason in warning for warning in warnings_said())
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_a_replaced_forward_is_said_unless_it_leads_to_the_fused_one(wraps, warnings_said):
+    model, name = packed("flux1"), "diffusion_model.single_blocks.0"
+    block, patched = model.get_model_object(name), model.clone()
+    inner = block.forward if wraps else partial(block.w6a8_stock.forward, block)
+    patched.add_object_patch(f"{name}.forward", doubled(inner))
+    predict("flux1", patched)
+    predict("flux1", model)
+
+    reason = "another node runs its own code in their place"
+    assert model.model.w6a8_ledger.unfused == ({} if wraps else {reason: 1})
+    assert any(reason in said for said in warnings_said()) != wraps
 
 
 def test_fusing_comes_back_when_a_patch_is_removed():
