@@ -11,6 +11,7 @@ import comfyui_version
 import folder_paths
 from comfy_api.latest import io
 
+from ...kernels.log import warn_once
 from ...ops.convert.pipeline import Conversion
 from ...ops.errors import W6A8Error
 from ...ops.sources.base import Source
@@ -135,6 +136,8 @@ class W6A8Save(io.ComfyNode):
             raise W6A8Error(problem, "Connect the model too")
         for subject in filter(None, (model, clip)):
             compat.refuse_gguf(compat.patcher_of(subject).model)
+        if model is not None and any(key.endswith(compat.ATTENTION_SETTING) for key in model.object_patches):
+            warn_once("a LoRA's choice of attention kernels is not saved. Set the loader's attention input instead.")
         model, clip = (None if subject is None else bypass.as_patches(subject) for subject in (model, clip))
         files = _save(filename_prefix, model, clip, vae)
         paths = [file.path for file in files]

@@ -151,6 +151,16 @@ def test_a_weak_lora_survives_in_each_layers_own_format(folders, quantize_first)
     assert {name: kept[name] / whole[name] for name in whole} == pytest.approx(dict.fromkeys(whole, 1), abs=0.15)
 
 
+def test_it_says_that_a_loras_attention_setting_is_not_saved(folders, warnings_said):
+    model = run(W6A8QuantizeModel, model=stock_model())
+    saved(folders, model=model)
+    assert not any("attention" in said for said in warnings_said())
+
+    model.add_object_patch("diffusion_model.double_blocks.0.comfy_attention", torch.nn.Module())  # as 0.42 does
+    saved(folders, model=model)
+    assert "attention kernels is not saved" in warnings_said()[-1]
+
+
 def test_save_runs_again_only_once_its_file_has_gone(folders):
     def fingerprints():
         return [W6A8Save.fingerprint_inputs(filename_prefix=prefix) for prefix in ("gone", None)]
