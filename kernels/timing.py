@@ -21,7 +21,7 @@ _REPEATS = 5
 
 
 class Times(NamedTuple):
-    costs: dict[str, float]  # microseconds
+    costs: dict[str, float]  # by kernel name
     is_disturbed: bool
 
 
@@ -31,6 +31,7 @@ def is_scattered(samples: list[float]) -> bool:
 
 
 def time_linear(kernels: dict[str, Kernel], key: DispatchKey, call: Call) -> Times:
+    """The costs are in microseconds."""
     x = selftest.normal(key, *call.shape)
     layers = [operands.layer(x, selftest.random_weight(key, call.n, call.k))]
     works: dict[str, Callable[[], object]] = {

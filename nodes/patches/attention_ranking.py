@@ -19,6 +19,7 @@ from torch import Tensor
 from ...kernels import cache
 from ...kernels.devices import is_out_of_memory
 from ...kernels.log import cause, warn_once
+from ...kernels.timing import Times, is_scattered
 from ..host import compat
 from .attention_kernels import LONGEST, Call, Kernel, candidates, is_exact
 
@@ -36,6 +37,7 @@ class Ranking:
     costs: dict[str, float] = field(default_factory=dict)  # milliseconds for one query and key of one head
     wrong: dict[str, str] = field(default_factory=dict)  # kernels that gave a wrong result. This is final
     failed: dict[str, str] = field(default_factory=dict)  # kernels that raised. They are tried at the next start
+    is_disturbed: bool = False  # then `costs` serve until the next start only
 
 
 _rankings: dict[Call, Ranking] = {}
@@ -99,11 +101,13 @@ class _Trial:
         one.item()
         return (time.perf_counter() - began) * 1e3 / repeats
 
-    def costs(self, kernels: dict[str, Kernel]) -> dict[str, float]:
+    def costs(self, kernels: dict[str, Kernel]) -> Times:
         """The best of three turns, each of about 3 ms or one call."""
         repeats = {name: min(math.ceil(3 / self._ms(kernel, 1)), 30) for name, kernel in kernels.items()}
         turns = [{name: self._ms(kernel, repeats[name]) for name, kernel in kernels.items()} for _ in range(3)]
-        return {name: min(turn[name] for turn in turns) / self.call.scores for name in kernels}
+        costs = {name: min(turn[name] for turn in turns) / self.call.scores for name in kernels}
+        scattered = sum(is_scattered([turn[name] * 1e3 for turn in turns]) for name in kernels)
+        return Times(costs, is_disturbed=2 * scattered >= len(kernels))
 
 
 @memoized
@@ -134,8 +138,12 @@ def _measure(call: Call, kernels: dict[str, Kernel], untried: list[str], ranking
             warn_once(f"the attention kernel {name} gives wrong results on this card, so the pack does not choose it.")
 
     if sound:  # times compare only within one trial, so the others run again too
-        ranking.costs = trial.costs({name: kernels[name] for name in kernels if name in (*ranking.costs, *sound)})
-    cache.store(_cache_key(call), json.dumps([ranking.costs, ranking.wrong]).encode())
+        timed = {name: kernels[name] for name in kernels if name in (*ranking.costs, *sound)}
+        ranking.costs, ranking.is_disturbed = trial.costs(timed)
+    if ranking.is_disturbed:
+        warn_once("something else used the GPU while attention was timed, so the next start times it again.")
+    kept_costs = {} if ranking.is_disturbed else ranking.costs
+    cache.store(_cache_key(call), json.dumps([kept_costs, ranking.wrong]).encode())
 
 
 def rank(call: Call, exact: bool) -> Ranking:

@@ -140,6 +140,23 @@ def test_only_times_and_wrong_results_outlive_a_restart(installed):
     assert attention_ranking.fastest(CALL, True)[0] == "broken"
 
 
+def test_disturbed_times_are_said_and_not_kept(installed, warnings_said):
+    steady = Probe()
+
+    def hindered(*args, **kwargs):
+        Clock.now += 0.05 * (steady.calls > 4)  # from the second of its three turns on
+        return steady(*args, **kwargs)
+
+    wrong = Probe(gain=2)
+    installed(hindered=hindered, wrong=wrong)
+    assert attention_ranking.fastest(CALL, True)[0] == "hindered"
+    assert "something else used the GPU" in warnings_said()[-1]
+
+    attention_ranking._rankings.clear()
+    assert attention_ranking.fastest(CALL, True)[0] == "pytorch"  # timed again, and now it is slow throughout
+    assert wrong.calls == 1
+
+
 def test_running_out_of_memory_is_said_and_not_kept(installed, warnings_said):
     greedy = Probe(error=torch.OutOfMemoryError("out of memory"))
     installed(greedy=greedy)
