@@ -36,6 +36,7 @@ def _contestants(encoder: random_encoders.Encoder) -> dict[str, Callable[[], Any
         "Stock, BF16": encoder.load,
         "This pack, W6A8": lambda: pack(False),
         "Stock, INT8": lambda: stock("int8"),
+        "Stock, W6A8": lambda: stock("w6a8"),
         "This pack, W6A8 with weight_only": lambda: pack(True),
     }
 
