@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import comfy.ops
+import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
@@ -25,7 +26,7 @@ def is_table(module: nn.Module) -> bool:
 
 
 class W6A8Embedding(PackedLayer):
-    """ComfyUI looks up the rows. The pack's layout puts a tied head on the pack's kernels, and lets a LoRA merge."""
+    """Only the rows that are looked up are decoded. The pack's layout puts a tied head on the pack's kernels."""
 
     convert_weight = compat.MixedLinear.convert_weight
     set_weight = compat.MixedLinear.set_weight
@@ -53,6 +54,17 @@ class W6A8Embedding(PackedLayer):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         self.calls["lookup"] += 1
         return super().forward(*args, **kwargs)
+
+    def forward_comfy_cast_weights(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+        """ComfyUI's own lookup takes the table for INT8 even when dynamic VRAM has just patched it in floats."""
+        with comfy.ops.CastBiasWeightContext(
+            self, None, self.weight.dtype, input.device, offloadable=True, want_requant=True
+        ) as (table, _):
+            if isinstance(table, QuantizedTensor):
+                rows = table.layout_cls.dequantize_embedding(table._qdata, table._params, input)
+            else:
+                rows = nn.functional.embedding(input, table)
+        return rows.to(out_dtype or rows.dtype)
 
 
 @cache

@@ -11,7 +11,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from ... import kernels
-from ...kernels import Packed
+from ...kernels.log import warn_once
 from ...ops.tensor import layout
 from ..host import compat
 from .base import PackedLayer
@@ -60,11 +60,11 @@ class W6A8Experts(PackedLayer, compat.MixedExperts):
                 state[prefix + part] = state[prefix + part].unflatten(0, (self.num_experts, -1))
         return state
 
-    def _expert(self, bank: QuantizedTensor, i: int) -> Packed:
-        return layout.unwrap(bank).rows(slice(i * self.out_features, (i + 1) * self.out_features))
+    def _rows_of(self, i: int) -> slice:
+        return slice(i * self.out_features, (i + 1) * self.out_features)
 
     def expert_weight(self, i: int) -> QuantizedTensor:
-        return layout.wrap(self._expert(self.weight, i), self.weight.dtype)
+        return layout.wrap(layout.unwrap(self.weight).rows(self._rows_of(i)), self.weight.dtype)
 
     @contextlib.contextmanager
     def bank_resident(self, x: Tensor) -> Iterator[W6A8Experts]:
@@ -82,8 +82,13 @@ class W6A8Experts(PackedLayer, compat.MixedExperts):
             with self.bank_resident(x):
                 return self.expert_linear(x, i)
         bank, biases = self._resident_bank
-        weight, bias = self._expert(bank, i), None if biases is None else biases[i]
-        if not self._full_precision_mm:
-            return kernels.linear(x, weight, bias, None, self.calls)
+        rows, bias = self._rows_of(i), None if biases is None else biases[i]
+        if not isinstance(bank, QuantizedTensor):
+            warn_once("banks of experts are dequantized at every step, which is slow, because they are patched.")
+            weight = bank[rows].to(x.dtype)
+        elif self._full_precision_mm:
+            weight = kernels.dequantize(layout.unwrap(bank).rows(rows), x.dtype)
+        else:
+            return kernels.linear(x, layout.unwrap(bank).rows(rows), bias, None, self.calls)
         self.calls["dequantized"] += 1
-        return nn.functional.linear(x, kernels.dequantize(weight, x.dtype), bias)
+        return nn.functional.linear(x, weight, bias)
