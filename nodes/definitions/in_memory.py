@@ -28,7 +28,8 @@ from . import common
 def compute_dtype(patcher: Any, layer: Any) -> torch.dtype:
     if hasattr(patcher.model, "get_dtype_inference"):
         return patcher.model.get_dtype_inference()
-    return layer.weight.dtype if layer.weight.dtype.itemsize > 1 else torch.float16
+    dtype = compat.loaded_dtype(layer, "weight")
+    return dtype if dtype.itemsize > 1 else torch.float16
 
 
 def _sources(patcher: Any, options: Options) -> dict[str, Source]:

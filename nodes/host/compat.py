@@ -13,6 +13,7 @@ import comfy.model_patcher
 import comfy.model_prefetch
 import comfy.ops
 import comfy.quant_ops
+import torch
 from torch import Tensor, nn
 
 from ...ops.errors import W6A8Error
@@ -155,12 +156,16 @@ def unload(patcher: Any) -> None:
     patcher.unpatch_model(patcher.offload_device)
 
 
+def loaded_dtype(module: nn.Module, name: str) -> torch.dtype:
+    """Dynamic VRAM leaves a tensor in the dtype of its file, and casts it to this as it loads."""
+    return getattr(module, f"{name}_comfy_model_dtype", None) or getattr(module, name).dtype
+
+
 def settle_dtypes(model: nn.Module) -> None:
-    """Dynamic VRAM leaves tensors in the dtype of their file and casts them as it loads. A plain patcher does not."""
+    """For a plain patcher, which does not cast as it loads."""
     for module in model.modules():
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            dtype = getattr(module, f"{name}_comfy_model_dtype", None)
-            if dtype not in (None, tensor.dtype) and type(tensor) in (Tensor, nn.Parameter):
+            if (dtype := loaded_dtype(module, name)) != tensor.dtype and type(tensor) in (Tensor, nn.Parameter):
                 cast = tensor.to(dtype)
                 setattr(module, name, nn.Parameter(cast, requires_grad=False) if name in module._parameters else cast)
 
