@@ -66,6 +66,15 @@ class _Pinned(dict[str, list[Any]]):
         return _Pinned()
 
 
+def _load_parameters_of_parents(model: Any) -> None:
+    """A partial load leaves in RAM those of a module whose children have some too. gpt-oss then fails on its sinks."""
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        if own and len(list(module.parameters())) > len(own):
+            for parameter in own:
+                parameter.data = parameter.data.to(model.device)
+
+
 class BranchingPatcher(_Base):
     patches: dict[str, list[Any]]
     patches_uuid: uuid.UUID
@@ -159,13 +168,18 @@ class BranchingPatcher(_Base):
         return super().patch_model(*args, **kwargs)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
+        if self.is_dynamic():  # its own order fails on a backup's key once a node has wrapped or unwrapped that block
+            self.restore_loaded_backups()
         super().unpatch_model(device_to, unpatch_weights)
         if unpatch_weights:
             self._use({})
 
     def load(self, *args: Any, **kwargs: Any) -> Any:
         with self._branches_hidden():
-            return super().load(*args, **kwargs)
+            result = super().load(*args, **kwargs)
+        if self.model.model_lowvram:
+            _load_parameters_of_parents(self.model)
+        return result
 
     def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
         if self.current_hooks is not None:
@@ -175,8 +189,9 @@ class BranchingPatcher(_Base):
 
     def pin_weight_to_device(self, key: str) -> None:
         """ComfyUI pins only the codes. A copy of scales from pageable memory makes the host wait for the GPU."""
+        self.unpin_weight(key)  # the key may name another tensor by now
         super().pin_weight_to_device(key)
-        if key in self.pinned and key not in self.model.w6a8_pinned:
+        if key in self.pinned:
             weight = comfy.utils.get_attr(self.model, key)
             if isinstance(weight, QuantizedTensor):
                 scales = (getattr(weight._params, name) for name in weight._params._tensor_fields())

@@ -26,6 +26,7 @@ _CAST = (Target("comfy.ops:CastBiasWeightContext"), Target("comfy.ops:cast_bias_
 TARGETS: dict[str, Sequence[Target]] = {
     "model_patcher": (
         Target(f"{_PATCHER}.is_dynamic", "self"),
+        Target(f"{_PATCHER}Dynamic.restore_loaded_backups", "self"),
         Target("comfy.model_management:pin_memory", "tensor"),
         Target("comfy.model_management:unpin_memory", "tensor"),
         Target("comfy.lora:calculate_weight", "patches weight key", "original_weights"),
