@@ -38,6 +38,12 @@ def _seed():
 
 
 @pytest.fixture
+def without_dynamic_vram(monkeypatch):
+    """Under it, ComfyUI's layers have no weight until they are loaded."""
+    monkeypatch.setattr("comfy.memory_management.aimdo_enabled", False)
+
+
+@pytest.fixture
 def unforced(monkeypatch):
     """Lets the pack choose its kernels on every thread, also in a run with COMFY_W6A8_BACKEND set."""
     from comfy_w6a8.kernels import dispatch

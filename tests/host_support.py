@@ -41,6 +41,11 @@ def stock_model(kind="flux"):
     return comfy.sd.load_diffusion_model_state_dict(small(kind))
 
 
+def reference_model():
+    """The small Flux without dynamic VRAM, which merges a DoRA less exactly and an OFT not at all."""
+    return comfy.sd.load_diffusion_model_state_dict(small("flux"), disable_dynamic=True)
+
+
 def mixed_model():
     """The small Flux with W4A8, W6A8 and INT8 layers by turns."""
     source = Source("flux", {name: Entry.of(tensor) for name, tensor in small("flux").items()})
@@ -83,7 +88,7 @@ def sample(model, **extras):
 
 def load(patcher, resident=1.0):
     """Load with about this share of the weights in VRAM. On a CPU the rest still takes the offloaded path."""
-    comfy.model_management.load_models_gpu([patcher])
+    comfy.model_management.load_models_gpu([patcher], force_full_load=True)
     if resident < 1 and patcher.is_dynamic():
         patcher.model.dynamic_vbars[patcher.load_device].set_watermark(int(patcher.model_size() * resident))
     elif resident < 1:

@@ -25,6 +25,10 @@ def needs_host():
         pytest.skip(comfyui.MISSING, allow_module_level=True)
 
 
+def has_free_vram(gigabytes):
+    return DEVICE.type == "cuda" and torch.cuda.mem_get_info()[0] >= gigabytes * 1e9
+
+
 def toy_model(blocks=2, width=256, dtype=torch.bfloat16, prefix=""):
     """A model that no family row describes."""
     state = {"patch_in.weight": torch.randn(width, 64), "out.weight": torch.randn(64, width)}

@@ -4,13 +4,13 @@ import os
 
 import pytest
 import torch
-from support import DEVICE, needs_gpu, relative_error
+from support import DEVICE, has_free_vram, needs_gpu, relative_error
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import Fusion, Packed, codec, dispatch, eager, operands
 from comfy_w6a8.kernels.selftest import random_weight
 from comfy_w6a8.kernels.torch_ops import joined_linear
-from comfy_w6a8.kernels.types import ACTIVATIONS, HALVING, NORMS, Call, DispatchKey
+from comfy_w6a8.kernels.types import ACTIVATIONS, HALVING, NORMS, Call, DispatchKey, spans
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter has no BF16.
@@ -62,7 +62,8 @@ def written_out(x, weight, bias, fusion, down_int8=None):
         x = torch.cat([fusion.lead.reshape(len(x), -1), x], dim=1)
 
     values, scales = eager.quantize_activations(x.float(), weight.rotation)
-    out = (values.double() @ eager.decode(weight).double().t()) * scales[:, None] * weight.row_scales
+    slabs = (eager.decode(weight.rows(span)).double() for span in spans(weight.shape[0], 2048))  # to fit a full card
+    out = torch.cat([values.double() @ slab.t() for slab in slabs], dim=1) * scales[:, None] * weight.row_scales
     out = out if bias is None else out + bias
     if down_int8 is not None:
         low = (values.double() @ down_int8.codes.double().t()) * scales[:, None] * down_int8.row_scales
@@ -298,7 +299,7 @@ def test_a_weight_larger_than_the_scratch_goes_in_slabs(kernel, monkeypatch):
 @needs_gpu
 @pytest.mark.parametrize(("n", "k"), [(20480, 256), (256, 20480)])
 def test_more_than_2_to_the_31_elements(kernel, n, k):
-    if torch.cuda.mem_get_info()[0] < 20e9:
+    if not has_free_vram(20):
         pytest.skip("needs 20 GB of free VRAM")
     x, weight = normal(200, k).repeat(540, 1), layer(n, k)
     with kernels.use_backend(kernel):

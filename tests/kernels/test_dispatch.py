@@ -338,6 +338,7 @@ def test_new_row_counts_compile_nothing_and_never_wait_for_the_gpu(monkeypatch, 
 
 @needs_gpu
 def test_every_kernel_follows_the_stream_and_can_be_captured():
+    torch.cuda.empty_cache()  # on a full card, a new stream needs what torch has kept
     weight, x = selftest.random_weight(KEY, 264, 512), torch.randn(200, 512, device=DEVICE).bfloat16()
     for name in dispatch.route(KEY, "").ranking.kernels:
         graph = torch.cuda.CUDAGraph()

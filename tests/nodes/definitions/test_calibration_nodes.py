@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import convert, needs_host, relative_error, save
+from support import convert, has_free_vram, needs_host, relative_error, save
 
 needs_host()
 
@@ -227,7 +227,7 @@ def test_compare_orders_models_by_their_error():
     assert 0 < 1.5 * six["error"] < four["error"] < 0.2
     assert six["cosine"] == pytest.approx(1 - six["error"] ** 2 / 2, abs=1e-5)
     assert len(six["cases"]) == 3 and six["b"]["bytes"] < six["a"]["bytes"] and six["b"]["seconds"] > 0
-    if torch.cuda.is_available():
+    if has_free_vram(4):  # or ComfyUI offloads it
         assert six["b"]["peak_bytes"] > 0.9 * six["b"]["bytes"]
 
 

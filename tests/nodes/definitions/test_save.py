@@ -219,7 +219,8 @@ def test_a_checkpoint_of_a_model_and_a_vae(folders):
         run(W6A8Save, vae=vae)
     path = saved(folders, model=model, vae=vae)
     assert path.parent.name == "checkpoints" and convert("--verify", path) == 0
-    held = torch.half if vae.vae_dtype == torch.float32 else vae.vae_dtype  # on a GPU, ComfyUI rounds as it loads
+    is_rounded = vae.vae_dtype != torch.float32 and not vae.patcher.is_dynamic()  # by ComfyUI, as it loads
+    held = vae.vae_dtype if is_rounded else torch.half
     assert {t.dtype for name, t in load_file(path).items() if name.startswith("vae.") and t.dim()} == {held}
     loaded, _, decoder = run(W6A8CheckpointLoader, ckpt_name=path.name)
     assert torch.equal(sample(loaded), sample(model)) and torch.equal(decoder.decode(latent), vae.decode(latent))
@@ -247,7 +248,8 @@ def test_a_checkpoint_keeps_a_quantized_t5_and_its_errors(folders):
     clip = run(W6A8QuantizeTextEncoder, clip=clip, keep=r"block\.(?!0\.)")
     path = saved(folders, model=stock_model(), clip=clip, vae=small_vae())
     layers = {f"text_encoders.{name}" for name in six_bit_layers(clip)}
-    assert layers < open_source(path).stored.keys() == record_of(path)["weight_errors"].keys()
+    errors = record_of(path)["weight_errors"] | record_of(path).get("output_errors", {})  # a GPU calibrates it
+    assert layers < open_source(path).stored.keys() == errors.keys()
     assert record_of(path)["oldest_comfyui"] == "" and convert("--verify", path) == 0
 
 

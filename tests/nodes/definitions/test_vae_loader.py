@@ -34,6 +34,7 @@ def minimax():
         return comfy.ldm.minimax.vae.MiniMaxH3VideoVAE().half()
 
 
+@pytest.mark.usefixtures("without_dynamic_vram")
 def test_minimax_is_planned_with_its_convolutions_dense():
     source = Source("vae", {name: Entry.of(tensor) for name, tensor in minimax().state_dict().items()})
     checks.refuse_other_kinds(source)

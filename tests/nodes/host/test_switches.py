@@ -23,6 +23,7 @@ from host_support import denoise, flux_lora, ran_int8, run, sample, small, stock
 from benchmarks import ROOT, comfyui
 from benchmarks.flux import with_stock_lora
 from benchmarks.models import converted
+from benchmarks.random_models import flux_inputs
 from comfy_w6a8.nodes.definitions.calibrate import W6A8Calibrate
 from comfy_w6a8.nodes.host.model_copy import take_over
 from comfy_w6a8.nodes.patches import attention, linear_input_act, qk_norm, registry, targets
@@ -82,8 +83,8 @@ def check_it_runs_without(off):
     plain, patched = dense_predictions()
     assert relative_error(plain, patched) > 0.15
     assert relative_error(denoise(model), plain) < 0.04
-    assert relative_error(denoise(with_lora), patched) < 0.05
-    assert sample(with_lora).isfinite().all() and ran_int8(model)
+    assert relative_error(denoise(with_lora), patched) < 0.05 and ran_int8(model)
+    assert sample(with_lora).isfinite().all()
 
 
 @pytest.mark.parametrize("name", ["", *registry.PATCHES, "all"])
@@ -224,10 +225,11 @@ def test_calibration_unfuses_only_the_model_that_it_records():
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(layer, "run", lambda x, *rest: fused.append(rest[3] is not None) or x, raising=False)
                 comfy.ops.linear_input_act(layer, x, "gelu_tanh")
-        denoise(other)
+        other.model.apply_model(**flux_inputs(other))
         return apply_model(call["input"], call["timestep"], **call["c"])
 
     recording.set_model_unet_function_wrapper(between_steps)
+    recording.set_additional_models("other", [other])
     sample(recording)
     assert fused == [False, True] * 2
     assert not recorded.model.w6a8_ledger.fused and recorded.model.w6a8_ledger.unfused
@@ -237,6 +239,7 @@ def test_calibration_unfuses_only_the_model_that_it_records():
     assert recorded.model.w6a8_ledger.fused
 
 
+@pytest.mark.usefixtures("without_dynamic_vram")
 def test_calibration_passes_on_the_calls_of_a_stock_model(monkeypatch):
     recorded, other = (comfy.ops.disable_weight_init.Linear(8, 8) for _ in range(2))
     passed_on = []

@@ -51,6 +51,7 @@ def logits(clip, hidden):
     [("UMT5-XXL", 4.66, 1.05), ("Qwen3-8B", 6.72, 1.05), ("Gemma 3 12B", 10.5, 1.05), ("Gemma 4 E4B", 7.12, 1.12),
      ("gpt-oss", 21.54, 1.05)],
 )  # fmt: skip
+@pytest.mark.usefixtures("without_dynamic_vram")
 def test_real_encoders_are_about_as_small_as_q6_k(name, q6_k_gb, limit):
     _, packed, q6_k = encoder_sizes.sizes(encoder_sizes.models()[name]())
     assert q6_k / 1e9 == pytest.approx(q6_k_gb, rel=0.01)
@@ -124,6 +125,14 @@ def test_a_patch_of_the_embedding_applies_and_comes_off():
         relative_error(encode(patched[0]), encode(patched[1])) < 0.08 < relative_error(before, encode(patched[1])) / 2
     )
     assert torch.equal(encode(clip), before)
+
+
+def test_an_embedding_takes_the_type_that_comfyui_would_cast_it_to():
+    dense = qwen().load()
+    table = network(dense).model.embed_tokens
+    table.weight_comfy_model_dtype = torch.float16  # as dynamic VRAM leaves the table of a BF16 file
+    assert table.weight.dtype == torch.bfloat16
+    assert network(quantized(dense)).model.embed_tokens.weight.dtype == torch.float16
 
 
 @pytest.mark.parametrize("flags", [(), ("--keep", "embed"), ("--format", "w4a8")])

@@ -6,10 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from source_support import comfy_layer, converted, under
-from support import convert, header_of, needs_host, needs_kitchen_oracle, relative_error, save
+from support import convert, header_of, needs_gpu, needs_host, needs_kitchen_oracle, relative_error, save
 
 needs_host()
 
+import comfy.model_management
 import comfy.sd
 from tokenizers import Tokenizer, models
 
@@ -92,6 +93,24 @@ def test_a_bank_from_another_converter_passes_through_and_loads(folders, case, s
     assert torch.equal(result[f"{BANK}.weight"], parts["weight"])
     last = bank_of(load(result)).expert_weight(EXPERTS - 1)
     assert relative_error(last.dequantize().cpu(), decoded[-WIDTH:]) < 0.005
+
+
+@needs_gpu
+def test_an_encoder_runs_with_every_layer_offloaded(folders, monkeypatch):
+    clip = load(converted(save(gpt_oss(), folders / "in.safetensors"), folders))
+    expected = encode(clip)
+    compat.unload(clip.patcher)
+    monkeypatch.setattr(comfy.model_management, "vram_state", comfy.model_management.VRAMState.NO_VRAM)
+    assert torch.equal(encode(clip), expected)
+
+
+def test_a_bank_that_another_node_patches_is_dequantized_and_says_so(folders, warnings_said):
+    bank = bank_of(load(converted(save(gpt_oss(), folders / "in.safetensors"), folders)))
+    x = torch.randn(5, WIDTH).bfloat16()
+    expected = bank.expert_linear(x, 1) - bank.bias[1]
+    bank.weight_function = [lambda weight: 2 * weight]
+    assert relative_error(bank.expert_linear(x, 1) - bank.bias[1], 2 * expected) < 0.02
+    assert any("experts are dequantized" in warning for warning in warnings_said())
 
 
 def test_a_loaded_encoder_gives_the_converters_banks(folders):

@@ -16,6 +16,7 @@ from host_support import (
     load,
     mixed_model,
     ran_int8,
+    reference_model,
     run,
     sample,
     six_bit_layers,
@@ -97,7 +98,7 @@ def test_the_stock_loader_adds_no_error(any_model, kind):
         inputs = {"x": torch.randn(1, 16, 32, 32, generator=torch.Generator().manual_seed(0)).to(ours.load_device)}
         return relative_error(denoise(ours, **inputs), denoise(dense, **inputs))
 
-    model, dense, lora = any_model, stock_model(), flux_lora(0.05, kind=kind)
+    model, dense, lora = any_model, reference_model(), flux_lora(0.05, kind=kind)
     without, reference = error(model, dense), with_stock_lora(dense, lora)
     assert relative_error(denoise(dense), denoise(reference)) > 0.02
     assert error(with_stock_lora(model, lora), reference) < 1.05 * without
@@ -172,8 +173,8 @@ def test_the_branch_is_counted_and_goes_where_its_layer_goes(model):
     for resident in (1, 0.5, 0):
         denoise(patched, resident)
         for layer in layers:
-            paged_in = compat.is_paged(layer) and compat.is_paged_in(layer)
-            assert layer.state_dict()["branch_0"].device == (patched.load_device if paged_in else layer.weight.device)
+            place = patched.load_device if compat.is_paged(layer) else layer.weight.device  # this LoRA is small
+            assert layer.state_dict()["branch_0"].device == place
         if resident == 1 and not patched.is_dynamic():
             assert patched.loaded_size() == pytest.approx(patched.model_size(), rel=1e-3)
     assert patched.loaded_size() < 0.01 * patched.model_size()  # so unloading counted the branches too
@@ -283,7 +284,7 @@ def test_the_rest_is_merged_in_order_and_named(model, reason):
     before, lora, after = {k: v * 2 for k, v in pair(QKV).items()}, MERGED[reason](), pair(QKV)
     patched, _, outcome = load_lora(with_branches(model, before), None, lora, 1, 0)
     assert outcome.lines()[1] == f"Merged and quantized again, because of {reason} (1): {QKV}.weight"
-    dense = stock_model()
+    dense = reference_model()
     expected = denoise(with_stock_lora(with_stock_lora(with_stock_lora(dense, before), lora), after))
     assert relative_error(denoise(with_branches(patched, after)), expected) < 1.5 * relative_error(
         denoise(model), denoise(dense)

@@ -15,6 +15,7 @@ from comfy_extras.nodes_torch_compile import TorchCompileModel
 from host_support import run, sample, stock_model
 
 from benchmarks.families import FAMILIES
+from comfy_w6a8.nodes.host.model_copy import take_over
 from comfy_w6a8.nodes.patches import attention, attention_kernels, attention_ranking
 from comfy_w6a8.nodes.patches.attention import EXACT, FASTEST, HOST, choose_attention
 from comfy_w6a8.nodes.patches.attention_kernels import Call
@@ -282,7 +283,8 @@ def test_a_compiled_model_chooses_at_run_time_in_one_graph(installed):
 
 
 def test_the_default_leaves_a_compiled_model_alone():
-    compiled = run(TorchCompileModel, model=model_of(choice=HOST), backend="eager")
+    take_over(model := model_of(choice=HOST))
+    compiled = run(TorchCompileModel, model=model, backend="eager")
     with torch.compiler.set_stance("force_eager"):
         one_pass(compiled)
     assert "the model is compiled" in attention_report(compiled)["text"]

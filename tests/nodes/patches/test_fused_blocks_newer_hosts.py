@@ -158,6 +158,7 @@ class Prefetched(comfy.ops.disable_weight_init.Linear):
         return x @ comfy.ops.resolve_cast_module_with_vbar(self, x.dtype, x.device, None, None, False)[0].T
 
 
+@pytest.mark.usefixtures("without_dynamic_vram")
 def test_a_prefetched_weight_gets_its_lora_once_in_every_slice_and_after_a_trial(monkeypatch):
     up, down = (Prefetched(8, 8, bias=False).prefetch() for _ in range(2))
     x = torch.randn(1, 6, 8)

@@ -95,13 +95,17 @@ def test_a_block_in_another_nodes_module_keeps_its_lora(model, wrap_first):
     assert torch.equal(denoise(model), first)
 
 
-def test_a_copy_of_the_network_and_its_weights_give_the_same_output(model):
+def test_a_copy_of_the_network_gives_the_same_output(model):
+    if model.is_dynamic():
+        pytest.skip("under dynamic VRAM, a copy of any loaded network would free the original's buffers")
     patched = with_stock_lora(model, flux_lora(0.2))
     expected = denoise(patched)
     twin = patched.clone()
     twin.add_object_patch("diffusion_model", copy.deepcopy(patched.model.diffusion_model))
     assert torch.equal(denoise(twin), expected)
 
+
+def test_bare_weights_give_the_output_of_their_layers(model):
     load(model)
     for name in ("img_attn.qkv", "img_attn.proj", "img_mlp.0"):
         layer = model.model.get_submodule(f"{BLOCK}.{name}")
