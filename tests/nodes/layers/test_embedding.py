@@ -115,15 +115,22 @@ def test_gemmas_embedding_still_scales_its_rows():
     assert relative_error(packed(torch.tensor([[7, 99]])), 16 * weight[None, [7, 99]]) < 0.012
 
 
+def lookup_error(clip, table):
+    """Of the rows that a prompt looks up. The error of the 6-bit layers behind them would hide theirs."""
+    lookups = []
+    with network(clip).model.embed_tokens.register_forward_hook(lambda _, args, rows: lookups.append((args[0], rows))):
+        encode(clip)
+    ((tokens, rows),) = lookups
+    return relative_error(rows.cpu(), table[tokens.cpu()])
+
+
 def test_a_patch_of_the_embedding_applies_and_comes_off():
-    dense = qwen().load()
-    clip, change = quantized(dense), torch.randn(qwen().state[f"{TABLE}.weight"].shape) / 8
-    before, patched = encode(clip), [subject.clone() for subject in (clip, dense)]
-    for subject in patched:
-        assert subject.add_patches({f"qwen3_4b.transformer.{TABLE}.weight": ("diff", (change,))})
-    assert (
-        relative_error(encode(patched[0]), encode(patched[1])) < 0.08 < relative_error(before, encode(patched[1])) / 2
-    )
+    clip, table = quantized(qwen().load()), qwen().state[f"{TABLE}.weight"]
+    before, patched, change = encode(clip), clip.clone(), torch.randn(table.shape) / 8
+    assert patched.add_patches({f"qwen3_4b.transformer.{TABLE}.weight": ("diff", (change,))})
+    for _ in range(2):  # dynamic VRAM patches at the first lookup, and keeps the result for the second
+        assert lookup_error(patched, table + change) < 0.02
+    assert lookup_error(clip, table) < 0.012
     assert torch.equal(encode(clip), before)
 
 

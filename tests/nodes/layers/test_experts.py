@@ -104,6 +104,7 @@ def test_an_encoder_runs_with_every_layer_offloaded(folders, monkeypatch):
     assert torch.equal(encode(clip), expected)
 
 
+@pytest.mark.usefixtures("unforced")  # the bank stays on the CPU
 def test_a_bank_that_another_node_patches_is_dequantized_and_says_so(folders, warnings_said):
     bank = bank_of(load(converted(save(gpt_oss(), folders / "in.safetensors"), folders)))
     x = torch.randn(5, WIDTH).bfloat16()
