@@ -151,8 +151,8 @@ def test_a_patch_whose_target_has_changed_goes_off_with_one_message(
         monkeypatch.delattr(owner, attribute)
     targets.switch_off_misfits()
     check_it_runs_without({name})
-    # On a full card, offloaded layers also give the patch as the cause of their slow path.
-    (warning,) = [warning for warning in warnings_said() if warning.startswith("W6A8: the patch")]
+    offloaded = "dequantized at every step, which is slow, because the patch model_patcher is off"  # on a full card
+    (warning,) = [warning for warning in warnings_said() if "the patch" in warning and offloaded not in warning]
     assert f"the patch {name} is off" in warning and attribute in warning
 
 

@@ -130,6 +130,11 @@ def test_a_patch_of_the_embedding_applies_and_comes_off():
     assert patched.add_patches({f"qwen3_4b.transformer.{TABLE}.weight": ("diff", (change,))})
     for _ in range(2):  # dynamic VRAM patches at the first lookup, and keeps the result for the second
         assert lookup_error(patched, table + change) < 0.02
+
+    # The same 6-bit layers behind a table that had the change before it was quantized.
+    expected = encode(quantized(qwen().load(qwen().state | {f"{TABLE}.weight": (table + change).to(table.dtype)})))
+    assert relative_error(encode(patched), expected) < 0.08 < relative_error(before, expected) / 2
+
     assert lookup_error(clip, table) < 0.012
     assert torch.equal(encode(clip), before)
 
