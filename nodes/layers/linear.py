@@ -125,6 +125,10 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
         comfy.ops.run_every_op()
         if self.is_resident(x):
             return self.run(x, self._parameters["weight"], self._parameters["bias"], self.patched.factors, around, True)
+        return self._run_streamed(x, around)
+
+    @torch.compiler.disable  # Dynamo raises on pinning, and on moving a branch
+    def _run_streamed(self, x: Tensor, around: Fusion | None) -> Tensor:
         with self.streamed(x) as (weight, bias, factors, stays):
             return self.run(x, weight, bias, factors, around, stays)
 
@@ -178,7 +182,7 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
         )  # fmt: skip
         weight, bias, (stream, *_) = cast
         try:
-            if functions and not torch.compiler.is_compiling():
+            if functions:
                 why = registry.why_off("model_patcher")
                 cause = f"the patch model_patcher is off ({why})" if why else "another node wraps them"
                 warn_once(f"weights are dequantized at every step, which is slow, because {cause}.")

@@ -19,15 +19,18 @@ needs_host()
 
 import comfy.ldm.flux.math
 import comfy.ldm.modules.attention
+import comfy.ops
+import comfy_aimdo.torch
 import folder_paths
 from family_support import packed, predict
-from host_support import denoise, flux_lora, ran_int8, run, small
+from host_support import denoise, flux_lora, ran_int8, run, six_bit_layers, small
 from source_support import write_gguf
 
 from benchmarks import comfyui, random_models
 from benchmarks.families import FAMILIES
 from benchmarks.flux import with_stock_lora
 from benchmarks.models import converted
+from comfy_w6a8 import kernels
 from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
@@ -175,31 +178,57 @@ def test_kjnodes_that_replace_a_forward_act_as_on_a_dense_model(name, patch):
     assert torch.equal(predict(name, model), plain) and ran_int8(model)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("blocks_only", [True, False])
-def test_kjnodes_compile_makes_whole_graphs_that_serve_every_strength(blocks_only, monkeypatch):
+@pytest.fixture
+def kjnodes_compile(monkeypatch):
+    """KJNodes' module with the compile node. What that node changes in ComfyUI is put back afterwards."""
+    module = module_of(KJNODES, OPTIMIZATIONS)
+    monkeypatch.setattr(module, "_aimdo_patched", False)
+    for name in ("cast_bias_weight", "uncast_bias_weight", "cast_modules_with_vbar", "resolve_cast_module_with_vbar"):
+        monkeypatch.setattr(comfy.ops, name, getattr(comfy.ops, name))
+    monkeypatch.setattr(comfy_aimdo.torch, "get_tensor_from_raw_ptr", comfy_aimdo.torch.get_tensor_from_raw_ptr)
+
     # What ComfyUI picks on a CPU cannot be traced.
     monkeypatch.setattr(comfy.ldm.flux.math, "optimized_attention", comfy.ldm.modules.attention.attention_pytorch)
-    node, model, lora = (
-        module_of(KJNODES, OPTIMIZATIONS).TorchCompileModelAdvanced(),
-        packed("flux1"),
-        lora_for("flux1"),
-    )
-    graphs = []
+    with torch._dynamo.config.patch(cache_size_limit=64):
+        yield module
+    torch._dynamo.reset()
+
+
+def graphs_of_compiled_flux(module, resident=1.0, **settings):
+    """Runs it with a LoRA at two strengths, and checks that each pass is right and used the pack's kernels."""
+    model, lora, graphs = packed("flux1"), lora_for("flux1"), []
 
     def backend(graph, inputs, **options):
         graphs.append(graph)
         return graph.forward
 
     mode = "default" if torch.__version__ >= "2.8" else "max-autotune"  # its default needs torch's guard filter
-    with torch._dynamo.config.patch(cache_size_limit=64):
-        (compiled,) = node.patch(model, backend, True, mode, "false", 64, blocks_only, False)
-        for strength in (1.0, 0.4):
-            patched = with_stock_lora(compiled, lora, strength)
-            got = predict("flux1", patched, wrappers=patched.wrappers)
-            assert relative_error(got, predict("flux1", with_stock_lora(model, lora, strength))) < 0.02
-    torch._dynamo.reset()
+    settings |= {"mode": mode, "dynamic": "false", "dynamo_cache_size_limit": 64, "debug_compile_keys": False}
+    (compiled,) = module.TorchCompileModelAdvanced().patch(model, backend, **settings)
+    for strength in (1.0, 0.4):
+        patched = with_stock_lora(compiled, lora, strength)
+        before = kernels.calls.total()
+        got = predict("flux1", patched, resident=resident, wrappers=patched.wrappers)
+        assert kernels.calls.total() - before >= len(six_bit_layers(patched)) > 0
+        assert relative_error(got, predict("flux1", with_stock_lora(model, lora, strength))) < 0.02
+    return graphs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blocks_only", [True, False])
+def test_kjnodes_compile_makes_whole_graphs_that_serve_every_strength(blocks_only, kjnodes_compile):
+    graphs = graphs_of_compiled_flux(
+        kjnodes_compile, fullgraph=True, compile_transformer_blocks_only=blocks_only, disable_dynamic_vram=True
+    )
     assert len(graphs) == (2 if blocks_only else 1) and all("comfy_w6a8.linear" in graph.code for graph in graphs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resident", [1.0, 0.3])
+def test_kjnodes_compile_runs_the_packs_kernels_with_a_graph_break_at_each_cast(resident, kjnodes_compile):
+    """The node's defaults. It makes those breaks under dynamic VRAM, and here in any run."""
+    kjnodes_compile.patch_aimdo_for_compile()
+    assert graphs_of_compiled_flux(kjnodes_compile, resident, fullgraph=False, compile_transformer_blocks_only=True)
 
 
 @pytest.fixture

@@ -130,6 +130,29 @@ def test_torch_compile_model_runs_one_graph_for_every_strength(model, lora):
     assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
 
 
+@needs_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("resident", [0, 0.5])
+def test_torch_compile_model_runs_offloaded_with_and_without_a_lora(model, lora, resident):
+    torch._dynamo.reset()
+    compiled = run(TorchCompileModel, model=model, backend="eager")
+    for subject, plain in ((with_branches(compiled, lora), with_branches(model, lora)), (compiled, model)):
+        options = subject.model_options["transformer_options"] | {"wrappers": subject.wrappers}
+        result = denoise(subject, resident, transformer_options=options)
+        assert any(layer.weight.device.type == "cpu" for layer in six_bit_layers(subject).values())
+        assert relative_error(result, denoise(plain)) < 0.01
+
+
+@pytest.mark.slow
+def test_a_streamed_layer_stays_out_of_a_compiled_graph():
+    """A weight wrapper makes it stream on any device."""
+    torch._dynamo.reset()
+    layer, x, traced = branched_layer()[0], torch.randn(5, 256, device=DEVICE), []
+    layer.weight_function = [lambda weight: traced.append(torch.compiler.is_compiling()) or weight]
+    assert torch.equal(torch.compile(layer, backend="eager")(x), layer(x))
+    assert traced == [False, False]
+
+
 @pytest.mark.slow
 def test_layers_of_different_shapes_compile_whole_while_the_rows_change():
     torch._dynamo.reset()
