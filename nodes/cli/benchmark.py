@@ -76,15 +76,15 @@ def _verdict(passed: list[str], failed: Mapping[str, str]) -> str:
     return "; ".join(parts) or "nothing to check: only the reference runs here"
 
 
-def _check_linears(key: DispatchKey) -> str:
+def _check_linears(key: DispatchKey) -> list[str]:
     """No stored verdict is read or changed."""
     backends, _ = dispatch.survey(key)
     kernels = {name: kernel for backend in backends.values() for name, kernel in backend.linear_kernels(key).items()}
     failed = autotune.rejections(kernels, key, None)
-    return _verdict([name for name in kernels if name != "eager" and name not in failed], failed)
+    return [_verdict([name for name in kernels if name != "eager" and name not in failed], failed)]
 
 
-def _check_operations(key: DispatchKey) -> str:
+def _check_operations(key: DispatchKey) -> list[str]:
     passed, failed = [], {}
     for name, backend in dispatch.survey(key)[0].items():
         for operation, check in selftest.OPERATIONS.items():
@@ -93,8 +93,10 @@ def _check_operations(key: DispatchKey) -> str:
                     check(function, key._replace(dtype=torch.float32) if operation == "fit_groups" else key)
                     passed.append(f"{name} {operation}")
                 except Exception as error:  # compilers and drivers raise every type there is
+                    if devices.is_out_of_memory(error):
+                        raise  # which says nothing about the kernel
                     failed[f"{name} {operation}"] = cause(error)
-    return _verdict(passed, failed)
+    return [_verdict(passed, failed)]
 
 
 def _time_once(work: Work, device: torch.device, evictor: Tensor | None) -> float:
@@ -157,7 +159,7 @@ class _Table:
         layers = [self.rivals[name].make(key, weight) for weight in weights]
         return partial(block.plain, layers) if shape.n is None else partial(layers[0], block.x)
 
-    def row(self, shape: _Shape) -> str:
+    def cells(self, shape: _Shape) -> list[str]:
         block, tally = Block.random(self.key, shape.tokens, shape.k), Counter[str]()
         works, results = {}, {}
         for name in (_PACK, *self.rivals):  # the pack's first call may time its kernels, so it goes while VRAM is free
@@ -166,6 +168,8 @@ class _Table:
                 results[name] = (work()[:, :64] - (block.x[:, :64] if shape.n is None else 0)).float().cpu()
                 works[name] = work
             except Exception as error:  # the others are still worth reporting
+                if devices.is_out_of_memory(error):
+                    raise
                 self.missing.setdefault(name, cause(error))
 
         times = _median_times(works, self.key.device)
@@ -175,7 +179,7 @@ class _Table:
             speed_up = f"{times[self.dense] / times[_PACK]:.2f}x"
             difference = f"{(results[_PACK] - results[self.dense]).norm() / results[self.dense].norm():.1%}"
         size = f"{shape.k} to {shape.n or shape.k}"
-        return _row(shape.title, str(shape.tokens), size, *cells, speed_up, difference, ", ".join(tally) or "-")
+        return [str(shape.tokens), size, *cells, speed_up, difference, ", ".join(tally) or "-"]
 
 
 def lines(device: torch.device, progress: Callable[[int, int], object] = lambda done, total: None) -> Iterator[str]:
@@ -187,11 +191,21 @@ def lines(device: torch.device, progress: Callable[[int, int], object] = lambda 
     checks["Other kernels"] = partial(_check_operations, key)
     shapes, table = _CPU_SHAPES if device.type == "cpu" else _REAL_SHAPES, _Table(key)
     done = iter(range(total := len(checks) + len(shapes)))
+    left_out: list[str] = []
 
-    def step(work: Callable[[], str]) -> str:
-        progress(next(done), total)
-        with torch.inference_mode(), _on(device):
-            return work()
+    def rows(works: Mapping[str, Callable[[], list[str]]]) -> Iterator[str]:
+        """Each work gives the cells that follow its title."""
+        for title, work in works.items():
+            progress(next(done), total)
+            try:
+                with torch.inference_mode(), _on(device):
+                    row = _row(title, *work())
+            except Exception as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+                left_out.append(title)
+            else:
+                yield row
 
     yield from (f"- {line}" for line in (doctor.card(device), *doctor.versions()))
     yield from (f"- Backend {name}: unavailable: {why}" for name, why in dispatch.survey(key)[1].items())
@@ -202,9 +216,11 @@ def lines(device: torch.device, progress: Callable[[int, int], object] = lambda 
         yield f"- **Only {free / 2**30:.1f} GiB of VRAM was free**, so the times may be too long."
 
     yield from ("", _row("Self-check", "Result"), _row("---", "---"))
-    yield from (_row(title, step(check)) for title, check in checks.items())
+    yield from rows(checks)
     yield from ("", *table.head())
-    yield from (step(partial(table.row, shape)) for shape in shapes)
+    yield from rows({shape.title: partial(table.cells, shape) for shape in shapes})
     yield ""
     yield f"Median milliseconds, on random weights. Speed-up and difference are the pack's against {table.dense}."
     yield from (f"- No time for {name}: {why}" for name, why in table.missing.items())
+    if left_out:
+        yield f"- **Memory ran out**, so these are missing: {'; '.join(left_out)}. Close other programs and try again."

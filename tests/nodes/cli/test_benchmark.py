@@ -1,12 +1,13 @@
 """`--benchmark`, which needs no ComfyUI."""
 
+import operator
 import subprocess
 import sys
 from collections import Counter
 
 import pytest
 import torch
-from support import DEVICE, needs_gpu, relative_error
+from support import DEVICE, has_free_vram, needs_gpu, relative_error
 
 from benchmarks import ROOT
 from comfy_w6a8.kernels import dispatch, eager
@@ -54,6 +55,36 @@ def test_a_wrong_kernel_is_named(monkeypatch):
     assert "passed: cuda qk_rope; **cuda head_norm failed**" in others
 
 
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])
+@pytest.mark.parametrize("where", ["Block.random", "packed_weight", "_median_times"])
+def test_a_row_that_does_not_fit_is_named_and_the_others_go_on(where, error, monkeypatch, unforced):
+    real = operator.attrgetter(where)(benchmark)
+    errors = [error]
+
+    def fails_once(*arguments):
+        if errors:
+            raise errors.pop()
+        return real(*arguments)
+
+    monkeypatch.setattr(f"{benchmark.__name__}.{where}", fails_once)
+    lines = list(benchmark.lines(CPU))
+    assert [row["Work"] for row in times(lines)] == ["Small modulation", "One small block, with attention"]
+    assert lines[-1].startswith("- **Memory ran out**, so these are missing: Small layer. Close")
+
+
+def test_a_check_that_runs_out_of_memory_blames_no_kernel(monkeypatch, unforced):
+    def out_of_memory(*arguments):
+        raise torch.OutOfMemoryError
+
+    kernel, operations = Kernel(lambda call: out_of_memory), {"head_norm": out_of_memory}
+    backends = {"cuda": Backend(lambda key: "", lambda key: {"cuda/large": kernel}, operations)}
+    monkeypatch.setattr(dispatch, "survey", lambda key: (backends, {}))
+    monkeypatch.setattr(benchmark, "_CPU_SHAPES", ())
+    lines = list(benchmark.lines(CPU))
+    assert not [line for line in lines if "failed" in line]
+    assert "missing: W6A8 layers; " in lines[-1] and "Other kernels" in lines[-1]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_fused_block_does_the_work_of_the_plain_one(dtype):
     key = DispatchKey(DEVICE, dtype)
@@ -88,8 +119,12 @@ def test_it_imports_nothing_of_comfyui():
 @pytest.mark.slow
 def test_a_card_passes_within_the_memory_that_is_asked_for():
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before, has_room = torch.cuda.memory_allocated(), has_free_vram(benchmark.NEEDED_BYTES / 1e9)
     lines = list(benchmark.lines(DEVICE))
+    if has_room:
+        assert len(times(lines)) == 7 and "Memory ran out" not in lines[-1]
+    else:
+        assert "Flux modulation" in [row["Work"] for row in times(lines)]
     assert not [line for line in lines if "failed" in line]
     assert all(float(row["Difference"][:-1]) < 3 and row["Kernel"] != "eager" for row in times(lines))
     assert torch.cuda.max_memory_allocated() - before < benchmark.NEEDED_BYTES
