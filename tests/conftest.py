@@ -9,6 +9,9 @@ from benchmarks import comfyui
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+_PIECE = 16 << 20
+_ballast = []
+
 
 def pytest_configure():
     # Here, so that test modules may import ComfyUI at their top once `support.needs_host()` has passed.
@@ -21,15 +24,21 @@ def pytest_configure():
             comfyui.MISSING = f"ComfyUI's requirements are not installed ({error})"
 
 
-@pytest.fixture(autouse=True, scope="session")
-def _ballast():
-    """Fills the card but for W6A8_TEST_FREE_GB."""
-    ballast = []
+def _leave_free(wanted):
+    """Fills the card until at most `wanted` bytes are free, and at least that less one piece."""
+    torch.cuda.empty_cache()
+    while _ballast and torch.cuda.mem_get_info()[0] < wanted - _PIECE:
+        _ballast.pop()
+        torch.cuda.empty_cache()
+    while (excess := torch.cuda.mem_get_info()[0] - wanted) > 0:
+        size = excess // 2 if excess > 256 * _PIECE else _PIECE
+        _ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+
+
+def pytest_runtest_setup():
+    # Before each test, because every kernel and library that the earlier ones loaded stays on the card.
     if gigabytes := os.environ.get("W6A8_TEST_FREE_GB"):
-        free, _ = torch.cuda.mem_get_info()
-        ballast.append(torch.empty(max(free - int(float(gigabytes) * 1e9), 0), dtype=torch.uint8, device="cuda"))
-    yield
-    ballast.clear()
+        _leave_free(int(float(gigabytes) * 1e9))
 
 
 @pytest.fixture(autouse=True)

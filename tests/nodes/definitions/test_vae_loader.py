@@ -1,5 +1,7 @@
 """Transformer VAEs in a real ComfyUI. Their weights are random."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support import convert, needs_host, relative_error, save, toy_model
@@ -29,12 +31,16 @@ def vaes(folders, monkeypatch):
     return folders / "vae"
 
 
+def with_weights():
+    """To build a model in. Under dynamic VRAM, ComfyUI's layers have no weight until they are loaded."""
+    return mock.patch("comfy.memory_management.aimdo_enabled", False)
+
+
 def minimax():
-    with torch.device("meta"):
+    with torch.device("meta"), with_weights():
         return comfy.ldm.minimax.vae.MiniMaxH3VideoVAE().half()
 
 
-@pytest.mark.usefixtures("without_dynamic_vram")
 def test_minimax_is_planned_with_its_convolutions_dense():
     source = Source("vae", {name: Entry.of(tensor) for name, tensor in minimax().state_dict().items()})
     checks.refuse_other_kinds(source)
@@ -62,7 +68,8 @@ def test_minimax_converts_and_loads(vaes, folders):
 def stable_audio_3():
     config = {"channels": 128, "transformer_depths": 6, "sinusoidal_blocks": 0, "sliding_window": None}
     config |= {"decoder_conv_mapping": True, "chunk_size": 32, "chunk_midpoint_shift": True}
-    return comfy.ldm.audio.vae_sa3.SA3AudioVAE(**config)
+    with with_weights():
+        return comfy.ldm.audio.vae_sa3.SA3AudioVAE(**config)
 
 
 @pytest.mark.slow
