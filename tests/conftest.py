@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 from benchmarks import comfyui
+from comfy_w6a8.kernels import dispatch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -46,6 +47,12 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _backend_is_as_the_run_asked():
+    """A test that left another in force would change what all later ones check."""
+    assert dispatch.forced() == os.environ.get("COMFY_W6A8_BACKEND", "").strip().lower()
+
+
 @pytest.fixture
 def without_dynamic_vram(monkeypatch):
     """Under it, ComfyUI's layers have no weight until they are loaded."""
@@ -55,10 +62,8 @@ def without_dynamic_vram(monkeypatch):
 @pytest.fixture
 def unforced(monkeypatch):
     """Lets the pack choose its kernels on every thread, also in a run with COMFY_W6A8_BACKEND set."""
-    from comfy_w6a8.kernels import dispatch
-
-    monkeypatch.setattr(dispatch._Thread, "forced", "")
-    with dispatch.use_backend(""):
+    with dispatch.use_backend(""):  # first, so that it puts back the run's own choice
+        monkeypatch.setattr(dispatch._Thread, "forced", "")
         yield
 
 

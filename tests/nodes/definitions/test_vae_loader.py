@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import convert, needs_host, relative_error, save, toy_model
+from support import DEVICE, convert, needs_host, relative_error, save, toy_model
 
 needs_host()
 
@@ -60,9 +60,9 @@ def test_minimax_converts_and_loads(vaes, folders):
     assert convert(save(state, folders / "dense.safetensors"), "-o", vaes / "small.safetensors") == 0
 
     vae = run(W6A8VAELoader, vae_name="small.safetensors")
-    packed, x = vae.first_stage_model.get_submodule(name).ff.cpu(), torch.randn(1, 5, 2048)
+    packed, x = vae.first_stage_model.get_submodule(name).ff.to(DEVICE), torch.randn(1, 5, 2048)
     assert isinstance(packed.w1, W6A8Linear) and isinstance(packed.w2, W6A8Linear)
-    assert relative_error(packed(x), block.ff.float()(x)) < 0.05
+    assert relative_error(packed(x.to(DEVICE)).cpu(), block.ff.float()(x)) < 0.05
 
 
 def stable_audio_3():
