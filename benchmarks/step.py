@@ -126,13 +126,16 @@ def _enter(family: Family, results: list[Result], flags: argparse.Namespace) -> 
     choice = attention.CHOICES[_ATTENTION.index(flags.attention)]
     contestants = Contestants(family, flags.size, comfy.model_management.get_torch_device(), flags.gguf)
     entries = []
+    resident: list[Any] = []
     for name in dict.fromkeys(result.contestant for result in results):
         rows = [result for result in results if result.contestant == name]
         with _as_gap(*rows):
             patcher = contestants.load(name)
             if name in OURS or choice != attention.HOST:
                 attention.choose_attention(patcher, choice)
-            comfy.model_management.load_models_gpu([patcher], force_full_load=True)
+            # All in one call, or a full card would unload the earlier ones.
+            comfy.model_management.load_models_gpu([*resident, patcher], force_full_load=True)
+            resident.append(patcher)
             inputs = family.inputs(patcher, flags.size)
             entries += [(row, _pass_of(patcher, inputs, row.backend)) for row in rows]
     return entries

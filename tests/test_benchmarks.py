@@ -88,5 +88,6 @@ def test_one_command_gives_the_table_and_a_failure_is_a_gap(tmp_path, capsys, mo
     rows = {row["contestant"]: row for row in json.loads((tmp_path / "step.json").read_bytes())["families"]["flux1"]}
     assert rows.pop("gguf")["wall_ms"] is None
     assert "GGUF Q6_K failed: ModuleNotFoundError" in capsys.readouterr().out
-    assert all(row["wall_ms"] > 0 and row["kernels"] and not row["failure"] for row in rows.values())
+    assert not [row["failure"] for row in rows.values() if row["failure"]]
+    assert all(row["wall_ms"] > 0 and row["kernels"] for row in rows.values())
     assert all(0 < rows[name]["error"] < 0.1 for name in ("fp8", "int8", "pack"))
