@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -39,3 +40,10 @@ def start(dynamic_vram: bool = False) -> None:
             raise SystemExit("dynamic VRAM does not work on this machine")
         comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
         comfy.memory_management.aimdo_enabled = True
+
+
+def load_together(patchers: list[Any]) -> None:
+    """For models that are timed by turns. Loaded one by one on a full card, each would unload the earlier ones."""
+    import comfy.model_management
+
+    comfy.model_management.load_models_gpu(patchers, force_full_load=True)

@@ -51,11 +51,15 @@ def _errors(
     print_table(["LoRA", "Its effect", *ours], rows)
 
 
+def _pass_of(model: Any) -> Callable[[], Tensor]:
+    return partial(model.model.apply_model, **random_models.flux_inputs(model, flux.SIDE, flux.TOKENS))
+
+
 def _loaded(model: Any) -> Callable[[], Tensor]:
     import comfy.model_management
 
     comfy.model_management.load_models_gpu([model])
-    return partial(model.model.apply_model, **random_models.flux_inputs(model, flux.SIDE, flux.TOKENS))
+    return _pass_of(model)
 
 
 def flux_errors(source: flux.Flux, mixed: dict[str, Tensor], loras: dict[str, dict[str, Tensor]]) -> None:
@@ -103,7 +107,8 @@ def flux_times(source: flux.Flux, smaller: dict[str, Tensor], loras: dict[str, d
         source.pack(source.with_budget(1.15)),
     )
     models["INT8"], models["INT8, stock ComfyUI"] = source.pack(int8), source.stock(int8)
-    works = {name: _loaded(model) for name, model in models.items()}
+    comfyui.load_together(list(models.values()))
+    works = {name: _pass_of(model) for name, model in models.items()}
     if flux.ON_GPU:
         works |= {f"{name}, on cuda/mma": partial(_forced, "cuda/mma", works[name]) for name in ("No LoRA", lora)}
 

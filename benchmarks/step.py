@@ -133,8 +133,7 @@ def _enter(family: Family, results: list[Result], flags: argparse.Namespace) -> 
             patcher = contestants.load(name)
             if name in OURS or choice != attention.HOST:
                 attention.choose_attention(patcher, choice)
-            # All in one call, or a full card would unload the earlier ones.
-            comfy.model_management.load_models_gpu([*resident, patcher], force_full_load=True)
+            comfyui.load_together([*resident, patcher])
             resident.append(patcher)
             inputs = family.inputs(patcher, flags.size)
             entries += [(row, _pass_of(patcher, inputs, row.backend)) for row in rows]
