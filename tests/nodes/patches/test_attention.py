@@ -83,8 +83,8 @@ def model_of(name="flux1", choice=None):
     return patcher
 
 
-def one_pass(patcher, name="flux1", **loading):
-    comfy.model_management.load_models_gpu([patcher], **loading)
+def one_pass(patcher, name="flux1", force_full_load=False):
+    comfy.model_management.load_models_gpu([patcher], force_full_load=force_full_load)
     options = comfy.model_patcher.create_model_options_clone(patcher.model_options)
     comfy.sampler_helpers.prepare_model_patcher(patcher, {}, options)
     inputs = FAMILIES[name].inputs(patcher)
@@ -276,9 +276,8 @@ def test_a_compiled_model_chooses_at_run_time_in_one_graph(installed):
     counters.clear()
     take_over(model := model_of(choice=EXACT))  # under dynamic VRAM, the node asks the loader for a second model
     compiled = run(TorchCompileModel, model=model, backend="eager")
-    expected = one_pass(model_of())
     for _ in range(2):
-        assert relative_error(one_pass(compiled, force_full_load=True), expected) < 0.02
+        assert relative_error(one_pass(compiled, force_full_load=True), one_pass(model_of())) < 0.02
     assert attention_report(compiled)["ran"] == {"quick": 2}
     assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
 
