@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+# Fixtures import the rest themselves, so that comfy-kitchen loads in ComfyUI's order: after dynamic VRAM is set up.
 from benchmarks import comfyui
-from comfy_w6a8.kernels import dispatch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -50,18 +50,24 @@ def _seed():
 @pytest.fixture(autouse=True)
 def _backend_is_as_the_run_asked():
     """A test that left another in force would change what all later ones check."""
+    from comfy_w6a8.kernels import dispatch
+
     assert dispatch.forced() == os.environ.get("COMFY_W6A8_BACKEND", "").strip().lower()
 
 
 @pytest.fixture
-def without_dynamic_vram(monkeypatch):
-    """Under it, ComfyUI's layers have no weight until they are loaded."""
-    monkeypatch.setattr("comfy.memory_management.aimdo_enabled", False)
+def without_dynamic_vram():
+    from support import dynamic_vram_off
+
+    with dynamic_vram_off():
+        yield
 
 
 @pytest.fixture
 def unforced(monkeypatch):
     """Lets the pack choose its kernels on every thread, also in a run with COMFY_W6A8_BACKEND set."""
+    from comfy_w6a8.kernels import dispatch
+
     with dispatch.use_backend(""):  # first, so that it puts back the run's own choice
         monkeypatch.setattr(dispatch._Thread, "forced", "")
         yield

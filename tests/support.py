@@ -1,6 +1,7 @@
 """Helpers that need no ComfyUI."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,11 @@ def needs_host():
     """Call at the top of a test module, before importing ComfyUI or the nodes."""
     if "comfy.sd" not in sys.modules:
         pytest.skip(comfyui.MISSING, allow_module_level=True)
+
+
+def dynamic_vram_off():
+    """To build a model in. Under dynamic VRAM, ComfyUI's layers have no weight until they are loaded."""
+    return mock.patch("comfy.memory_management.aimdo_enabled", False)
 
 
 def has_free_vram(gigabytes):

@@ -1,10 +1,8 @@
 """Transformer VAEs in a real ComfyUI. Their weights are random."""
 
-from unittest import mock
-
 import pytest
 import torch
-from support import DEVICE, convert, needs_host, relative_error, save, toy_model
+from support import DEVICE, convert, dynamic_vram_off, needs_host, relative_error, save, toy_model
 
 needs_host()
 
@@ -31,13 +29,8 @@ def vaes(folders, monkeypatch):
     return folders / "vae"
 
 
-def with_weights():
-    """To build a model in. Under dynamic VRAM, ComfyUI's layers have no weight until they are loaded."""
-    return mock.patch("comfy.memory_management.aimdo_enabled", False)
-
-
 def minimax():
-    with torch.device("meta"), with_weights():
+    with torch.device("meta"), dynamic_vram_off():
         return comfy.ldm.minimax.vae.MiniMaxH3VideoVAE().half()
 
 
@@ -68,7 +61,7 @@ def test_minimax_converts_and_loads(vaes, folders):
 def stable_audio_3():
     config = {"channels": 128, "transformer_depths": 6, "sinusoidal_blocks": 0, "sliding_window": None}
     config |= {"decoder_conv_mapping": True, "chunk_size": 32, "chunk_midpoint_shift": True}
-    with with_weights():
+    with dynamic_vram_off():
         return comfy.ldm.audio.vae_sa3.SA3AudioVAE(**config)
 
 
