@@ -287,11 +287,12 @@ def test_old_cards_are_declined_with_a_reason(monkeypatch, backend, capability, 
 def test_the_fastest_wins_in_each_class_and_is_remembered(backends, monkeypatch):
     def slow_when(condition):
         def kernel(x, *rest):
-            torch.cuda._sleep(10_000_000 * condition(len(x)))
+            torch.cuda._sleep(100_000_000 * condition(len(x)))  # longer than any wait for a shared card
             return REFERENCE(x, *rest)
 
         return kernel
 
+    monkeypatch.setattr(timing, "is_scattered", lambda samples: False)  # or parallel tests would keep it off the disk
     backends(few=slow_when(lambda m: m > 32), many=slow_when(lambda m: m <= 32))
     assert [run_layer(4), run_layer(2000)] == ["few", "many"]
     forget_choices()
