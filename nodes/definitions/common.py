@@ -143,7 +143,8 @@ def origin_after(conversion: Conversion, chosen: bool = False) -> Origin:
     source, plan = conversion.source, conversion.plan
     passed_through = source.stored and not plan.conversions()
     made = source.record if passed_through else plan.record_of(source, conversion.errors)
-    return Origin(source.file_name, source.metadata, plan.specs(source), made, chosen)
+    path = Path(source.name) if source.files else None
+    return Origin(source.file_name, source.metadata, plan.specs(source), made, chosen, path=path)
 
 
 def finish(conversion: Conversion) -> dict[str, Any]:

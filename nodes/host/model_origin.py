@@ -29,6 +29,7 @@ class Origin:
     made: record.Record | None = None
     chosen: bool = False  # a quantize node chose its formats, even if it left every layer as it was
     whole: bool = True  # the network is all of the file
+    path: Path | None = None  # of the file that the network was read from
 
 
 def _read(path: Path) -> Origin:
@@ -37,7 +38,7 @@ def _read(path: Path) -> Origin:
         header = safetensors_io.read_header(path)
         origin = Origin(path.name, header.metadata, {name: spec for name, (spec, _) in header.tensors.items()})
         origin = replace(origin, made=record.read(header.metadata))
-    return origin
+    return replace(origin, path=path)
 
 
 def header_of(patcher: Any) -> tuple[Origin, ...]:
