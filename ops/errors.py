@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 DOWNLOAD = "Download the file again"
 USE_ORIGINAL = "Convert the BF16, FP16 or FP32 original instead"
 
@@ -9,6 +11,11 @@ USE_ORIGINAL = "Convert the BF16, FP16 or FP32 original instead"
 def printable(text: str) -> str:
     """`text` without the control characters that a name in a file could send to a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 class W6A8Error(ValueError):

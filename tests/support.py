@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from benchmarks import comfyui
 from benchmarks.timing import relative_error as relative_error
 from comfy_w6a8.nodes.quantize import main
+from comfy_w6a8.ops.convert.safetensors_io import read_header
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU")
@@ -55,6 +56,15 @@ def save(state, path, metadata=None):
 def header_of(path):
     with safe_open(path, "pt") as file:
         return file.metadata() or {}
+
+
+def zero_some_weights(path):
+    """Damage that leaves every value finite: up to 50 KB at the start of the largest tensor."""
+    spec, offset = max(read_header(path).tensors.values(), key=lambda place: place[0].nbytes)
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(bytes(min(spec.nbytes, 50_000)))
+    return path
 
 
 def convert(*arguments):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,11 @@ from ...ops.quantize.quantizer import EFFORTS, GROUP_SIZES
 from ...ops.reports import format_comparison, report, report_file
 from ...ops.sizes import is_auto, parse_size
 from ...ops.sources import open_source
+
+
+def path(text: str) -> Path:
+    """Windows' shells leave ~ as it is, and so do all after an equals sign."""
+    return Path(os.path.expanduser(text))
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -35,17 +41,17 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--vram", metavar="SIZE", help="fit a card of this size, such as 12GB, in place of this machine's")
     add("--output-size", metavar="WxH[xFRAMES]", default="", help="the picture or video to leave working memory for")
     add(
-        "--calibration", action="append", default=[], type=Path, metavar="FILE",
+        "--calibration", action="append", default=[], type=path, metavar="FILE",
         help="statistics from the Calibrate node; repeat it for a checkpoint with several networks",
     )  # fmt: skip
     add("--rank", action="store_true", help="compare W6A8 with other formats on these weights: error against size")
-    add("--report", type=Path, metavar="FILE", help="write formats and errors as .json, .html or a .md model card")
+    add("--report", type=path, metavar="FILE", help="write formats and errors as .json, .html or a .md model card")
 
 
 def options_from(arguments: argparse.Namespace) -> Options:
     """Also refuses bad flags, before any work is done."""
-    for path in arguments.calibration:
-        Statistics(path)
+    for file in arguments.calibration:
+        Statistics(file)
     options = Options(
         arguments.group_size,
         arguments.effort,
@@ -59,9 +65,7 @@ def options_from(arguments: argparse.Namespace) -> Options:
     )
     options.work_device()
     if arguments.report:
-        if arguments.report.suffix.lower() not in report_file.KINDS or arguments.report.is_dir():
-            raise W6A8Error("a report is a .json, .html or .md file", "Change its name", file=arguments.report)
-        arguments.report.parent.mkdir(parents=True, exist_ok=True)
+        report_file.require_free(arguments.report, arguments.force)
     return options
 
 
@@ -70,15 +74,15 @@ def _add_ranking(result: dict[str, Any], options: Options) -> None:
         result["ranking"] = format_comparison.rank(open_source(Path(result["source"])), options)
     except (W6A8Error, OSError) as error:  # the rest of the report is still wanted
         result["checks"].append(report.check("ranking", False, str(error)))
-        print(f"Formats could not be ranked: {error}")
+        print(printable(f"Formats could not be ranked: {error}"))
     else:
         print(f"{printable(result['source'])}:\n{report.ranking_table(result['ranking'])}")
 
 
-def write_report(arguments: argparse.Namespace, results: list[dict[str, Any]]) -> None:
+def write_report(arguments: argparse.Namespace, options: Options, results: list[dict[str, Any]]) -> None:
     """Also ranks the formats, if that was asked for."""
     for result in results:
         if arguments.rank and "layers" in result:
-            _add_ranking(result, options_from(arguments))
+            _add_ranking(result, options)
     if arguments.report:
-        report_file.write(arguments.report, results)
+        report_file.write(arguments.report, results, arguments.force)

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TextIO
 
 from tqdm import tqdm
 
@@ -27,29 +27,45 @@ from .card import Card
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description="Convert diffusion models and text encoders to W6A8 for ComfyUI.")
+    parser = _Parser(description="Convert diffusion models and text encoders to W6A8 for ComfyUI.")
     add = parser.add_argument
     add("sources", nargs="*", metavar="SOURCE", help="a file, a folder, or a Hugging Face id: owner/name[/file]")
-    add("-o", "--output", "--out", type=Path, help="a .safetensors file for one source, otherwise a folder")
+    add("-o", "--output", "--out", type=flags.path, help="a .safetensors file for one source, otherwise a folder")
     flags.add_to(parser)
     add("--dry-run", action="store_true", help="print each layer's format and the final size; convert nothing")
-    add("--verify", type=Path, metavar="W6A8", help="check this file or folder, against any SOURCE; convert nothing")
+    add(
+        "--verify",
+        type=flags.path,
+        metavar="W6A8",
+        help="only check this file or folder, against any SOURCE",
+    )
     add("--doctor", action="store_true", help="print versions, the card and each backend's state, for bug reports")
     add("--benchmark", action="store_true", help="check the kernels on this card and time them; it needs no model")
-    add("--force", action="store_true", help="replace existing outputs")
+    add("--force", action="store_true", help="replace existing outputs, and the report")
     return parser
+
+
+def _say(line: str, stream: TextIO | None = None) -> None:
+    """Names come from files and folders, and may hold what a terminal would obey."""
+    print(printable(line), file=stream, flush=True)
 
 
 def _failure(source: object, error: Exception) -> dict[str, Any]:
     message = str(error) if isinstance(error, W6A8Error) else f"{source}: {type(error).__name__}: {error}"
-    print(f"error: {message}", file=sys.stderr)
+    _say(f"error: {message}", sys.stderr)
     return {"source": str(source), "status": "failed", "message": message}
 
 
 @contextlib.contextmanager
 def _progress(path: Path) -> Iterator[Progress]:
-    with tqdm(desc=path.name, bar_format=_BAR, leave=False, mininterval=0.2 if sys.stderr.isatty() else 10) as bar:
+    interval = 0.2 if sys.stderr.isatty() else 10
+    with tqdm(desc=printable(path.name), bar_format=_BAR, leave=False, mininterval=interval) as bar:
 
         def show(done: int, total: int) -> None:
             bar.total = total
@@ -62,11 +78,11 @@ def _verify(path: Path, source: Path | None) -> dict[str, Any]:
     with _progress(path) as show:
         verdict = verify(path, source, show)
     for note in verdict.notes:
-        print(printable(f"note: {path}: {note}"))
-    print(printable(f"{path}: {verdict}"))
+        _say(f"note: {path}: {note}")
+    _say(f"{path}: {verdict}")
     made = verdict.made.summary() if verdict.made else None
     for name, text in report.provenance(made).items():
-        print(f"  {name}: {text}")
+        _say(f"  {name}: {text}")
     return {
         "source": source and str(source),
         "output": str(path),
@@ -83,21 +99,22 @@ def _convert(job: batch.Job, options: Options, card: Card | None, arguments: arg
     head: dict[str, Any] = {"source": str(job.source), "output": str(job.output), "file_bytes": prepared.size()}
     head |= {"fit": about_card} if about_card else {}
     if not (arguments.force or arguments.dry_run) and (earlier := prepared.finished_earlier()):
-        print(f"{job.output}: finished earlier, skipped")
+        _say(f"{job.output}: finished earlier, skipped")
         return head | {"status": "skipped", "file_bytes": job.output.stat().st_size} | earlier
     for note in prepared.plan.notes:
-        print(printable(f"note: {job.source}: {note}"), flush=True)
+        _say(f"note: {job.source}: {note}")
     if arguments.dry_run:
         result = prepared.preview()
-        print(f"{report.table(result)}\n{job.source}: {report.summary(result)}. Final size: {prepared.size():,} bytes")
+        print(report.table(result))
+        _say(f"{job.source}: {report.summary(result)}. Final size: {prepared.size():,} bytes")
         if about_card:
             print(f"\n{card_report.as_text(about_card)}")
         return head | {"status": "planned"} | result
     if about_card:
-        print(about_card["text"], flush=True)
+        _say(about_card["text"])
     with _progress(job.output) as show:
         result = prepared.run(arguments.force, show)
-    print(f"{job.output}: {report.summary(result)}")
+    _say(f"{job.output}: {report.summary(result)}")
     return head | {"status": "converted"} | result
 
 
@@ -128,7 +145,7 @@ def _run(arguments: argparse.Namespace) -> int:
             results.append(task())
         except Exception as error:  # one bad file must not stop the rest
             results.append(_failure(path, error))
-    flags.write_report(arguments, results)
+    flags.write_report(arguments, options, results)
     failed = sum(result["status"] == "failed" for result in results)
     if failed and len(results) > 1:
         print(f"{failed} of {len(results)} sources failed.", file=sys.stderr)
@@ -158,7 +175,7 @@ def main(argv: list[str] | None = None) -> int:
             return 0
         return _run(arguments)
     except (W6A8Error, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        _say(f"error: {error}", sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Stopped. Finished files are whole; run the same command to go on.", file=sys.stderr)

@@ -10,6 +10,7 @@ import comfy.utils
 import folder_paths
 from torch import Tensor
 
+from ...kernels.log import cause
 from ...ops.convert import load_cache
 from ...ops.convert.pipeline import Conversion
 from ...ops.formats import MARKER
@@ -60,17 +61,27 @@ def mapped_state(source: Source) -> dict[str, Tensor]:
     return state
 
 
+def _cached_state(conversion: Conversion, limit: int) -> tuple[dict[str, Tensor], str]:
+    found = load_cache.find(conversion)
+    path = found or load_cache.store(conversion, limit)
+    try:
+        state = comfy.utils.load_torch_file(str(path))
+    except Exception as error:  # each of ComfyUI's readers has its own
+        raise load_cache.NotCachedError(f"{path} cannot be opened ({cause(error)}).") from None
+    return state, "Read from the cache" if found else f"Cached in {load_cache.folder()}"
+
+
 def _state(conversion: Conversion, cache_limit: int) -> tuple[dict[str, Tensor], str]:
     """With a remark about the cache."""
     source, converts = conversion.source, bool(conversion.plan.conversions())
     if source.native and not converts:
+        conversion.require_sound_source()
         return mapped_state(source), ""
     if cache_limit and converts:
-        if path := load_cache.find(conversion):
-            return comfy.utils.load_torch_file(str(path)), "Read from the cache"
-        if not (refusal := load_cache.refusal(conversion, cache_limit)):
-            return comfy.utils.load_torch_file(str(load_cache.store(conversion))), f"Cached in {load_cache.folder()}"
-        notices.warn(f"{Path(source.name).name} is not cached, because {refusal}")
+        try:
+            return _cached_state(conversion, cache_limit)
+        except load_cache.NotCachedError as reason:
+            notices.warn(f"{Path(source.name).name} is not cached, because {reason}")
     return dict(conversion.tensors()), ""
 
 

@@ -14,11 +14,12 @@ from ..planning.planner import make_plan
 from ..reports import report
 from ..sources import Source, open_source
 from ..sources.find import Found
-from ..sources.shards import SAFETENSORS, whole_name
-from . import checksums, output_file, record, reruns, safetensors_io
+from ..sources.shards import SAFETENSORS, SUFFIXES, whole_name
+from . import checksums, header_keys, integrity, output_file, record, reruns, safetensors_io
 from .pipeline import Conversion, Progress
 
 _NOT_HASHED_YET = "0" * 64  # holds the room in the header
+_NO_FOLDERS = (*SUFFIXES, ".safetensor", ".onnx", ".zip", ".json", ".html", ".md", ".txt")
 
 
 class Job(NamedTuple):
@@ -38,6 +39,9 @@ def assign_outputs(found: list[Found], output: Path, target: str = AUTO) -> list
         if len(found) > 1:
             raise W6A8Error(f"{len(found)} sources cannot go into one file", "Give a folder as the output", file=output)
         return [Job(item.path, output) for item in found]
+    if output.is_file() or (output.suffix.lower() in _NO_FOLDERS and not output.is_dir()):
+        remedy = "Give a name that ends in .safetensors, or a folder"
+        raise W6A8Error("the converter writes only safetensors files", remedy, file=output)
     ending = f"_{'w6a8' if target == AUTO else target}.safetensors"
     jobs = [Job(item.path, output / f"{item.name}{ending}") for item in found]
     # A rerun finds its own results when the output folder lies inside a source folder.
@@ -68,6 +72,7 @@ class Prepared:
     options: Options
     source: Source
     plan: Plan
+    replaces_damage: bool = False  # the output is an earlier result of this very job
 
     def size(self) -> int:
         return safetensors_io.file_size(self.plan.specs(self.source), self.plan.widest_header(self.source))
@@ -77,22 +82,27 @@ class Prepared:
         return report.describe(self.source, self.plan, {}, planned)
 
     def finished_earlier(self) -> dict[str, Any] | None:
-        """The report of the output, if it was made from this source with these options."""
+        """The report of the output, if it was made from this source with these options and is sound."""
         if not (made := reruns.finished_record(self.job.output, self.source, self.plan, self.options)):
+            return None
+        try:
+            integrity.require_sound([self.job.output])
+        except W6A8Error as error:
+            self.plan.notes.append(f"The earlier result is made again, because {error.problem}.")
+            self.replaces_damage = True
             return None
         output_file.clear_leftovers(self.job.output)
         return report.describe(self.source, self.plan, made.weight_errors | made.output_errors, made)
 
     def run(self, force: bool = False, progress: Progress | None = None) -> dict[str, Any]:
+        force = force or self.replaces_damage
         if self.job.output.exists() and not force:
             raise W6A8Error(
-                "it exists and was not made from this source with these options",
+                "it exists and was not made from this source with these options, or its header is damaged",
                 "Choose another output, or pass --force to replace it",
                 file=self.job.output,
             )
         output_file.make_room(self.job.output, self.size())
-        if self.source.record and len(self.source.files) == 1:  # or new checksums would vouch for old damage
-            checksums.check_tensors(self.job.source, self.source.record)
         conversion, count = Conversion(self.source, self.plan, self.options, progress), len(self.source.files)
         with checksums.hashing(
             [*self.source.files, *(Path(file.path) for file in self.options.calibration)]
@@ -115,6 +125,6 @@ def prepare(job: Job, options: Options) -> Prepared:
         source_sha256=[_NOT_HASHED_YET] * len(source.files),
         calibration_sha256=[_NOT_HASHED_YET] * len(options.calibration),
     )
-    if dropped := record.not_carried(source.metadata):
-        plan.notes.append(f"Header entries that only fit the source are left out: {', '.join(dropped)}.")
+    safetensors_io.require_readable(job.source, plan.specs(source), plan.widest_header(source))
+    plan.notes += filter(None, [header_keys.note_on_the_rest(source.metadata)])
     return Prepared(job, options, source, plan)

@@ -1,4 +1,4 @@
-"""Checksums: of whole sources, by which a rerun knows its result, and of each tensor of a result."""
+"""The SHA-256 of whole sources, by which a rerun knows its result."""
 
 from __future__ import annotations
 
@@ -10,12 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..errors import W6A8Error
-from ..formats import REDOWNLOAD
-from . import safetensors_io
-from .record import Record
 
 _CHUNK = 1 << 22
-_SHOWN = 5
 
 
 def sha256(path: Path, stopped: Callable[[], bool] = lambda: False) -> str:
@@ -39,24 +35,3 @@ def hashing(paths: Sequence[Path]) -> Iterator[Callable[[], list[str]]]:
             yield lambda: [digest.result() for digest in digests]
         finally:
             stop.set()
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(names[:_SHOWN]) + more
-
-
-def check_tensors(path: Path, record: Record, advance: Callable[[int], None] = lambda nbytes: None) -> None:
-    """Raises unless the file has just the tensors that were written, bit for bit."""
-    tensors = safetensors_io.read_header(path).tensors
-    if lost := [name for name in record.crc32 if name not in tensors]:
-        raise W6A8Error(f"it lacks {_listed(lost)}, which it was written with", REDOWNLOAD, file=path)
-    if added := [name for name in tensors if name not in record.crc32]:
-        raise W6A8Error(f"it has {_listed(added)}, which it was not written with", REDOWNLOAD, file=path)
-    damaged = []
-    for name, (spec, offset) in tensors.items():
-        if safetensors_io.checksum(safetensors_io.read_tensor(path, spec, offset)) != record.crc32[name]:
-            damaged.append(name)
-        advance(spec.nbytes)
-    if damaged:
-        raise W6A8Error(f"it is damaged: the checksum is wrong for {_listed(damaged)}", REDOWNLOAD, file=path)

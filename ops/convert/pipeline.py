@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from ..planning.plan import Plan
 from ..planning.recordings import Hessians
 from ..quantize.encoders import Task, encode
 from ..sources.base import Source
-from . import record, safetensors_io
+from . import integrity, record, safetensors_io
 
 Progress = Callable[[int, int], None]  # work done and work in all; it may raise to cancel
 _COPY_SHARE = 16  # quantizing a weight takes about this many times as long as copying it
@@ -42,6 +42,17 @@ class Conversion:
         self._done += work
         self._progress(self._done, self._total)
 
+    def checking(self, paths: Sequence[Path]) -> integrity.Advance:
+        """Shows the progress of a check of these files."""
+        self._done, self._total = 0, sum(path.stat().st_size for path in paths)
+        return self._advance
+
+    def require_sound_source(self) -> None:
+        """Or damage would be run, or be written with new checksums that vouch for it."""
+        self.source.require_unchanged()
+        if self.source.files:
+            integrity.require_sound(self.source.files, self.checking(self.source.files))
+
     def _read_ahead(self, names: list[str]) -> Generator[tuple[str, Tensor]]:
         inference = torch.is_inference_mode_enabled()
 
@@ -63,6 +74,7 @@ class Conversion:
 
     def tensors(self, copies: bool = True) -> Generator[tuple[str, Tensor]]:
         """The tensors of the result, on the CPU. Without `copies`, only those of the quantized layers."""
+        self.require_sound_source()
         conversions, device = self.plan.conversions(), self.options.work_device()
         hessians = Hessians()
         work = {
@@ -93,19 +105,23 @@ class Conversion:
                     yield f"{planned.name}.{part}", value.cpu()
 
     def write(
-        self, path: Path, overwrite: bool = False, last_facts: Callable[[], dict[str, Any]] = dict
+        self,
+        path: Path,
+        overwrite: bool = False,
+        last_facts: Callable[[], dict[str, Any]] = dict,
+        extra_metadata: Mapping[str, str] | None = None,
     ) -> record.Record:
         """Write the result while the next tensors are read and quantized.
 
         `last_facts` gives fields of the record that are known only at the end. The plan holds their room.
         """
-        written = []
+        written, extra = [], dict(extra_metadata or {})
 
         def final_metadata(checksums: dict[str, str]) -> dict[str, str]:
             written.append(replace(self.plan.record_of(self.source, self.errors), crc32=checksums, **last_facts()))
             self.source.require_unchanged()
-            return record.header(self.source.metadata, written[0])
+            return record.header(self.source.metadata, written[0]) | extra
 
-        specs, room = self.plan.specs(self.source), self.plan.widest_header(self.source)
+        specs, room = self.plan.specs(self.source), self.plan.widest_header(self.source) | extra
         safetensors_io.write_behind(path, specs, room, self.tensors(), replace=overwrite, final_metadata=final_metadata)
         return written[0]

@@ -1,9 +1,8 @@
-"""What a file's header says about how the file was made, and which of the source's header entries it keeps."""
+"""What a file's header says about how the file was made."""
 
 from __future__ import annotations
 
 import json
-import re
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,18 +11,13 @@ from typing import Any
 from ..bounded_json import parse_object
 from ..errors import W6A8Error
 from ..formats import REDOWNLOAD
+from . import header_keys
 
-KEY = "comfy_w6a8"  # the first release wrote version 1 here: only a digest, by which a rerun knew its result
+KEY = header_keys.RECORD  # version 1 is only a digest of the job
 VERSION = 2
 PACK_VERSION = "0.1.0"
 WIDEST_ERROR = 0.123456  # no error takes more characters
 _ACTED_ON = "config"  # the one other entry that changes what ComfyUI builds
-# Hashes, sizes and precisions that only the source has, and the graph that made it, with its prompts and paths.
-_NOT_CARRIED = re.compile(
-    r"(modelspec\.)?(hash(_\w+)?|sha256|precision|(torch_|weight_)?dtype|_?quant\w*|total_size)|\w+_(hash|sha256)"
-    r"|prompt|workflow|ss_\w*(dirs?|datasets|tag_frequency)",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -59,13 +53,9 @@ def _own_checksum(fields: Mapping[str, Any], metadata: Mapping[str, str]) -> str
     return f"{zlib.crc32(_text([fields, metadata.get(_ACTED_ON)]).encode()):08x}"
 
 
-def not_carried(metadata: Mapping[str, str]) -> list[str]:
-    return [key for key in metadata if _NOT_CARRIED.fullmatch(key)]
-
-
 def header(source_metadata: Mapping[str, str], record: Record) -> dict[str, str]:
     """The metadata of a result."""
-    metadata = {key: value for key, value in source_metadata.items() if key != KEY and not _NOT_CARRIED.fullmatch(key)}
+    metadata = header_keys.kept(source_metadata)
     fields = {"version": VERSION, **vars(record)}
     return metadata | {KEY: _text(fields | {"record_crc32": _own_checksum(fields, metadata)})}
 

@@ -78,6 +78,12 @@ def _locate(name: str, entry: Any, data_start: int) -> tuple[Spec, int]:
     raise W6A8Error(f"its safetensors header gives {name!a:.200} an impossible size", DOWNLOAD)
 
 
+def is_safetensors(path: Path) -> bool:
+    """By its first bytes, whatever its name: a length, and the start of a JSON object."""
+    with path.open("rb") as file:
+        return file.read(9)[7:] == b"\0{"
+
+
 def _read_header(path: Path) -> Header:
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -144,6 +150,18 @@ def file_size(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> int:
     return 8 + len(_header_text(specs, metadata)) + sum(spec.nbytes for spec in specs.values())
 
 
+def require_readable(path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> None:
+    """Refuse to make a file that `read_header` would refuse. A quantized layer has up to five tensors for one."""
+    try:
+        check_tensor_count(len(specs))
+        if len(text := _header_text(specs, metadata)) > MAX_HEADER_BYTES:
+            raise W6A8Error(f"its header has {len(text):,} bytes, past the limit of {MAX_HEADER_BYTES:,}", PAST_LIMIT)
+        parse_object(text, "its header", PAST_LIMIT)
+    except W6A8Error as error:
+        problem = f"the result could not be read again: {error.problem}"
+        raise W6A8Error(problem, "Leave some layers as they are, with the keep option", file=path) from None
+
+
 def _in_file_order(specs: Mapping[str, Spec], tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     """A tensor that comes before its turn waits in RAM."""
     due, early = _file_order(specs)[::-1], {}
@@ -168,9 +186,8 @@ def write(
 
     `tensors` should come in the order of `specs`. With `final_metadata`, `metadata` only reserves the room.
     """
+    require_readable(path, specs, metadata)
     room = len(_header_text(specs, metadata))
-    if room > MAX_HEADER_BYTES:
-        raise W6A8Error("its header would pass the 100 MB that safetensors allows", "Remove metadata", file=path)
     with output_file.create(path, file_size(specs, metadata), replace) as file:
         file.write(bytes(8 + room))
         checksums = {}

@@ -14,13 +14,13 @@ from torch import Tensor
 from ..errors import W6A8Error
 from ..formats import INT8, MARKER, REDOWNLOAD, W4A8, W6A8
 from ..planning.policy import unloadable
-from ..sources import Entry, Source, markers, open_source, rename, shards
+from ..sources import Entry, Source, markers, open_source, rename
 from ..sources.base import file_state
 from ..sources.embeddings import has_stray_head, loaded_name
 from ..sources.finished import bits
 from ..sources.packings import role
 from ..sources.side_files import refuse_stand_ins
-from . import checksums, record, safetensors_io
+from . import integrity, record, safetensors_io
 from .pipeline import Progress
 
 # Relative L2. Sound layers have about 0.02 to 0.03 at 6 bits and 0.1 at 4; a misread packing gives 1 or more.
@@ -81,16 +81,14 @@ def _distance(tensor: Tensor, original: Tensor) -> float:
 
 def _check_bytes(path: Path, advance: Callable[[int], None]) -> record.Record | None:
     """Before anything is decoded, so that damage is called by its name. Shards and GGUF have no record."""
-    if path.suffix.lower() not in shards.SAFETENSORS:
-        return None
     refuse_stand_ins(path)
+    if not safetensors_io.is_safetensors(path):
+        return None
     header = safetensors_io.read_header(path)
     end = max((offset + spec.nbytes for spec, offset in header.tensors.values()), default=0)
     if end and (extra := path.stat().st_size - end):
         raise W6A8Error(f"it has {extra:,} bytes after its last tensor, which safetensors forbids", REDOWNLOAD)
-    if made := record.read(header.metadata):
-        checksums.check_tensors(path, made, advance)
-    return made
+    return integrity.require_sound([path], advance, afresh=True)
 
 
 def _check_structure(file: Source) -> list[str]:
@@ -148,7 +146,8 @@ def _verify(path: Path, source: Path | None, progress: Progress) -> Verdict:
     file.states[path] = state
     layers, held = _check_structure(file), _values(file)
     verdict = Verdict(Counter(file.stored[layer].format.label for layer in layers), made)
-    origin = open_source(source) if source else None
+    if origin := open_source(source) if source else None:
+        integrity.require_sound(origin.files)
     original = _aligned(_values(origin), held) if origin else {}
     if origin:
         verdict.notes = _check_complete(held, original, layers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
@@ -68,5 +69,17 @@ def _section(result: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def _seal(text: str) -> str:
+    """A link definition, which Markdown does not show."""
+    return f"[comfy-w6a8]: #{zlib.crc32(text.encode(errors='backslashreplace')):08x}\n"
+
+
 def card(results: Sequence[Mapping[str, Any]]) -> str:
-    return "\n\n".join([_FRONT_MATTER.rstrip(), *(part for result in results for part in _section(result))]) + "\n"
+    text = "\n\n".join([_FRONT_MATTER.rstrip(), *(part for result in results for part in _section(result))]) + "\n\n"
+    return text + _seal(text)
+
+
+def is_unedited(text: str) -> bool:
+    """Whether this is a card as `card` wrote it. People add their own words to one before they publish it."""
+    body = text[: -len(_seal(""))]
+    return text == body + _seal(body)

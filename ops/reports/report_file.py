@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..convert import output_file
+from ..errors import W6A8Error
 from ..sizes import human_size
+from ..sources.find import is_side_file
 from . import charts, model_card, report
 
 Results = Sequence[Mapping[str, Any]]
@@ -86,8 +89,36 @@ def _json(results: Results) -> str:
     return json.dumps({"version": 1, "files": results}, indent=1)
 
 
-KINDS = {".json": _json, ".html": _page, ".htm": _page, ".md": model_card.card}
+class _Kind(NamedTuple):
+    text: Callable[[Results], str]
+    is_ours: Callable[[str], bool]
 
 
-def write(path: Path, results: Results) -> None:
-    path.write_text(KINDS[path.suffix.lower()](results), encoding="utf-8", errors="backslashreplace")
+_JSON = _Kind(_json, lambda text: text.startswith(_json([]).partition("[")[0]))
+_PAGE = _Kind(_page, lambda text: text.startswith(_HEAD.partition("<style>")[0]))
+_KINDS = {".json": _JSON, ".html": _PAGE, ".htm": _PAGE, ".md": _Kind(model_card.card, model_card.is_unedited)}
+
+
+def _is_earlier_report(path: Path) -> bool:
+    """An empty file counts too: nothing is lost with it."""
+    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else None
+    return text is not None and (not text or _KINDS[path.suffix.lower()].is_ours(text))
+
+
+def require_free(path: Path, force: bool) -> None:
+    """Refuse a name under which a report would destroy something, or cannot be written."""
+    if path.suffix.lower() not in _KINDS or path.is_dir():
+        raise W6A8Error("a report is a .json, .html or .md file", "Change its name", file=path)
+    if path.exists() and not _is_earlier_report(path):
+        if is_side_file(path.name):
+            raise W6A8Error("it is a part of a model", "Give the report another name", file=path)
+        if not force:
+            problem = "it exists, and is not a report as the converter left it"
+            raise W6A8Error(problem, "Give the report another name, or pass --force to replace it", file=path)
+    output_file.make_room(path, 0)
+
+
+def write(path: Path, results: Results, force: bool = False) -> None:
+    content = _KINDS[path.suffix.lower()].text(results).encode(errors="backslashreplace")
+    with output_file.create(path, len(content), replace=force or _is_earlier_report(path)) as file:
+        file.write(content)

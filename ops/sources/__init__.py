@@ -17,13 +17,6 @@ from .side_files import Scheme
 __all__ = ["Entry", "Source", "StoredLayer", "open_source"]
 
 
-def _read_record(source: Source) -> None:
-    try:
-        source.record = record.read(source.metadata)
-    except W6A8Error as error:  # the weights may be sound, and only --verify can tell
-        source.notes.append(f"How it was made is not known: {error.problem}.")
-
-
 def open_source(path: Path, rename: bool = True, target: str = AUTO) -> Source:
     """`path` is a model file, an index, or any one shard. Only headers and markers are read here.
 
@@ -33,7 +26,7 @@ def open_source(path: Path, rename: bool = True, target: str = AUTO) -> Source:
         source = containers.read(path)
         checks.refuse_other_kinds(source)
         scheme = Scheme(source)
-        _read_record(source)
+        source.record = record.read(source.metadata)
         packings.unpack(source, scheme, target)
         source.notes += [growth_note(count, *kind, bits(TARGETS[target])) for kind, count in source.requantized.items()]
         if rename:

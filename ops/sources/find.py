@@ -21,6 +21,11 @@ class Found(NamedTuple):
     name: Path  # for the output: relative, without a suffix
 
 
+def is_side_file(name: str) -> bool:
+    """An index, a config or a tokenizer."""
+    return shards.is_index(name) or name.lower() in (*CONFIGS, *(row.file for row in TOKENIZERS))
+
+
 def _choose(names: list[str]) -> list[str]:
     """The models among the files of a folder or a repository."""
     wholes = {name: shards.whole_name(name) for name in shards.models_among(names)}

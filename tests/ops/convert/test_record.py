@@ -72,12 +72,20 @@ def test_calibration_is_recorded_by_content_and_never_by_path(tmp_path, source, 
     assert convert(*arguments, moved) == 1
 
 
-def test_entries_that_fit_only_the_source_are_dropped(tmp_path, capsys):
-    false = dict.fromkeys(["modelspec.hash_sha256", "sshs_model_hash", "precision", "prompt", "workflow"], "x")
-    true = {"modelspec.title": "Toy", "license": "MIT", "format": "pt"}
-    assert convert(save(toy_model(), tmp_path / "a.safetensors", false | true), "-o", tmp_path / "b.safetensors") == 0
-    assert header_of(tmp_path / "b.safetensors").keys() == {*true, "comfy_w6a8"}
-    assert "modelspec.hash_sha256" in capsys.readouterr().out
+def test_only_listed_header_entries_are_kept_and_the_rest_are_named(tmp_path, capsys):
+    false = ["modelspec.hash_sha256", "sshs_model_hash", "precision"]
+    private = [
+        "prompt", "workflow", "ss_sd_model_name", "ss_training_comment", "ss_bucket_info", "ss_output_name",
+        "training_info", "ot_config", "sd_merge_recipe", "modelspec.description", "modelspec.thumbnail", "captions",
+        "wandb_api_key", "a key that nobody has thought of",
+    ]  # fmt: skip
+    listed = ["config", "format", "license", "Licence", "author", "modelspec.author", "modelspec.license"]
+    listed += ["title", "modelspec.title", "modelspec.trigger_phrase", "trigger_words", "tae_latent_channels"]
+    metadata = dict.fromkeys(false + private, "C:/Users/me") | dict.fromkeys(listed, "{}")
+    assert convert(save(toy_model(), tmp_path / "a.safetensors", metadata), "-o", tmp_path / "b.safetensors") == 0
+    assert header_of(tmp_path / "b.safetensors").keys() == {*listed, "comfy_w6a8"}
+    assert b"Users" not in (tmp_path / "b.safetensors").read_bytes()
+    assert f"left out: {', '.join(sorted(false + private))}." in capsys.readouterr().out
 
 
 def test_the_same_bytes_give_the_same_file_and_only_other_bytes_a_new_run(tmp_path, source, output, capsys):

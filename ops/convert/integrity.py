@@ -1,0 +1,94 @@
+"""Check a file against the checksums that it was written with, so that damage is neither run nor passed on."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from ...kernels import cache
+from ..errors import W6A8Error, listed
+from ..formats import REDOWNLOAD
+from ..sources.base import file_state
+from . import record, safetensors_io
+
+_CHUNK = 1 << 22
+_THREADS = min(os.cpu_count() or 1, 8)  # zlib releases the GIL, and does 2.6 GB/s on each
+_SOUND = b"sound"
+
+Advance = Callable[[int], None]  # takes the bytes of each tensor that is checked; it may raise to cancel
+
+
+class _Place(NamedTuple):
+    path: Path
+    offset: int
+    nbytes: int
+
+
+def _crc32(place: _Place) -> str:
+    crc = 0
+    with place.path.open("rb") as file:
+        file.seek(place.offset)
+        for start in range(0, place.nbytes, _CHUNK):
+            crc = zlib.crc32(file.read(min(_CHUNK, place.nbytes - start)), crc)
+    return f"{crc:08x}"
+
+
+def _compare(places: dict[str, _Place], checksums: dict[str, str], advance: Advance) -> None:
+    if lost := [name for name in checksums if name not in places]:
+        raise W6A8Error(f"it lacks {listed(lost)}, which it was written with", REDOWNLOAD)
+    if added := [name for name in places if name not in checksums]:
+        raise W6A8Error(f"it has {listed(added)}, which it was not written with", REDOWNLOAD)
+
+    damaged = []
+    readers = ThreadPoolExecutor(_THREADS, "w6a8-check")
+    try:
+        for name, found in zip(places, readers.map(_crc32, places.values()), strict=True):
+            if found != checksums[name]:
+                damaged.append(name)
+            advance(places[name].nbytes)
+    finally:
+        readers.shutdown(cancel_futures=True)
+    if damaged:
+        raise W6A8Error(f"it is damaged: the checksum is wrong for {listed(damaged)}", REDOWNLOAD)
+
+
+def _check(paths: Sequence[Path], advance: Advance, afresh: bool) -> record.Record | None:
+    states = [(str(path.resolve()), file_state(path)) for path in paths]  # first, so that a later change shows
+    headers = {path: safetensors_io.read_header(path) for path in paths if safetensors_io.is_safetensors(path)}
+    made = record.read({key: text for header in headers.values() for key, text in header.metadata.items()})
+    if made is None:
+        return None
+
+    verdict = f"checksums {states!a} {made.crc32!a}"
+    if cache.load(verdict) == _SOUND:
+        if not afresh:
+            return made
+        cache.store(verdict, b"")
+
+    places = {
+        name: _Place(path, offset, spec.nbytes)
+        for path, header in headers.items()
+        for name, (spec, offset) in header.tensors.items()
+    }
+    _compare(places, made.crc32, advance)
+    cache.store(verdict, _SOUND)
+    return made
+
+
+def require_sound(
+    paths: Sequence[Path], advance: Advance = lambda nbytes: None, afresh: bool = False
+) -> record.Record | None:
+    """Raises unless the files of one model hold just what this pack wrote. Returns their record, if they have one.
+
+    A good verdict is kept until a file's size or times change. `afresh` also finds what a drive has lost since.
+    """
+    try:
+        return _check(paths, advance, afresh)
+    except W6A8Error as error:
+        raise error.at(paths[0]) from None
+    except OSError as error:
+        raise W6A8Error(f"reading it failed ({error})", "Check the drive", file=paths[0]) from None
