@@ -9,15 +9,13 @@ from typing import Any
 
 import comfy.model_management
 import torch
-from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from ... import kernels
 from ...kernels.log import warn_once
 from ...ops.calibration import hessian, stats_file
 from ...ops.calibration.recorder import Recorder, sum_bytes
-from ...ops.tensor import layout
 from ..host import compat
+from ..host.weight_rows import first_rows
 from ..patches.linear_input_act import called_as_modules
 
 _PROBES = 5
@@ -39,13 +37,8 @@ def probes_of(network: nn.Module) -> dict[str, Tensor]:
         for name, shape in shapes_of(network).items()
         if (weight := layers[name].weight) is not None and weight.is_floating_point() and weight.shape == shape
     ]  # other packs' GGUF layers hold bytes
-    probes = {}
-    for name in readable[len(readable) // (2 * _PROBES) :: len(readable) // _PROBES + 1]:
-        weight = layers[name].weight.detach()
-        if layout.is_packed(weight):  # an older comfy-kitchen cannot decode it
-            weight = kernels.dequantize(layout.unwrap(weight).rows(slice(stats_file.PROBE_ROWS)))
-        probes[name] = stats_file.probe(weight.dequantize() if isinstance(weight, QuantizedTensor) else weight)
-    return probes
+    chosen = readable[len(readable) // (2 * _PROBES) :: len(readable) // _PROBES + 1]
+    return {name: stats_file.probe(first_rows(layers[name], stats_file.PROBE_ROWS)) for name in chosen}
 
 
 @contextlib.contextmanager
@@ -60,12 +53,11 @@ def listening(network: nn.Module, device: torch.device) -> Iterator[Recorder]:
 
 
 def add_to_file(path: Path, recorder: Recorder, network: nn.Module, probes: dict[str, Tensor]) -> bool:
-    """Whether the run was sound, and so was added."""
+    """Whether the run was sound and had new rows, and so was added."""
     if not (rows := recorder.rows):
         warn_once(f"nothing was recorded for {path.name}: none of its layers ran, or the model is compiled.")
         return False
     if not torch.stack([recorder.sums[name].diagonal(dim1=1, dim2=2).max() for name in rows]).isfinite().all():
         warn_once(f"a run with NaN or infinite values, as in a black picture, was left out of {path.name}.")
         return False
-    stats_file.add_run(path, shapes_of(network), probes, recorder.sums, rows)
-    return True
+    return stats_file.add_run(path, shapes_of(network), probes, recorder.sums, rows, recorder.hashes())

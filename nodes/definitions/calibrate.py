@@ -97,9 +97,11 @@ def _progress(name: str, patcher: Any) -> list[str]:
     return lines
 
 
-def _show_progress(job: _Recording, patcher: Any) -> None:
+def _show_progress(job: _Recording, patcher: Any, grew: bool) -> None:
     """The node itself ran before the sampler, and is cached from then on, so the page is sent a new result for it."""
     lines = _progress(job.name, patcher)
+    if not grew:
+        lines.append("The last run added no new rows.")
     log.info("W6A8: %s", " ".join(lines))
     server: Any = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
     if server is not None and server.client_id is not None and job.node_id is not None:
@@ -114,9 +116,11 @@ def _recording(job: _Recording, patcher: Any, device: torch.device) -> Iterator[
         recorders = {prefix: stack.enter_context(listening(network, device)) for prefix, network in networks.items()}
         yield
     try:
-        for prefix, recorder in recorders.items():
+        added = [
             add_to_file(_path(job.name, prefix), recorder, networks[prefix], job.probes[prefix])
-        _show_progress(job, patcher)
+            for prefix, recorder in recorders.items()
+        ]
+        _show_progress(job, patcher, grew=any(added))
     except W6A8Error as error:  # the picture is made, and must not be lost over this
         notices.warn(f"this run was not recorded: {error}")
 
@@ -137,6 +141,7 @@ class _Encode(partial[Any]):
     """Marks the pack's own patch of a text encoder."""
 
     __name__ = _ENCODE
+    key = _KEY
 
 
 def stop_recording(patcher: Any) -> None:
@@ -174,7 +179,7 @@ class W6A8Calibrate(io.ComfyNode):
             search_aliases=["gptq", "imatrix", "record activations"],
             display_name="Calibrate (W6A8)",
             category=common.CATEGORY,
-            description="Records what the layers see while your own prompts run, and adds every run to a file in "
+            description="Records what the layers see while your own prompts run, and adds what is new to a file in "
             "output/calibration. Give its name to a quantize node for less error at the same size.",
             inputs=[
                 io.String.Input(

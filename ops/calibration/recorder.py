@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import hessian
+from . import hessian, repeats
 
 # Of a longer input, a fresh random sample of this many rows is taken at each call. The cost of
 # recording then does not grow with the picture.
@@ -55,7 +55,6 @@ class _Batch(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
-    whole: bool  # they are all the rows of their calls
 
 
 class Recorder:
@@ -69,7 +68,7 @@ class Recorder:
         }
         self.rows: Counter[str] = Counter()  # how many went into each sum
         self._calls: Counter[str] = Counter()
-        self._marks: dict[str, list[Tensor]] = {}  # a number for each row of the short inputs
+        self._hashes: dict[str, list[Tensor]] = {}  # of the rows in each sum
         self._samples: dict[tuple[int, int, torch.device], Tensor] = {}
         self._generator = torch.Generator().manual_seed(6)  # its own, so that the user's seed is left alone
         self._waiting: dict[_Batch, dict[str, list[Tensor]]] = {}
@@ -97,7 +96,7 @@ class Recorder:
         rows = self._sample(layer, x)
         if not (count := rows.shape[0]):  # an expert that no token chose
             return
-        batch = _Batch(rows.shape, rows.dtype, rows.device, x.numel() == count * x.shape[-1])
+        batch = _Batch(rows.shape, rows.dtype, rows.device)
         self._waiting.setdefault(batch, {}).setdefault(layer, []).append(rows)
         self._waiting_bytes[batch] += rows.nbytes
         self.rows[layer] += count
@@ -113,10 +112,8 @@ class Recorder:
         with torch.autocast(batch.device.type, enabled=False):
             rows = torch.cat([call for calls in layers.values() for call in calls])
             layers.clear()
-            if batch.whole:
-                marks = rows.view(torch.int64).sum(dim=1)  # exact, so a row has the same mark in any batch
-                for layer, part in zip(sizes, marks.split([*sizes.values()]), strict=True):
-                    self._marks.setdefault(layer, []).append(part)
+            for layer, part in zip(sizes, repeats.row_hashes(rows).split([*sizes.values()]), strict=True):
+                self._hashes.setdefault(layer, []).append(part)
             if first.device != batch.device or not _sums_in_float32(batch.device, batch.dtype):
                 rows = rows.float()
             if count > 2:
@@ -125,20 +122,21 @@ class Recorder:
             for layer, blocks in zip(sizes, parts, strict=True):
                 _add_products(self._sums[layer], blocks, gain)
 
+    def hashes(self) -> dict[str, Tensor]:
+        """Of the distinct rows of each layer that has run, on the CPU."""
+        for layer in self.sums.keys() & self._hashes.keys():
+            self._hashes[layer] = [torch.cat([part.cpu() for part in self._hashes[layer]]).unique()]
+        return {layer: distinct for layer, (distinct,) in self._hashes.items()}
+
     def distinct_rows(self) -> Counter[str]:
         """Cross-attention sees the same text at every step, which would pass for many times the data."""
-        rows = Counter({layer: self.rows[layer] for layer in self.sums if layer in self.rows})
-        for layer, marks in self._marks.items():
-            every = torch.cat([mark.to(marks[0].device) for mark in marks])
-            rows[layer] -= len(every) - len(every.unique())
-        return rows
+        return Counter({layer: len(distinct) for layer, distinct in self.hashes().items()})
 
     def _discount_repeats(self) -> None:
         for layer, count in self.distinct_rows().items():
             if count < self.rows[layer]:
                 self._sums[layer] *= count / self.rows[layer]
                 self.rows[layer] = count
-        self._marks.clear()
 
     def _hear(self, layer: str, module: nn.Module, arguments: tuple[Any, ...]) -> None:
         if arguments:

@@ -18,14 +18,14 @@ from ..convert import safetensors_io
 from ..errors import W6A8Error
 from ..formats import Spec
 from ..layer_names import Shapes, match_layers
-from . import hessian
+from . import hessian, repeats
 
 KEY = "comfy_w6a8_calibration"
 VERSION = 1
 PROBE_ROWS = 4
 _RECORD = "Record it again with the Calibrate node"
 # Quantizing, a LoRA or a finetune leave a weight's direction nearly as it was. Other training leaves none of it.
-_SAME_WEIGHTS = 0.8
+SAME_WEIGHTS = 0.8
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,10 @@ def _unpack(rms: Tensor, correlation: Tensor) -> Tensor:
     return blocks.mul_(rms[:, :, None]).mul_(rms[:, None])
 
 
+def _nothing_seen() -> Tensor:
+    return torch.empty(0, dtype=torch.int64)
+
+
 class Statistics:
     """An open calibration file. Tensors are read when they are asked for."""
 
@@ -124,6 +128,15 @@ class Statistics:
     def probes(self) -> dict[str, Tensor]:
         return {name.removesuffix(".probe"): self._read(name) for name in self._tensors if name.endswith(".probe")}
 
+    def seen(self, layer: str) -> Tensor:
+        """The hashes of what the layer has recorded. A file need not hold any."""
+        if (name := f"{layer}.seen") not in self._tensors:
+            return _nothing_seen()
+        hashes = self._read(name)
+        if hashes.dtype != torch.int64 or hashes.dim() != 1:
+            raise W6A8Error("its statistics are damaged", _RECORD, file=self.path, layer=layer)
+        return hashes
+
     def match(self, shapes: Shapes, probe_of: Callable[[str], Tensor | None]) -> dict[str, str]:
         """The recorded name of each layer of a model. Refuses a model that is not the recorded one."""
         names, remedy = match_layers(self.shapes, shapes), "Record this model under a name of its own"
@@ -135,30 +148,48 @@ class Statistics:
             now = probe_of(names[layer]) if layer in names else None
             if now is not None and now.shape == then.shape and then.any():
                 likeness.append(float(torch.cosine_similarity(now.flatten(), then.float().flatten(), dim=0)))
-        if likeness and statistics.median(likeness) < _SAME_WEIGHTS:
+        if likeness and statistics.median(likeness) < SAME_WEIGHTS:
             problem = "it was recorded on another model, which has the same layers but other weights"
             raise W6A8Error(problem, remedy, file=self.path)
         return {layer: recorded for recorded, layer in names.items()}
 
 
 def add_run(
-    path: Path, shapes: Shapes, probes: Mapping[str, Tensor], sums: Mapping[str, Tensor], rows: Mapping[str, int]
-) -> None:
-    """Add one run's sums of x xᵀ, over so many rows each, to the file at `path`. It is whole at every moment."""
+    path: Path,
+    shapes: Shapes,
+    probes: Mapping[str, Tensor],
+    sums: Mapping[str, Tensor],
+    rows: Mapping[str, int],
+    hashes: Mapping[str, Tensor] | None = None,
+) -> bool:
+    """Add one run's sums of x xᵀ, over so many rows each, to the file at `path`. It is whole at every moment.
+
+    With the `hashes` of those rows, only the new ones count. Returns False, and leaves the file, if there are none.
+    """
     earlier = Statistics(path) if path.exists() else None
     before: dict[str, int] = {}
     if earlier:
         before = {
             name: earlier.rows[name] for layer, name in earlier.match(shapes, probes.get).items() if layer == name
         }
-    totals = {layer: before.get(layer, 0) + rows.get(layer, 0) for layer in (*before, *rows)}
+    new = dict(rows)
+    seen = {layer: earlier.seen(layer) for layer in before} if earlier else {}
+    for layer, distinct in (hashes or {}).items():
+        new[layer], seen[layer] = repeats.count_new(distinct, seen.get(layer, _nothing_seen()))
+    if not any(new.values()):
+        return False
+
+    totals = {layer: before.get(layer, 0) + new.get(layer, 0) for layer in (*before, *rows)}
+    extras = {f"{layer}.probe": corner for layer, corner in probes.items()}
+    extras |= {f"{layer}.seen": known for layer, known in seen.items() if len(known)}
     specs = {name: spec for layer in totals for name, spec in _specs(layer, shapes[layer][1]).items()}
-    specs |= {f"{layer}.probe": Spec(tuple(corner.shape), corner.dtype) for layer, corner in probes.items()}
+    specs |= {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in extras.items()}
 
     def tensors() -> Generator[tuple[str, Tensor]]:
-        yield from ((f"{layer}.probe", corner) for layer, corner in probes.items())
+        yield from extras.items()
         for layer, count in totals.items():
-            mean = sums[layer] / count if layer in rows else torch.zeros_like(sums[layer])
+            weight = new[layer] / rows[layer] / count if layer in rows else 0.0
+            mean = sums[layer] * weight
             if earlier and layer in before:
                 mean.add_(earlier.hessian(layer, mean.device), alpha=before[layer] / count)
             yield from zip(_specs(layer, shapes[layer][1]), (part.cpu() for part in _pack(mean)), strict=True)
@@ -166,3 +197,4 @@ def add_run(
     layers = {layer: [*shapes[layer], count] for layer, count in totals.items()}
     about = {"version": VERSION, "runs": 1 + (earlier.runs if earlier else 0), "layers": layers}
     safetensors_io.write_behind(path, specs, {KEY: json.dumps(about)}, tensors(), ahead=8)
+    return True

@@ -137,10 +137,10 @@ def test_calibrate_says_how_many_runs_are_missing_and_too_few_are_refused():
     first = W6A8Calibrate.execute(name="mine", clip=dense)
     assert "nothing is recorded yet" in first.ui["text"][0]
     for prompt in ("a red fox in deep snow", "one two three four five six seven eight"):
-        encode(first.args[1], prompt)  # 17 tokens in all
+        encode(first.args[1], prompt)  # 17 tokens in all. The first layers see the same end token in both
     shown = W6A8Calibrate.execute(name="mine", clip=dense).ui["text"]
-    assert "0 of 14 layers have enough rows after 2 runs: about 29 more" in shown[0]
-    with pytest.raises(W6A8Error, match=r"no layer would be calibrated.*about 29 more runs"):
+    assert "0 of 14 layers have enough rows after 2 runs: about 30 more" in shown[0]
+    with pytest.raises(W6A8Error, match=r"no layer would be calibrated.*about 30 more runs"):
         run(W6A8QuantizeTextEncoder, clip=dense, calibration="mine")
     encode(first.args[1], " ".join(map(str, range(300))))
     assert (

@@ -34,9 +34,13 @@ def statistics(folders, name="mine", network="diffusion_model"):
     return Statistics(folders / "output" / "calibration" / f"{name}.{network}.safetensors")
 
 
+def prompt(number):
+    return {"pooled_output": torch.randn(1, 256, generator=torch.Generator().manual_seed(number))}
+
+
 def record(model, name="mine", runs=2):
     recording, _ = run(W6A8Calibrate, name=name, model=model)
-    return [sample(recording) for _ in range(runs)][-1]
+    return [sample(recording, **prompt(number)) for number in range(runs)][-1]
 
 
 def inspect(**inputs):
@@ -63,17 +67,41 @@ def t5(folders):
 
 def test_runs_add_up_and_only_the_wrapped_model_records(folders):
     dense = stock_model()
-    expected = sample(dense)
+    expected = sample(dense, **prompt(0))
     assert torch.equal(record(dense, runs=1), expected)
     once = statistics(folders)
     first = once.hessian(LAYER, CPU)
     assert (once.runs, once.rows[LAYER]) == (1, 2 * 64)
     sample(dense)
     record(dense, runs=2)
-    thrice = statistics(folders)
-    assert (thrice.runs, thrice.rows[LAYER]) == (3, 6 * 64)
-    assert relative_error(thrice.hessian(LAYER, CPU), first) < 1e-3
+    sample(run(W6A8Calibrate, name="second", model=dense)[0], **prompt(1))
+    twice = statistics(folders)
+    assert (twice.runs, twice.rows[LAYER]) == (2, 4 * 64)
+    second = statistics(folders, "second").hessian(LAYER, CPU)
+    assert relative_error(twice.hessian(LAYER, CPU), (first + second) / 2) < 1e-3
     assert not any(module._forward_pre_hooks for module in dense.model.modules())
+
+
+def test_a_run_that_comes_again_adds_nothing(folders, caplog):
+    record(stock_model(), runs=1)
+    once = statistics(folders)
+    with caplog.at_level("INFO", "comfy_w6a8"):
+        for _ in range(3):
+            record(stock_model(), runs=1)  # as after a restart
+    assert statistics(folders).file == once.file and caplog.text.count("The last run added no new rows") == 3
+    assert "ready" not in W6A8Calibrate.execute(name="mine", model=stock_model()).ui["text"][0]
+    record(stock_model(), runs=2)
+    rows = statistics(folders).rows
+    assert (rows[LAYER], rows["txt_in"]) == (2 * once.rows[LAYER], 8)  # the 8 text tokens never change
+
+
+def test_a_text_that_comes_again_adds_nothing(folders):
+    clip = comfy.sd.load_text_encoder_state_dicts([random_models.randomise(random_models.clip_module(), torch.half)])
+    for text in ("a red fox", "a cat", "a red fox", "a cat"):
+        encode(run(W6A8Calibrate, name="mine", clip=clip)[1], text)
+    recorded = statistics(folders, network="clip_l")
+    # Both start with the same two tokens, which see only what comes before them.
+    assert (recorded.runs, recorded.rows["text_model.encoder.layers.3.mlp.fc1"]) == (2, 2 * 77 - 2)
 
 
 def test_a_cancelled_run_leaves_no_trace(folders):
@@ -143,8 +171,8 @@ def test_a_name_stays_a_name(name):
 def test_more_data_makes_a_quantize_node_run_again_and_its_result_does_not_record():
     recording, _ = run(W6A8Calibrate, name="mine", model=stock_model())
     seen = []
-    for _ in range(2):
-        sample(recording)
+    for number in range(2):
+        sample(recording, **prompt(number))
         seen.append(W6A8QuantizeModel.fingerprint_inputs(calibration="mine"))
     sample(run(W6A8QuantizeModel, model=recording, calibration="mine"))
     assert seen[0] != seen[1] == W6A8QuantizeModel.fingerprint_inputs(calibration="mine")

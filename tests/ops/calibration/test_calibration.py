@@ -13,7 +13,7 @@ from support import DEVICE, convert, header_of, needs_gpu, relative_error, save,
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import codec, gptq
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.calibration import hessian, stats_file
+from comfy_w6a8.ops.calibration import hessian, repeats, stats_file
 from comfy_w6a8.ops.calibration.recorder import ROWS_A_CALL, Recorder
 from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, Format
 from comfy_w6a8.ops.layer_names import match_layers
@@ -114,7 +114,8 @@ def test_the_recorder_samples_long_inputs_and_tames_huge_tokens():
             layer(x.to(DEVICE))
         layer(x[:, :0].to(DEVICE))
     layer(x.to(DEVICE))
-    assert recorder.rows == {"layer": 20 * ROWS_A_CALL}
+    distinct = 6000 * (1 - (1 - ROWS_A_CALL / 6000) ** 20)  # of 20 samples of the same rows
+    assert recorder.rows == {"layer": pytest.approx(distinct, rel=0.02)}
     mean = recorder.sums["layer"] / recorder.rows["layer"]
     assert relative_error(mean[0].diagonal(), expected[0].diagonal()) < 0.15
 
@@ -140,6 +141,50 @@ def test_rows_that_come_again_count_once():
             layer(text)
     assert recorder.rows["layer"] == 77
     assert relative_error(recorder.sums["layer"] / 77, hessian_of(text)) < 1e-5
+
+
+def record_calls(path, *calls):
+    """Returns the rows that the file then counts."""
+    layer, recorder = torch.nn.Linear(256, 4), Recorder({"layer": 256}, CPU)
+    with recorder.listening({"layer": layer}):
+        for x in calls:
+            layer(x)
+    stats_file.add_run(path, {"layer": (4, 256)}, {}, recorder.sums, recorder.rows, recorder.hashes())
+    return stats_file.Statistics(path).rows["layer"]
+
+
+def test_rows_count_once_across_runs(tmp_path):
+    path, (first, second) = tmp_path / "a.safetensors", torch.randn(2, 77, 256)
+    runs = ([first], [first], [second], [torch.cat([second, first])], [first[:9], torch.randn(5, 256)])
+    assert [record_calls(path, *calls) for calls in runs[:4]] == [77, 77, 154, 154]
+    recorded = stats_file.Statistics(path)
+    assert recorded.runs == 2
+    assert relative_error(recorded.hessian("layer", CPU), hessian_of(torch.cat([first, second]))) < 1e-3
+    assert record_calls(path, *runs[4]) == 159
+
+
+def test_long_runs_count_once_and_keep_the_file_small(tmp_path):
+    path, (first, second) = tmp_path / "a.safetensors", torch.randn(2, 10, 600, 256)
+    counts = [record_calls(path, *run) / (10 * ROWS_A_CALL) for run in (first, first, second, first, second)]
+    assert counts == [1, 1, 2, 2, 2]
+    assert len(stats_file.Statistics(path).seen("layer")) == repeats.REMEMBERED_ROWS + 2
+
+
+def test_a_file_without_hashes_is_continued(tmp_path):
+    path, x = tmp_path / "a.safetensors", torch.randn(77, 256)
+    stats_file.add_run(path, {"layer": (4, 256)}, {}, {"layer": hessian_of(inputs(100, 256)) * 100}, {"layer": 100})
+    assert load_file(path).keys() == {"layer.rms", "layer.correlation"}
+    assert [record_calls(path, x) for _ in range(2)] == [177, 177]
+
+
+@given(st.lists(st.sets(st.integers(0, 30), min_size=1), max_size=8))
+def test_each_row_is_new_exactly_once(runs):
+    hashes = repeats.row_hashes(torch.randn(31, 64, generator=torch.Generator().manual_seed(0)))
+    seen, total = torch.empty(0, dtype=torch.int64), 0
+    for run in runs:
+        new, seen = repeats.count_new(hashes[sorted(run)], seen)
+        total += new
+    assert total == len(set().union(*runs))
 
 
 def test_runs_are_weighed_by_their_rows_and_the_file_is_small(tmp_path):
