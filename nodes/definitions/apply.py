@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ...ops.layer_names import match_layers
 from ...ops.sources import Source, open_source
 from ...ops.tensor import layout
 from ..host import compat, notices, text_encoder_names
+from ..host.likeness import Likeness, likeness
 from ..host.model_copy import rebuild
 from ..host.model_origin import Origin
 from ..host.model_source import HEADER, header_of
@@ -27,6 +29,7 @@ from .quantizers import compute_dtype
 
 _FORMATS = tuple(layout.FORMAT_NAMES.values())
 _FOLDERS = ("diffusion_models", "text_encoders", "checkpoints")
+_SAME_MODEL = "Choose the file made from this model"
 
 
 def _match(stored: dict[str, tuple[int, ...]], network: nn.Module) -> dict[str, str]:
@@ -52,23 +55,50 @@ def _file_layers(source: Source, patcher: Any, weight_only: bool) -> dict[str, n
             "it has no W6A8, W4A8 or INT8 layers", "Choose a W6A8 file, or use a quantize node", file=source.name
         )
     parts, layers = source.by_layer(), {}
+
+    def from_file(layer: str, old: Any) -> nn.Module:
+        tensors = {part: entry.read() for part, entry in parts[layer].items()}
+        bias = tensors.pop("bias", getattr(old, "bias", None))
+        return in_place_of(old, tensors, bias, compute_dtype(patcher, old), weight_only)
+
     for prefix, network in compat.networks(patcher):
-        for layer, name in _match(stored, network).items():
-            old: Any = network.get_submodule(name)
+        names = _match(stored, network)
+        replaced = {layer: network.get_submodule(name) for layer, name in names.items()}
+        for layer, old in replaced.items():
+            compat.refuse_gguf(old)
             if dense_shape(old) != stored[layer]:
                 problem = f"it is {stored[layer]} in the file and {dense_shape(old)} in the model"
-                raise W6A8Error(problem, "Choose the file made from this model", file=source.name, layer=layer)
-            tensors = {part: entry.read() for part, entry in parts[layer].items()}
-            bias = tensors.pop("bias", getattr(old, "bias", None))
-            layers[prefix + name] = in_place_of(old, tensors, bias, compute_dtype(patcher, old), weight_only)
+                raise W6A8Error(problem, _SAME_MODEL, file=source.name, layer=layer)
+        _require_same_model(source, likeness(replaced, from_file))
+        layers |= {prefix + names[layer]: from_file(layer, old) for layer, old in replaced.items()}
     return layers
 
 
+def _require_same_model(source: Source, found: Likeness | None) -> None:
+    if found is None:
+        return
+    if found.is_another_model:
+        problem = "it was made from another model, which has the same layers as the input but other weights"
+        raise W6A8Error(problem, f"{_SAME_MODEL}, or load this file with a W6A8 loader", file=source.name)
+    if found.is_finetune:
+        notices.warn(
+            f"the weights of {Path(source.name).name} are {found.distance:.0%} from the input's, as a finetune's are. "
+            "The file's run in its quantized layers, and the input's in all others. "
+            "For the file's model alone, load it with a W6A8 loader."
+        )
+
+
 def _origin(source: Source | None, patcher: Any) -> tuple[Origin, ...]:
+    inputs = header_of(patcher)
     if source is None:
-        return header_of(patcher)
+        return inputs
     specs = {name: entry.spec for name, entry in source.tensors.items()}
-    return (Origin(source.file_name, source.metadata, specs, source.record),)
+    applied = Origin(source.file_name, source.metadata, specs, source.record, path=Path(source.name))
+    if len(inputs) != 1:
+        return (applied,)
+    # The network was built by the input's file, which also holds the other parts of a checkpoint.
+    built_by = {key: value for key, value in inputs[0].metadata.items() if key == "config"}
+    return (replace(applied, metadata=source.metadata | built_by, path=inputs[0].path or applied.path),)
 
 
 class W6A8Apply(io.ComfyNode):
@@ -126,13 +156,12 @@ class W6A8Apply(io.ComfyNode):
                 compat.patcher_of(results[-1]).remove_attachments(common.REPORTS)
         if results[0] is model and results[1] is clip:
             if source:
-                raise W6A8Error(
-                    "none of its layers fits the input", "Choose the file made from this model", file=source.name
-                )
+                raise W6A8Error("none of its layers fits the input", _SAME_MODEL, file=source.name)
             raise W6A8Error(
                 "the input has no W6A8, W4A8 or INT8 convrot layers", "Choose a W6A8 file, or use a quantize node"
             )
         if results[0] is not model:
             choose_attention(results[0], attention)
         what = f"{count} quantized layers" + (f" of {Path(source.name).name} are applied, and" if source else "")
-        return io.NodeOutput(*results, ui={"text": [f"{what} run on the pack's kernels"]})
+        whose = ["Those layers have the file's weights. All other weights are the input's."] if source else []
+        return io.NodeOutput(*results, ui={"text": [f"{what} run on the pack's kernels", *whose]})

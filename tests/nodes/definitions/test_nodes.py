@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import load_file
+from source_support import COMFY, comfy_layer, under
 from support import convert, header_of, needs_gpu, needs_host, needs_kitchen_oracle, relative_error, save
 
 needs_host()
@@ -15,7 +16,7 @@ import comfy.sd
 import comfy.utils
 from host_support import denoise, encode, ran_int8, run, sample, six_bit_layers, small, stock_model
 
-from benchmarks.random_models import clip_module, randomise, wan_module
+from benchmarks.random_models import clip_module, flux_module, randomise, wan_module
 from comfy_w6a8.kernels import dispatch
 from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader, W6A8TextEncoderLoader
@@ -172,6 +173,44 @@ def test_apply_a_file(flux_file):
         run(W6A8Apply, model=stock_model())
 
 
+def flux_like(share):
+    """The small Flux, with so much of each weight taken from another of the same shapes."""
+    other = randomise(flux_module(), torch.bfloat16, seed=1)
+    return {name: torch.lerp(tensor, other[name], share) for name, tensor in small("flux").items()}
+
+
+def held_as(kind, state):
+    """A MODEL whose block layers are dense, the pack's, or as a stock loader holds another converter's."""
+    own = kind in ("w6a8", "w4a8")
+    if kind in COMFY and not own:
+        for name in [name for name in state if "_blocks." in name and state[name].dim() == 2]:
+            state = state | under(name.removesuffix(".weight"), comfy_layer(kind, state[name])[0])
+    model = comfy.sd.load_diffusion_model_state_dict(dict(state))
+    return run(W6A8QuantizeModel, model=model, format=kind) if own else model
+
+
+@pytest.mark.parametrize(
+    ("held", "file_format"),
+    [("dense", "w6a8"), ("dense", "w4a8"), ("w4a8", "int8"), ("w6a8", "w6a8"), ("int8 convrot", "w6a8"),
+     ("e4m3", "int8"), ("nvfp4", "w6a8")],
+)  # fmt: skip
+def test_apply_tells_the_same_model_from_a_finetune_and_from_another(folders, held, file_format):
+    path = folders / "diffusion_models" / "a.safetensors"
+    assert convert(save(small("flux"), folders / "dense.safetensors"), "-o", path, "--format", file_format) == 0
+    save(load_file(path), path.with_stem("b"))  # without the pack's record, as from another converter
+
+    def applied(share):
+        return W6A8Apply.execute(model=held_as(held, flux_like(share)), file="diffusion_models/b.safetensors")
+
+    same, finetune = applied(0), applied(0.2)
+    assert "warnings" not in same.ui and "have the file's weights" in same.ui["text"][1]
+    assert "as a finetune's are. The file's run in its quantized layers" in finetune.ui["warnings"][0]
+    weights = (six_bit_layers(r.args[0])[f"diffusion_model.{LAYER}"].weight.dequantize() for r in (same, finetune))
+    assert torch.equal(*weights)
+    with pytest.raises(W6A8Error, match=r"b\.safetensors: it was made from another model"):
+        applied(1)
+
+
 def test_apply_with_no_file_adopts_what_a_stock_loader_made(flux_file):
     stock = comfy.sd.load_diffusion_model_state_dict(compat.relabel(load_file(flux_file)))
     model, _ = run(W6A8Apply, model=stock)
@@ -228,6 +267,10 @@ def test_text_encoder(folders):
     assert all(set(layer.calls) == {"dequantized"} for layer in six_bit_layers(exact).values())
     applied = run(W6A8Apply, clip=dense, file=f"text_encoders/{name}")[1]
     assert torch.equal(encode(applied), result)
+    other = {name: tensor.flip(0) for name, tensor in small("t5").items()}
+    other = comfy.sd.load_text_encoder_state_dicts([other], clip_type=comfy.sd.CLIPType.STABLE_AUDIO)
+    with pytest.raises(W6A8Error, match="made from another model"):
+        run(W6A8Apply, clip=other, file=f"text_encoders/{name}")
 
 
 def test_progress_and_cancel(folders, monkeypatch):

@@ -1,0 +1,63 @@
+"""Whether layers hold the weights of one model, of a finetune of it, or of another model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import nn
+
+from ...ops.calibration.stats_file import SAME_WEIGHTS
+from ...ops.formats import INT8, W6A8
+from ...ops.sources.decoding import FP8
+from ...ops.sources.finished import bits
+from ...ops.tensor import layout
+from . import compat
+from .weight_rows import first_rows
+
+_LAYERS, _ROWS = 9, 64
+# The relative error of a weight in each format, with room for calibration, which raises it.
+_INT8_ERROR, _SIX_BIT_ERROR, _FP8_ERROR, _FOUR_BIT_ERROR = 0.025, 0.05, 0.04, 0.16
+
+
+class Likeness(NamedTuple):
+    """Each is the median over some layers."""
+
+    cosine: float
+    distance: float  # relative L2
+    rounding: float  # the distance that the two formats can explain
+
+    @property
+    def is_another_model(self) -> bool:
+        return self.cosine < SAME_WEIGHTS
+
+    @property
+    def is_finetune(self) -> bool:
+        return self.distance > self.rounding
+
+
+def _rounding(layer: Any) -> float:
+    weight = layer.weight
+    if not isinstance(weight, QuantizedTensor):
+        return _FP8_ERROR if weight.dtype in FP8 else 0.0
+    name = layout.format_of(weight).name if layout.is_packed(weight) else layer.quant_format
+    by_width = _FOUR_BIT_ERROR if bits(name) == 4 else _FP8_ERROR
+    return {INT8: _INT8_ERROR, W6A8: _SIX_BIT_ERROR}.get(name, by_width)
+
+
+def likeness(layers: Mapping[str, nn.Module], other_of: Callable[[str, nn.Module], nn.Module]) -> Likeness | None:
+    """Of a few Linears among `layers`, each with the one that `other_of` makes. None if none of them can tell."""
+    names = [name for name, layer in layers.items() if compat.is_linear(layer)]
+    found = []
+    for name in names[:: len(names) // _LAYERS + 1]:
+        pair = layers[name], other_of(name, layers[name])
+        ours, theirs = (first_rows(layer, _ROWS).flatten() for layer in pair)
+        if ours.any() or theirs.any():
+            cosine = torch.cosine_similarity(ours, theirs, dim=0)
+            distance = (theirs - ours).norm() / max(ours.norm(), theirs.norm())
+            found.append(Likeness(float(cosine), float(distance), math.hypot(*map(_rounding, pair))))
+    return Likeness(*map(median, zip(*found, strict=True))) if found else None
