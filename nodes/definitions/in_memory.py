@@ -18,7 +18,7 @@ from ...ops.planning.planner import make_plan
 from ...ops.sources.base import Source, group_by_layer
 from ..host import compat
 from ..host.model_copy import rebuild
-from ..host.model_origin import HEADER, Origin
+from ..host.model_origin import HEADER, Origin, origin_of
 from ..host.model_source import model_source, source_and_origin
 from ..host.shared_budget import SharedBudget
 from ..layers.kinds import adopted, in_place_of
@@ -80,7 +80,9 @@ def quantize(subject: Any, options: Options, weight_only: bool, files: Mapping[s
             replacements[prefix + name] = in_place_of(old, tensors, getattr(old, "bias", None), dtype, weight_only)
             merged.append(f"{prefix}{name}.weight")
         conversion.plan.provenance = replace(conversion.plan.provenance, options=options.recorded())  # not its share
-        reports[prefix], origins[prefix] = common.finish(conversion), common.origin_after(conversion, chosen=True)
+        reports[prefix] = common.finish(conversion)
+        read_from = origin_of(patcher, network.state_dict()).path
+        origins[prefix] = replace(common.origin_after(conversion, chosen=True), path=read_from)
     for prefix in networks.keys() - sources.keys():
         origins[prefix] = replace(source_and_origin(patcher, prefix, networks[prefix])[1], chosen=True)
     result = rebuild(subject, replacements, merged)

@@ -11,11 +11,10 @@ import comfyui_version
 import folder_paths
 from comfy_api.latest import io
 
-from ...kernels.log import warn_once
 from ...ops.convert.pipeline import Conversion
 from ...ops.errors import W6A8Error
 from ...ops.sources.base import Source
-from ..host import compat, model_files, notices
+from ..host import checkpoint_parts, compat, model_files, notices, unsaved
 from ..host.model_source import settle_copies, source_and_origin
 from ..layers.base import PackedLayer
 from ..lora import bypass
@@ -80,7 +79,10 @@ def _vae_alone(vae: Any) -> Conversion:
 
 def _save(filename_prefix: str, model: Any, clip: Any, vae: Any) -> list[_Saved]:
     if vae is not None and not _is_quantized(vae):
-        return [_write(model_files.checkpoint(_start, model, clip, vae), "checkpoints", filename_prefix)]
+        apart = clip is not None and checkpoint_parts.has_projection(clip)  # no loader reads it from a checkpoint
+        conversion = model_files.checkpoint(_start, model, None if apart else clip, vae)
+        checkpoint = _write(conversion, "checkpoints", filename_prefix)
+        return [checkpoint, *(_save(filename_prefix, None, clip, None) if apart else [])]
     paths = [] if vae is None else [_write(_vae_alone(vae), "vae", filename_prefix)]
     if model is not None:
         paths.append(_write(model_files.diffusion_model(_start, model), "diffusion_models", filename_prefix))
@@ -136,9 +138,9 @@ class W6A8Save(io.ComfyNode):
             raise W6A8Error(problem, "Connect the model too")
         for subject in filter(None, (model, clip)):
             compat.refuse_gguf(compat.patcher_of(subject).model)
-        if model is not None and any(key.endswith(compat.ATTENTION_SETTING) for key in model.object_patches):
-            warn_once("a LoRA's choice of attention kernels is not saved. Set the loader's attention input instead.")
         model, clip = (None if subject is None else bypass.as_patches(subject) for subject in (model, clip))
+        for subject in filter(None, (model, clip)):
+            unsaved.warn_of_changes(subject)
         files = _save(filename_prefix, model, clip, vae)
         paths = [file.path for file in files]
         _saved.setdefault(filename_prefix, []).extend(paths)

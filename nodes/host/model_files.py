@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import comfy.model_base
 import torch
 from torch import Tensor, nn
 
@@ -19,7 +18,7 @@ from ...ops.sources import markers
 from ...ops.sources.base import Entry, Source, StoredLayer, group_by_layer
 from ...ops.tensor import layout
 from ..patches.model_patcher import BAKING
-from . import compat, text_encoder_names
+from . import checkpoint_parts, compat, sampling_markers, text_encoder_names
 from .model_origin import narrowest_type
 from .model_source import settle_copies, source_and_origin
 
@@ -72,16 +71,6 @@ def _as_file(conversion: Conversion, names: Mapping[str, str], extras: Mapping[s
     return conversion
 
 
-def _prediction_markers(patcher: Any) -> dict[str, Tensor]:
-    """The tensors by which ComfyUI knows an SDXL finetune that does not predict noise."""
-    sampling, kinds = patcher.model.model_sampling, comfy.model_base.ModelType
-    if patcher.model.model_type == kinds.V_PREDICTION:
-        return {name: torch.empty(0) for name in ("v_pred", "ztsnr") if name == "v_pred" or sampling.zsnr}
-    if patcher.model.model_type == kinds.V_PREDICTION_EDM:
-        return {f"edm_vpred.{name}": getattr(sampling, name).float() for name in ("sigma_max", "sigma_min")}
-    return {}
-
-
 def _diffusion_network(start: Start, patcher: Any) -> Conversion:
     compat.unload(patcher)
     ((prefix, network),) = compat.networks(patcher)
@@ -90,8 +79,10 @@ def _diffusion_network(start: Start, patcher: Any) -> Conversion:
 
 def diffusion_model(start: Start, patcher: Any) -> Conversion:
     conversion = _diffusion_network(start, patcher)
-    # Bare names: ComfyUI drops everything outside a prefix, the prediction markers too.
-    return _as_file(conversion, {name: name for name in conversion.source.tensors}, _prediction_markers(patcher))
+    beside = patcher.model.state_dict_for_saving({})  # such as Stable Audio's embedders of the duration
+    # Bare names: ComfyUI drops everything outside a prefix, the sampling markers too.
+    names = {name: name for name in conversion.source.tensors}
+    return _as_file(conversion, names, sampling_markers.put_into(beside, patcher))
 
 
 def text_encoders(start: Start, clip: Any) -> Iterator[tuple[str, Conversion]]:
@@ -101,7 +92,9 @@ def text_encoders(start: Start, clip: Any) -> Iterator[tuple[str, Conversion]]:
         conversion = _conversion(start, clip.patcher, prefix, network)
         names = text_encoder_names.file_names(list(conversion.source.tensors))
         tokenizer = {} if conversion.plan.families == ["CLIP"] else clip.tokenizer.state_dict()
-        yield prefix.partition(".")[0], _as_file(conversion, names, tokenizer)
+        _as_file(conversion, names, tokenizer)
+        checkpoint_parts.add_own_projection(conversion.source, clip, network)
+        yield prefix.partition(".")[0], conversion
 
 
 def _unpacked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -142,7 +135,9 @@ def checkpoint(start: Start, patcher: Any, clip: Any, vae: Any) -> Conversion:
     new_names = {id(tensor): name for name, tensor in state.items()}
     names = {name: new_names[id(tensor)] for name, tensor in stand_ins.items()}
     extras = {name: state[name] for name in sorted(state.keys() - names.values())}
-    _as_file(conversion, names, extras | _prediction_markers(patcher))
+    _as_file(conversion, names, sampling_markers.put_into(extras, patcher))
+    checkpoint_parts.add_other_parts(source, patcher)
+    checkpoint_parts.add_vae_config(source, vae)
     for prefix, encoder in packed.items():
         assert encoders and source.record
         held = {name: encoders[prefix + name] for name in encoder.source.tensors}
