@@ -54,7 +54,7 @@ def _file_layers(source: Source, patcher: Any, weight_only: bool) -> dict[str, n
         raise W6A8Error(
             "it has no W6A8, W4A8 or INT8 layers", "Choose a W6A8 file, or use a quantize node", file=source.name
         )
-    parts, layers = source.by_layer(), {}
+    parts, layers = source.by_layer(), dict[str, nn.Module]()
 
     def from_file(layer: str, old: Any) -> nn.Module:
         tensors = {part: entry.read() for part, entry in parts[layer].items()}

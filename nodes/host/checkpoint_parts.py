@@ -12,6 +12,7 @@ from torch import nn
 
 from ...kernels.log import warn_once
 from ...ops.bounded_json import parse_object
+from ...ops.convert import integrity
 from ...ops.errors import W6A8Error
 from ...ops.formats import REDOWNLOAD
 from ...ops.sources import Source, open_source
@@ -40,6 +41,7 @@ def _copy(names: Collection[str], original: Source, result: Source) -> None:
     result.tensors |= copied
     result.stored |= {layer: held for layer, held in original.stored.items() if f"{layer}.weight" in copied}
     if copied:
+        integrity.require_sound(original.files)
         result.states |= original.states
 
 

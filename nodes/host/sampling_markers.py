@@ -33,7 +33,8 @@ def _markers(sampling: _Sampling) -> dict[str, Tensor]:
         return {}
     if isinstance(schedule, comfy.model_sampling.ModelSamplingContinuousEDM):
         return {f"edm_vpred.{name}": getattr(schedule, name).float() for name in ("sigma_max", "sigma_min")}
-    return {name: torch.empty(0) for name in ("v_pred", "ztsnr") if name == "v_pred" or getattr(schedule, "zsnr", 0)}
+    names = ("v_pred", "ztsnr") if getattr(schedule, "zsnr", False) else ("v_pred",)
+    return {name: torch.empty(0) for name in names}
 
 
 def _once_loaded(model: Any, markers: dict[str, Tensor]) -> _Sampling:

@@ -9,7 +9,7 @@ import sentencepiece
 import torch
 from safetensors.torch import load_file
 from source_support import under
-from support import convert, header_of, needs_host, save
+from support import convert, header_of, needs_host, save, zero_some_weights
 
 needs_host()
 
@@ -29,6 +29,7 @@ from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
 from comfy_w6a8.nodes.definitions.save import W6A8Save
+from comfy_w6a8.ops import W6A8Error
 
 pytestmark = pytest.mark.usefixtures("folders")
 LTX = {
@@ -113,6 +114,15 @@ def test_a_source_that_has_gone_is_named(folders, ltx):
     ltx.unlink()
     (said,) = run(W6A8Save, model=model, vae=vae)["warnings"]
     assert said.startswith("If ltx.safetensors had parts for other loaders")
+
+
+def test_no_part_is_copied_from_a_damaged_file(folders, ltx):
+    ours = ltx.with_stem("ours")
+    assert convert(ltx, "-o", ours, "--format", "int8") == 0
+    model, vae = stock(zero_some_weights(ours))
+    with pytest.raises(W6A8Error, match=r"ours\.safetensors: it is damaged"):
+        saved(folders, model=model, vae=vae)
+    assert not list(folders.glob("output/checkpoints/*"))
 
 
 @pytest.mark.slow
