@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import comfy.sd
@@ -14,7 +14,7 @@ from ...ops.formats import MARKER
 from ...ops.planning.options import Options
 from ...ops.sizes import parse_size
 from ...ops.sources import Source
-from ..host import compat, fit, ltx_projection, notices, text_encoder_check
+from ..host import compat, fit, ltx_projection, notices, recognition, text_encoder_check
 from ..host.model_copy import take_over
 from ..host.model_origin import HEADER
 from ..patches.attention import HOST, attention_input, choose_attention
@@ -41,6 +41,7 @@ def _read_model(
     """With what the node shows."""
     options, limit = common.options_from(**settings), _cache_limit(cache)
     source = reading.open_model(folder, name, options)
+    recognition.require_diffusion_model(source)
     options, fitted = fit.for_model_file(source, options, budget, output_size)
     file = reading.read(source, options, limit)
     return file, {"text": [file.line, *fitted]}
@@ -51,6 +52,8 @@ def _open_encoders(names: list[str], ckpt_name: str, type: str, options: Options
     opened = [reading.open_model("text_encoders", name, options) for name in names if name != common.NONE]
     encoders = [source for source in opened if not ltx_projection.is_second_file(source)]
     seconds = [source for source in opened if ltx_projection.is_second_file(source)]
+    for source in encoders:
+        recognition.require_text_encoder(source)
     if ckpt_name != common.NONE:
         seconds.append(reading.open_model("checkpoints", ckpt_name, options))
     projections = [ltx_projection.projection_of(source) for source in seconds]
@@ -62,20 +65,15 @@ def _open_encoders(names: list[str], ckpt_name: str, type: str, options: Options
     if type == "ltxv" and is_gemma and not any(map(ltx_projection.has_projection, encoders + projections)):
         problem = "for LTX-2, Gemma needs the text projection that is in the model's checkpoint"
         raise W6A8Error(problem, "Choose that checkpoint as ckpt_name", file=encoders[0].name)
-    text_encoder_check.require_fitting(encoders + projections, comfy.sd.CLIPType[type.upper()])
+    text_encoder_check.require_fitting(encoders, comfy.sd.CLIPType[type.upper()], projections)
     return encoders, projections
 
 
-def _finish(patcher: Any, files: list[Read], weight_only: bool = False) -> None:
+def _finish(patcher: Any, files: list[Read], weight_only: bool = False, chosen: bool = True) -> None:
+    """`chosen` makes Save keep the formats that it has, even if a budget left every layer unquantized."""
     take_over(patcher, weight_only)
-    patcher.set_attachments(HEADER, tuple(file.origin for file in files))
+    patcher.set_attachments(HEADER, tuple(replace(file.origin, chosen=chosen) for file in files))
     patcher.set_attachments(common.REPORTS, [file.report for file in files])
-
-
-def _unknown_model(path: Path) -> W6A8Error:
-    return W6A8Error(
-        "ComfyUI does not recognise this model", "Update ComfyUI, or use the loader for its kind", file=path
-    )
 
 
 class W6A8ModelLoader(io.ComfyNode):
@@ -107,7 +105,7 @@ class W6A8ModelLoader(io.ComfyNode):
         file, result = _read_model("diffusion_models", unet_name, **settings)
         model = comfy.sd.load_diffusion_model_state_dict(file.state, metadata=file.origin.metadata)
         if model is None:
-            raise _unknown_model(file.path)
+            raise recognition.unrecognised(file.path)
         _finish(model, [file])
         choose_attention(model, attention)
         return io.NodeOutput(model, ui=result)
@@ -209,10 +207,10 @@ class W6A8CheckpointLoader(io.ComfyNode):
             metadata=file.origin.metadata,
         )
         if loaded is None:
-            raise _unknown_model(file.path)
+            raise recognition.unrecognised(file.path)
         model, clip, vae = loaded[:3]
         _finish(model, [file])
         choose_attention(model, attention)
         if clip is not None:
-            _finish(clip.patcher, [file], weight_only)
+            _finish(clip.patcher, [file], weight_only, chosen="CLIP" not in file.report["families"])  # never planned
         return io.NodeOutput(model, clip, vae, ui=result)

@@ -1,19 +1,25 @@
-"""The loader for VAEs that are mostly a transformer."""
+"""The loader for VAEs that are mostly a transformer. Any other loads as it is."""
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import comfy.sd
+import folder_paths
 import torch
 from comfy_api.latest import io
 from torch import Tensor
 
+import nodes as host_nodes
+
 from ...ops.errors import W6A8Error
 from ...ops.formats import MARKER
 from ...ops.planning.families import TRANSFORMER_VAE
-from ...ops.sources.base import group_by_layer
-from ..host import compat, notices
+from ...ops.sources import containers
+from ...ops.sources.base import Source, group_by_layer
+from ...ops.sources.model_kinds import ModelKind, model_kind, vae_kind
+from ..host import compat, notices, recognition, stand_ins
 from ..host.model_copy import take_over
 from ..host.model_origin import HEADER
 from ..layers.kinds import in_place_of
@@ -23,21 +29,36 @@ from . import common, reading
 def _stock_vae(state: dict[str, Tensor], file: reading.Read) -> Any:
     vae = comfy.sd.VAE(sd=state, metadata=file.origin.metadata)
     if vae.first_stage_model is None:
-        remedy = "Update ComfyUI, or use the loader for its kind"
-        raise W6A8Error("ComfyUI does not recognise this VAE", remedy, file=file.path)
+        raise recognition.unrecognised(file.path, "VAE")
     return vae
 
 
-def _with_layers_put_in(file: reading.Read) -> Any:
+def _as_it_is(source: Source, vae_name: str) -> Any:
+    if source.native:
+        return vars(host_nodes)["VAELoader"]().load_vae(vae_name)[0]
+    state = {name: entry.read() for name, entry in source.tensors.items()}
+    source.require_unchanged()
+    return comfy.sd.VAE(sd=state, metadata=source.metadata)
+
+
+def _headers(vae_name: str) -> Source:
+    """The file with nothing decoded, and with no kind refused."""
+    path = Path(folder_paths.get_full_path_or_raise("vae", vae_name))
+    try:
+        return containers.read(path)
+    except W6A8Error as error:
+        raise error.at(path) from None
+
+
+def _with_layers_put_in(file: reading.Read, source: Source) -> Any:
     """For a VAE in which ComfyUI looks for no quantized layers. It gets zeros for those, which are then replaced."""
     packed = {layer: parts for layer, parts in group_by_layer(file.state.items()).items() if MARKER in parts}
-    shapes = {row["layer"]: row["shape"] for row in file.report["layers"]}
-    state = dict(file.state)
+    state, dense = dict(file.state), stand_ins.state_of(source)
     for layer, parts in packed.items():
         parts.pop("bias", None)
         for part in parts:
             del state[f"{layer}.{part}"]
-        state[f"{layer}.weight"] = torch.zeros((), dtype=torch.float16).expand(shapes[layer])
+        state[f"{layer}.weight"] = torch.zeros((), dtype=torch.float16).expand(dense[f"{layer}.weight"].shape)
 
     vae = _stock_vae(state, file)
     compat.unload(vae.patcher)
@@ -60,7 +81,7 @@ class W6A8VAELoader(io.ComfyNode):
             display_name="Load VAE (W6A8)",
             category=common.CATEGORY,
             description="Loads a transformer VAE, such as MiniMax-H3's, as W6A8, quantizing it while it loads if need "
-            "be. Its convolutions stay as they are.",
+            "be. Any other VAE loads as it is.",
             inputs=[
                 io.Combo.Input("vae_name", reading.model_files("vae"), tooltip="The VAE file."),
                 *common.quantize_inputs(),
@@ -72,10 +93,18 @@ class W6A8VAELoader(io.ComfyNode):
     @classmethod
     @notices.shown
     def execute(cls, vae_name: str, **settings: Any) -> io.NodeOutput:
-        options = common.options_from(**settings)
-        file = reading.read(reading.open_model("vae", vae_name, options), options)
+        options, plain = common.options_from(**settings), _headers(vae_name)
+        may_be_vae = model_kind(plain) in (ModelKind.CONVOLUTIONAL_VAE, ModelKind.MODEL)
+        if may_be_vae and vae_kind(plain) is ModelKind.CONVOLUTIONAL_VAE:
+            recognition.require_vae(plain)
+            line = "Loaded as it is: a VAE of convolutions has nothing to gain from 6 bits"
+            return io.NodeOutput(_as_it_is(plain, vae_name), ui={"text": [line]})
+
+        source = reading.open_model("vae", vae_name, options)
+        recognition.require_vae(source)
+        file = reading.read(source, options)
         knows_formats = TRANSFORMER_VAE in file.report["families"]
-        vae = _stock_vae(file.state, file) if knows_formats else _with_layers_put_in(file)
+        vae = _stock_vae(file.state, file) if knows_formats else _with_layers_put_in(file, source)
         take_over(vae.patcher)
         vae.size = None  # it was counted before the layers changed
         vae.patcher.set_attachments(HEADER, (file.origin,))

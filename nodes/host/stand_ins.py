@@ -12,6 +12,8 @@ from ...ops.sources.base import Source
 
 META = torch.device("meta")
 
+State = dict[str, Tensor]
+
 
 class Operations(comfy.ops.manual_cast):
     """Under dynamic VRAM, ComfyUI's own layers have no weight until they are loaded, and then take any shape."""
@@ -31,7 +33,7 @@ class Operations(comfy.ops.manual_cast):
             super()._load_from_state_dict(state, prefix, *rest)
 
 
-def state_of(source: Source) -> dict[str, Tensor]:
+def state_of(source: Source) -> State:
     """Its state dict as if nothing were quantized. All tensors are views of one zero, so they take no memory."""
     zero, state = torch.zeros((), dtype=torch.bfloat16), {}
     for name, entry in source.tensors.items():
@@ -42,3 +44,14 @@ def state_of(source: Source) -> dict[str, Tensor]:
         elif part == "weight":
             state[name] = zero.expand(stored.shape)
     return state
+
+
+def on_meta(state: State) -> State:
+    """For code that copies or joins tensors, which would otherwise take their full memory."""
+    return {name: torch.empty(tensor.shape, dtype=tensor.dtype, device=META) for name, tensor in state.items()}
+
+
+def zeros_like(state: State) -> State:
+    """The way back, for code that reads a value."""
+    zero = torch.zeros((), dtype=torch.bfloat16)
+    return {name: zero.expand(tensor.shape) for name, tensor in state.items()}

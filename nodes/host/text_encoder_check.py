@@ -1,101 +1,87 @@
 """Refuse text encoder files that do not make an encoder of the chosen type, before minutes go into quantizing them.
 
-ComfyUI itself decides: it picks its class for the files, and loads stand-ins of their tensors into one without weights.
+`text_encoder_types` knows which encoders go with a type. Then ComfyUI loads stand-ins of the files' tensors into an
+encoder without weights, which shows a file that has the names of such an encoder and another size.
 """
 
 from __future__ import annotations
 
 import re
-import types
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import comfy.sd
-import comfy.sd1_clip
 import torch
-from torch import Tensor
-
-import nodes as host_nodes
 
 from ...ops.errors import W6A8Error
 from ...ops.sources.base import Source
-from . import compat, stand_ins
+from . import compat, recognition, stand_ins
+from .text_encoder_types import RECIPES, UNKNOWN, encoder_in, rules_out, types_for
 
-State = dict[str, Tensor]
+_TOKENIZERS = ("spiece_model", "tokenizer_json", "tekken_model")
 
 
-def _empty_model(states: list[State], kind: comfy.sd.CLIPType) -> Any:
-    """It also renames the tensors of `states` as ComfyUI would. None where the class cannot be built like this."""
+def _label(encoder: str) -> str:
+    return encoder.lower().replace("_xxl", "xxl")
 
-    def without_tokenizer(target: Any, model_options: dict[str, Any], **_: Any) -> Any:
-        return target.clip(**target.params, device=stand_ins.META, dtype=torch.bfloat16, model_options=model_options)
 
-    # A copy of ComfyUI's function that ends in the above. ComfyUI's own stays as it is.
-    load = comfy.sd.load_text_encoder_state_dicts
-    if "CLIP" not in load.__code__.co_names:  # another pack has wrapped it
-        return None
-    build = types.FunctionType(load.__code__, load.__globals__ | {"CLIP": without_tokenizer}, None, load.__defaults__)
-    options = compat.text_encoder_options() | {"custom_operations": stand_ins.Operations}
+def _described(name: str, encoder: str) -> str:
+    alone = types_for([encoder])
+    return f"{name} is a {encoder}" + (f", which loads alone as {' or '.join(alone)}" if alone else "")
+
+
+def _wrong_type(kind: str, names: Sequence[str], encoders: Sequence[str]) -> W6A8Error:
+    recipes = [recipe for recipe in RECIPES[kind] if len(recipe) == len(names)] or RECIPES[kind][:1]
+    closest = max(recipes, key=lambda recipe: len(set(recipe) & set(encoders)))
+    if set(encoders) < set(RECIPES[kind][0]):  # a file is missing
+        closest = RECIPES[kind][0]
+    misfits = [name for name, encoder in zip(names, encoders, strict=True) if encoder not in closest]
+
+    problem = f"the type {kind} takes {' and '.join(map(_label, closest))} here"
+    problem += f", and has no place for {' or '.join(misfits)}. " if misfits else ". "
+    problem += "; ".join(map(_described, names, encoders))
+    if not (fitting := types_for(encoders)):
+        return W6A8Error(problem, "No type takes these files as they are: change them")
+    remedy = f"type to {' or '.join(fitting)}"
+    return W6A8Error(problem, f"Set {remedy}" if misfits else f"Add the other file, or set {remedy}")
+
+
+def _trial_state(source: Source) -> stand_ins.State:
+    tokenizers = {name: source.tensors[name].read() for name in _TOKENIZERS if name in source.tensors}
+    return stand_ins.on_meta(stand_ins.state_of(source)) | tokenizers
+
+
+def _empty_encoder(sources: Sequence[Source], kind: comfy.sd.CLIPType) -> Any:
+    cpu = torch.device("cpu")
+    options = compat.text_encoder_options() | {"custom_operations": stand_ins.Operations, "dtype": torch.bfloat16}
+    options |= {"initial_device": stand_ins.META, "load_device": cpu, "offload_device": cpu}
+    states = list(map(_trial_state, sources))
+    return comfy.sd.load_text_encoder_state_dicts(states, clip_type=kind, model_options=options, disable_dynamic=True)
+
+
+def _takes_nothing(clip: Any, source: Source) -> bool:
+    state = stand_ins.on_meta(stand_ins.state_of(source))
+    _, unexpected = clip.load_sd(dict(state))
+    return len(unexpected) >= len(state)
+
+
+def require_fitting(sources: Sequence[Source], kind: comfy.sd.CLIPType, projections: Sequence[Source] = ()) -> None:
+    """`projections` is LTX-2's second file, if there is one."""
+    names = [Path(source.name).name for source in sources]
+    encoders = [encoder_in(stand_ins.state_of(source)) for source in sources]
+    if rules_out(kind.name.lower(), encoders):
+        raise _wrong_type(kind.name.lower(), names, encoders)
+    if UNKNOWN not in encoders and all(source.stored and not source.requantized for source in sources):
+        return  # there is no work to spare, and the trial builds a tokenizer, which takes a second or more
+
     try:
-        return build(states, clip_type=kind, model_options=options)
-    except Exception:  # the real load then decides, with the real error
-        return None
-
-
-def _encoders(model: Any) -> dict[str, Any]:
-    return {name: m for name, m in model.named_modules() if isinstance(m, comfy.sd1_clip.SDClipModel)}
-
-
-def _takes(model: Any, state: State) -> bool:
-    """Whether a part of `model` has the shapes of this file."""
-    for module in model.modules():
-        module.can_assign_sd = True
-    zeros = {tensor.data_ptr() for tensor in state.values()}
-    try:
-        model.load_sd(dict(state))
-    except (RuntimeError, AttributeError):  # another shape, or a part that this combination lacks
-        return False
-    return any(weight.dim() > 1 and weight.data_ptr() in zeros for weight in model.parameters())
-
-
-def _fits_wholly(states: Sequence[State], kind: comfy.sd.CLIPType) -> bool:
-    own = [dict(state) for state in states]
-    if (model := _empty_model(own, kind)) is None or not all(_takes(model, state) for state in own):
-        return False
-    return all(any(not w.is_meta for w in part.transformer.parameters()) for part in _encoders(model).values())
-
-
-def _letters(text: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", text.lower())
-
-
-def _described(source: Source, state: State) -> str:
-    """With the types that the stock loader's own description gives for such a file."""
-    name, found = Path(source.name).name, comfy.sd.detect_te_model(state)
-    if found is None:
-        return f"{name} is no text encoder that ComfyUI knows"
-    recipes = re.findall(r"^(.+): (.+)$", vars(host_nodes)["CLIPLoader"].DESCRIPTION, re.MULTILINE)
-    named = {_letters(kind) for kind, files in recipes if _letters(found.name) in _letters(files)}
-    kinds = [kind for kind in comfy.sd.CLIPType if _letters(kind.name).replace("stablediffusion", "sd") in named]
-    alone = [kind.name.lower() for kind in kinds if _fits_wholly([state], kind)]
-    return f"{name} is a {found.name}" + (f", which loads alone as {' or '.join(alone)}" if alone else "")
-
-
-def require_fitting(sources: Sequence[Source], kind: comfy.sd.CLIPType) -> None:
-    states = [stand_ins.state_of(source) for source in sources]
-    own = [dict(state) for state in states]
-    if (model := _empty_model(own, kind)) is None:
-        return
-    misfits = [Path(source.name).name for source, state in zip(sources, own, strict=True) if not _takes(model, state)]
-    if not misfits:
-        return
-
-    fitting = [other.name.lower() for other in comfy.sd.CLIPType if _fits_wholly(states, other)]
-    if len(fitting) > len(comfy.sd.CLIPType) // 2:  # what ComfyUI builds for every type that it has no case for
-        fitting = [name for name in fitting if name in ("stable_diffusion", "sd3")] or fitting
-    wanted = " and ".join(_encoders(model))
-    problem = f"the type {kind.name.lower()} takes {wanted} here, and has no place for {' or '.join(misfits)}. "
-    problem += "; ".join(map(_described, sources, states))
-    remedy = f"Set type to {' or '.join(fitting)}" if fitting else "No type takes these files as they are: change them"
-    raise W6A8Error(problem, remedy)
+        clip = _empty_encoder([*sources, *projections], kind)
+    except Exception as error:
+        if not (mismatch := re.search(r"size mismatch for ([^:]+)", str(error))):
+            return  # the real load then decides, with the real error
+        problem = f"{' with '.join(names)} is not of the size that ComfyUI builds: {mismatch[1]} has another shape"
+        raise W6A8Error(problem, "Use the text encoder that was published with your model") from None
+    for source, encoder in zip(sources, encoders, strict=True):
+        if encoder == UNKNOWN and _takes_nothing(clip, source):
+            raise recognition.unrecognised(source.name, "text encoder")

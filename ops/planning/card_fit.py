@@ -10,7 +10,7 @@ from ..formats import AUTO
 from ..sources.base import Source
 from .options import Options
 from .plan import Plan
-from .planner import make_plan, size_range
+from .planner import before_budget, make_plan, size_range
 from .working_memory import Need
 
 RESERVED = 700 << 20  # the most that ComfyUI leaves to other programs by default
@@ -76,7 +76,7 @@ def _checkpoint_budget(source: Source, options: Options, least: int, most: int, 
 def choose(sources: Sequence[Source], options: Options, room: Room, overhead: int = 0) -> Fit:
     """For networks that share one budget. `overhead` is what the budget counts beside their plans."""
     replace(options, budget=1)  # refuses options that cannot go with a budget
-    plans = [make_plan(source, replace(options, calibration=())) for source in sources]
+    plans = [make_plan(source, before_budget(source, options)) for source in sources]
     if not any(plan.conversions() for plan in plans):
         return Fit(room, None, sum(map(resident_bytes, sources, plans)) <= room.weights(), finished=True)
 

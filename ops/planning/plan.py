@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from ..calibration.stats_file import CalibrationFile
 from ..convert import record, safetensors_io
-from ..formats import TARGETS, W6A8, Format, Spec
+from ..formats import MARKER, TARGETS, W6A8, Format, Spec
 from ..layer_kinds import is_bank
 from ..sources.base import Source
+from ..sources.guards import guard_spec
+from .stock_loaders import guarded_tensors
 
 _SHA256_BYTES = 72  # in a header
 _SPARE_BYTES = 128  # for the budget's own digits, and the padding of the header
@@ -78,6 +80,16 @@ class Plan:
                 specs[name] = entry.spec
         return specs
 
+    def formats(self, source: Source) -> dict[str, Format]:
+        """Of every quantized layer of the result."""
+        kept = {layer: held.format for layer, held in source.stored.items() if f"{layer}.{MARKER}" in source.tensors}
+        return kept | {planned.name: planned.format for planned in self.layers if planned.format}
+
+    def file_specs(self, source: Source) -> dict[str, Spec]:
+        """`specs` as a file holds them, with its guards."""
+        specs = self.specs(source)
+        return specs | {name: guard_spec(specs[name]) for name in guarded_tensors(source, self.formats(source))}
+
     def record_of(self, source: Source, errors: Mapping[str, float]) -> record.Record:
         """The record of the result, but for its checksums. Layers that pass through keep the errors that they had."""
         earlier, converted = source.record or record.Record(), [planned for planned, _ in self.conversions().values()]
@@ -87,14 +99,12 @@ class Plan:
             kept = {layer: before[layer] for layer in source.stored if layer in before}
             return kept | {layer: round(errors[layer], 6) for layer in now}
 
-        formats = {layer: stored.format for layer, stored in source.stored.items()}
-        formats |= {planned.name: chosen for planned, chosen in self.conversions().values()}
         return replace(
             self.provenance,
             weight_errors=measured(earlier.weight_errors, False),
             output_errors=measured(earlier.output_errors, True),
             pack=record.PACK_VERSION,
-            oldest_comfyui="" if self.needs_pack else _oldest_host(formats),
+            oldest_comfyui="" if self.needs_pack else _oldest_host(self.formats(source)),
         )
 
     def widest_header(self, source: Source) -> dict[str, str]:
@@ -108,5 +118,5 @@ class Plan:
         hashes = len(source.files) + self.calibration_files
         # The digits of a budget must not move the size that has to meet it.
         bare = replace(self, provenance=replace(self.provenance, options=self.provenance.options | {"budget": None}))
-        size = safetensors_io.file_size(self.specs(source), bare.widest_header(source))
+        size = safetensors_io.file_size(self.file_specs(source), bare.widest_header(source))
         return size + _SPARE_BYTES + hashes * _SHA256_BYTES

@@ -10,19 +10,22 @@ from dataclasses import replace
 
 from ..convert.record import Record
 from ..errors import W6A8Error
-from ..formats import AUTO, INT8, MARKER, TARGETS, W4A8, W6A8, Format
+from ..formats import AUTO, INT8, TARGETS, W4A8, W6A8, Format
 from ..layer_kinds import is_bank, is_embedding, is_vocabulary
 from ..quantize.quantizer import rotation_for
 from ..sources.base import Entry, Source
-from ..sources.checks import is_vae
-from ..sources.finished import is_finished
+from ..sources.finished import is_finished, was_left_unquantized
+from ..sources.model_kinds import ModelKind
 from .budget_plan import fit_budget, size_limits
-from .families import TRANSFORMER_VAE
 from .options import Options
 from .patterns import pattern_notes
 from .plan import LayerPlan, Plan
 from .policy import Policy
 from .recordings import attach_recordings
+from .stock_loaders import Misread, misread_networks
+
+# Where the checkpoints of Hunyuan3D and Stable Cascade hold an image encoder, which ComfyUI never opens quantized.
+_IMAGE_ENCODERS = ("conditioner.main_image_encoder.", "clip_l_vision.")
 
 
 def _is_layer(layer: str, parts: dict[str, Entry]) -> bool:
@@ -45,6 +48,8 @@ def _plan_layer(layer: str, source: Source, policy: Policy, options: Options, fi
     included = bool(options.include and re.search(options.include, layer))
     if reason := policy.forbids(layer, shape[-1]) or (None if entry.linear else "not a Linear layer"):
         return LayerPlan(layer, shape, None, reason)
+    if layer.startswith(_IMAGE_ENCODERS):
+        return LayerPlan(layer, shape, None, "the image encoder of a checkpoint")
     if options.keep and re.search(options.keep, layer):
         return LayerPlan(layer, shape, None, "matches the keep pattern")
     if not included and (reason := policy.keeps(layer, shape[-2])):
@@ -88,20 +93,7 @@ def _provenance(source: Source, options: Options) -> Record:
     )
 
 
-def _needs_pack(plan: Plan, source: Source, policy: Policy) -> bool:
-    """ComfyUI never looks for markers in a CLIP, and in a T5 only when it has the XXL size."""
-    if is_vae(source):
-        return all(family.name != TRANSFORMER_VAE for family in policy.families.values())
-    for prefix, family in policy.families.items():
-        layers = [planned for planned in plan.layers if planned.name.startswith(prefix)]
-        rows = max((planned.shape[0] for planned in layers if ".block." in planned.name), default=0)
-        unseen = family.name == "CLIP" or (family.name == "T5/UMT5" and rows < 10240)
-        if unseen and any(planned.format or f"{planned.name}.{MARKER}" in source.tensors for planned in layers):
-            return True
-    return False
-
-
-def _notes(plan: Plan, source: Source, options: Options) -> list[str]:
+def _notes(plan: Plan, source: Source, options: Options, misread: list[Misread]) -> list[str]:
     notes = list(pattern_notes(plan, source, options))
     if narrow := sum(bool(f.format and f.format.name != INT8 and f.format.rotation != 256) for f in plan.layers):
         notes.append(f"{narrow} layers are slow in ComfyUI without this pack. The portable option stores them as INT8.")
@@ -109,8 +101,8 @@ def _notes(plan: Plan, source: Source, options: Options) -> list[str]:
     stacks = (name for name, entry in source.tensors.items() if entry.origin and len(entry.spec.shape) == 3)
     if widened := sum("experts" in name and name not in converted for name in stacks):
         notes.append(f"{widened} stacked banks of experts are written as BF16, which is larger than they are now.")
-    if plan.needs_pack:
-        part = "this VAE" if is_vae(source) else "its text encoder"
+    if misread:
+        part = "this VAE" if misread[0].kind is ModelKind.TRANSFORMER_VAE else "its text encoder"
         notes.append(f"Stock loaders do not notice quantization in {part}. Load it with the W6A8 loader.")
     return notes
 
@@ -119,13 +111,16 @@ def make_plan(source: Source, options: Options, tick: Callable[[], None] | None 
     """`tick` is called now and then while weights are read, and may raise to cancel."""
     layers = [layer for layer, parts in source.by_layer().items() if layer in source.stored or _is_layer(layer, parts)]
     policy = Policy(list(source.tensors), layers)
+    # What a budget left as it was stays so, until a format or another budget is asked for.
+    unquantized = was_left_unquantized(source) and options.format == AUTO and options.budget is None
     finished = (
         source.finished
+        or unquantized
         or is_finished({layer: stored.format for layer, stored in source.stored.items()}, False, options.format)
         or any(entry.patched for entry in source.tensors.values())
     )
     layer_plans = [_plan_layer(layer, source, policy, options, finished) for layer in layers]
-    if not (source.stored or source.finished) and not any(planned.format for planned in layer_plans):
+    if not (source.stored or source.finished or unquantized) and not any(planned.format for planned in layer_plans):
         raise W6A8Error(
             "it has no layer to quantize",
             "Give a diffusion model or a text encoder, or change the keep and include patterns",
@@ -140,12 +135,21 @@ def make_plan(source: Source, options: Options, tick: Callable[[], None] | None 
         plan = fit_budget(plan, source, options, options.budget, tick)
     if not any(planned.calibrated for planned in plan.layers):  # the record must not say that it is
         plan.provenance = _provenance(source, options)
-    plan.needs_pack = _needs_pack(plan, source, policy)
-    plan.notes += _notes(plan, source, options)
+    if unquantized and source.record and not plan.conversions():  # that budget still chose its formats
+        plan.provenance = replace(plan.provenance, options=source.record.options)
+    misread = misread_networks(source, plan.formats(source))
+    plan.needs_pack = bool(misread)
+    plan.notes += _notes(plan, source, options, misread)
     return plan
+
+
+def before_budget(source: Source, options: Options) -> Options:
+    """The options whose plan quantizes the layers that a budget may choose for."""
+    target = "w6a8" if options.format == AUTO and was_left_unquantized(source) else options.format
+    return replace(options, budget=None, calibration=(), format=target)
 
 
 def size_range(source: Source, options: Options) -> tuple[int, int]:
     """The smallest budget that can be met, and the one past which nothing improves."""
-    plan = make_plan(source, replace(options, budget=None, calibration=()))
+    plan = make_plan(source, before_budget(source, options))
     return size_limits(plan, source, options)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import replace
 from functools import partial
@@ -13,33 +12,20 @@ from torch import Tensor
 from ...kernels.log import warn_once
 from ..errors import W6A8Error, printable
 from .base import Entry, Source
+from .model_kinds import ModelKind, model_kind
 
-_ADAPTER = re.compile(r"lora[._](up|down|mid|[AB])\b|_lora\.(up|down)|\.(lokr_|hada_|oft_|diff(_b)?$)")
-_VAE = re.compile(r"((first_stage_model|vae|model)\.)?((en|de)coder|loss|(post_)?quant_conv|conv[12])\.")
-_TRANSFORMER_SHARE = 0.5  # of its weights. Convolutions stay dense, so a VAE with less in Linear layers is refused
 _VALUES = re.compile(r"(^|\.)(weight\w*|bias)$")  # other tensors may be masks, which hold infinities
 # Many SDXL finetunes have NaN in a CLIP layer that is never run. Neither these nor the EMA copy are quantized.
 _UNUSED = ("conditioner.", "cond_stage_model.", "model_ema.")
 
 
-def _shapes(source: Source) -> dict[str, tuple[int, ...]]:
-    return {name: entry.spec.shape for name, entry in source.tensors.items() if len(entry.spec.shape) > 1}
-
-
-def is_vae(source: Source) -> bool:
-    shapes = _shapes(source)
-    convolves = any(len(shape) > 2 for shape in shapes.values()) and any("decoder." in name for name in shapes)
-    return convolves and sum(bool(_VAE.match(name)) for name in shapes) > 0.9 * len(shapes)
-
-
 def refuse_other_kinds(source: Source) -> None:
-    shapes = _shapes(source)
-    if sum(bool(_ADAPTER.search(name)) for name in shapes) > 0.9 * len(shapes):
+    kind = model_kind(source)
+    if kind is ModelKind.LORA:
         raise W6A8Error("this is a LoRA, not a model", "Convert the model that it is for, and load the LoRA on top")
-    in_matrices = sum(math.prod(shape) for shape in shapes.values() if len(shape) == 2)
-    if is_vae(source) and in_matrices < _TRANSFORMER_SHARE * sum(map(math.prod, shapes.values())):
-        problem = "this is a VAE of convolutions, which has nothing to gain from 6 bits"
-        raise W6A8Error(problem, "Use it as it is, with Load VAE")
+    if not kind.loads_quantized:
+        why = "has nothing to gain from 6 bits" if kind is ModelKind.CONVOLUTIONAL_VAE else "no loader opens quantized"
+        raise W6A8Error(f"this is {kind.noun}, which {why}", f"Use it as it is, with {kind.loader}")
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -1,11 +1,13 @@
-"""Which packed layers of a source stay as they are. Files and loaded models follow the same two rules."""
+"""Which packed layers of a source stay as they are. Files and loaded models follow the same rules."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ..convert import record
 from ..formats import AUTO, INT8, TARGETS, W4A4, W4A8, W6A8, Format
 from ..layer_kinds import is_vocabulary
+from .base import Source
 
 _BITS = {W4A8: 4, W4A4: 4, "nvfp4": 4, W6A8: 6}  # ComfyUI's other formats have 8
 
@@ -31,6 +33,11 @@ def is_finished(formats: Mapping[str, Format], ours: bool, target: str) -> bool:
         for layer, stored in formats.items()
         if ours or not is_vocabulary(layer)
     )
+
+
+def was_left_unquantized(source: Source) -> bool:
+    """Whether it is a file that this pack made under a budget that had room for every layer as it was."""
+    return bool(source.files) and record.KEY in source.metadata and not (source.stored or source.requantized)
 
 
 def passes_through(layer: str, stored: Format, finished: bool, target: str) -> bool:

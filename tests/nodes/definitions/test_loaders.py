@@ -23,7 +23,7 @@ from benchmarks.random_models import clip_module, on_meta, randomise, t5_module
 from comfy_w6a8.nodes.definitions import reading
 from comfy_w6a8.nodes.definitions.common import options_from
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader, W6A8TextEncoderLoader
-from comfy_w6a8.nodes.host import compat, text_encoder_check
+from comfy_w6a8.nodes.host import compat, text_encoder_check, text_encoder_types
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.convert import load_cache, pipeline
 from comfy_w6a8.ops.formats import Spec
@@ -115,16 +115,19 @@ def shapes_of(name, module):
 @pytest.fixture(scope="module")
 def encoders():
     base = t5_module("t5_config_base.json")
-    return {name: shapes_of(name, m) for name, m in {"base": base, "xxl": t5_module(), "l": clip_module()}.items()}
+    modules = {"base": base, "xxl": t5_module(), "umt5": t5_module("umt5_config_xxl.json"), "l": clip_module()}
+    modules["large"] = t5_module("t5_config_base.json", d_model=1024)
+    for name in ("Qwen3_4B", "Qwen25_7BVLI"):
+        modules[name] = getattr(comfy.text_encoders.llama, name)({}, None, **on_meta())
+    return {name: shapes_of(name, module) for name, module in modules.items()}
 
 
 @pytest.mark.parametrize(
-    ("files", "kind"), [("l xxl", "FLUX"), ("xxl l", "SD3"), ("base", "STABLE_AUDIO"), ("l", "SD3")]
-)
+    ("files", "kind"),
+    [("l xxl", "FLUX"), ("xxl l", "SD3"), ("base", "STABLE_AUDIO"), ("l", "SD3"), ("xxl", "CHROMA"), ("umt5", "WAN"),
+     ("Qwen3_4B", "LUMINA2"), ("Qwen3_4B", "STABLE_DIFFUSION"), ("Qwen25_7BVLI", "QWEN_IMAGE")],
+)  # fmt: skip
 def test_files_that_go_together(encoders, files, kind):
-    assert text_encoder_check._fits_wholly(
-        [text_encoder_check.stand_ins.state_of(encoders[name]) for name in files.split()], comfy.sd.CLIPType[kind]
-    )
     text_encoder_check.require_fitting([encoders[name] for name in files.split()], comfy.sd.CLIPType[kind])
 
 
@@ -143,12 +146,36 @@ def test_the_large_encoders_are_not_refused(name, kind):
     [
         ("l xxl", "STABLE_DIFFUSION", r"no place for xxl.safetensors.*Set type to sd3 or flux or hidream\.$"),
         ("xxl", "WAN", r"takes umt5xxl here.*xxl.safetensors is a T5_XXL.*Set type to .*sd3"),
+        ("xxl", "STABLE_DIFFUSION", r"no place for xxl.safetensors.*Set type to sd3 or mochi or .*chroma"),
+        ("xxl", "FLUX", r"flux takes clip_l and t5xxl here\. .*Add the other file, or set type to sd3"),
+        ("l", "WAN", r"no place for l.safetensors.*Set type to stable_diffusion or sd3 or hidream\.$"),
+        ("base", "FLUX", r"Set type to stable_audio\.$"),
+        ("umt5", "CHROMA", r"Set type to wan\.$"),
+        ("Qwen25_7BVLI", "WAN", r"Set type to qwen_image or hunyuan_image or longcat_image\.$"),
+        ("Qwen3_4B", "KREA2", r"takes qwen3vl_4b here.*Set type to .*lumina2"),
     ],
 )
-@pytest.mark.slow
 def test_a_wrong_type_names_those_that_fit(encoders, files, kind, said):
     with pytest.raises(W6A8Error, match=said):
         text_encoder_check.require_fitting([encoders[name] for name in files.split()], comfy.sd.CLIPType[kind])
+
+
+def test_an_encoder_with_known_names_and_another_size_is_refused(encoders):
+    with pytest.raises(W6A8Error, match=r"large\.safetensors is not of the size .* encoder\.block\.0\."):
+        text_encoder_check.require_fitting([encoders["large"]], comfy.sd.CLIPType.STABLE_AUDIO)
+
+
+def test_the_table_of_types_speaks_of_what_comfyui_has():
+    assert set(text_encoder_types.RECIPES) <= {kind.name.lower() for kind in comfy.sd.CLIPType}
+    listed = {encoder for recipes in text_encoder_types.RECIPES.values() for recipe in recipes for encoder in recipe}
+    assert listed - set(comfy.sd.TEModel.__members__) == {"BERT", "MINIMAX_MUSIC", "UMT5_BASE", "UMT5_XXL"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "encoder"), [("qwen_image", "QWEN3VL_8B"), ("wan", "A_NEWER_ENCODER"), ("a_newer_type", "T5_XXL")]
+)
+def test_what_a_newer_comfyui_may_pair_is_not_ruled_out(kind, encoder):
+    assert not text_encoder_types.rules_out(kind, [encoder])
 
 
 @pytest.mark.slow

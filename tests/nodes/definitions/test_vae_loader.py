@@ -8,7 +8,9 @@ needs_host()
 
 import comfy.ldm.audio.vae_sa3
 import comfy.ldm.minimax.vae
+import comfy.ldm.wan.vae
 import comfy.sd
+import comfy.taesd.taesd
 import folder_paths
 from host_support import run
 
@@ -17,6 +19,7 @@ from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.definitions.vae_loader import W6A8VAELoader
 from comfy_w6a8.nodes.layers.linear import W6A8Linear
 from comfy_w6a8.ops import W6A8Error
+from comfy_w6a8.ops.convert import pipeline
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.sources import Entry, Source, checks
@@ -89,10 +92,38 @@ def test_a_vae_that_comfyui_cannot_load_quantized_decodes_saves_and_loads_again(
     assert torch.equal(decoded(run(W6A8VAELoader, vae_name="w6a8_00001_.safetensors")), decoded(vae))
 
 
-def test_other_files_are_refused_by_name(vaes):
-    save({"decoder.conv_in.weight": torch.ones(8, 4, 3, 3)}, vaes / "flux.safetensors")
-    with pytest.raises(W6A8Error, match=r"flux\.safetensors.*a VAE of convolutions.*Load VAE"):
-        run(W6A8VAELoader, vae_name="flux.safetensors")
-    save(toy_model(), vaes / "model.safetensors")
-    with pytest.raises(W6A8Error, match=r"model\.safetensors.*does not recognise this VAE"):
-        run(W6A8VAELoader, vae_name="model.safetensors")
+def small_taesd():
+    with dynamic_vram_off():
+        return randomise(comfy.taesd.taesd.TAESD(), torch.float32)
+
+
+def small_wan_vae():
+    sizes = {"dim": 8, "z_dim": 16, "dim_mult": [1, 2, 4, 4], "temperal_downsample": [False, True, True]}
+    with dynamic_vram_off():
+        return randomise(comfy.ldm.wan.vae.WanVAE(**sizes), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("build", "latent", "name"),
+    [
+        (small_taesd, (1, 4, 4, 4), "a.safetensors"),
+        (small_wan_vae, (1, 16, 1, 4, 4), "a.safetensors"),
+        (small_wan_vae, (1, 16, 1, 4, 4), "a.pth"),
+    ],
+)
+def test_an_ordinary_vae_loads_as_it_is_and_says_so(vaes, build, latent, name):
+    state, latent = build(), torch.randn(latent)
+    save(state, vaes / "a.safetensors")
+    torch.save(state, vaes / "a.pth")
+    result = W6A8VAELoader.execute(vae_name=name)
+    assert result.ui["text"][0].startswith("Loaded as it is")
+    wanted = comfy.sd.VAE(sd=state).decode(latent)
+    assert wanted.std() > 0 and torch.equal(result[0].decode(latent), wanted)
+
+
+def test_what_comfyui_does_not_take_for_a_vae_is_refused_before_any_work(vaes, monkeypatch):
+    monkeypatch.delattr(pipeline, "encode")
+    for state in (toy_model(), {"decoder.novel.weight": torch.ones(8, 4, 3, 3)}):
+        save(state, vaes / "model.safetensors")
+        with pytest.raises(W6A8Error, match=r"model\.safetensors.*does not recognise this VAE"):
+            run(W6A8VAELoader, vae_name="model.safetensors")
