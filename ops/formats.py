@@ -22,6 +22,7 @@ W4A4 = "convrot_w4a4"
 AUTO = "auto"
 TARGETS = {AUTO: W6A8, "int8": INT8, "w6a8": W6A8, "w4a8": W4A8}
 MARKER = "comfy_quant"
+WEIGHT_ONLY = "full_precision_matrix_mult"  # the key of a marker that forbids rounding the layer's activations
 REDOWNLOAD = "Download the file again, or convert it again from the original model"
 
 
@@ -53,6 +54,7 @@ class Format:
     name: str
     group_size: int = 0  # 0 where there is one scale a row
     rotation: int = 0  # 0 where the weight is not rotated
+    weight_only: bool = False  # its marker has `WEIGHT_ONLY`
 
     @classmethod
     def from_marker(cls, marker: Mapping[str, Any]) -> Format:
@@ -64,7 +66,7 @@ class Format:
             rotation = int(fields.get("convrot_groupsize", 256)) if grouped or fields.get("convrot") else 0
         except (TypeError, ValueError, OverflowError):
             raise W6A8Error(f"its {MARKER} marker has a size that is no number", REDOWNLOAD) from None
-        return cls(fields["format"], group_size, rotation)
+        return cls(fields["format"], group_size, rotation, bool(marker.get(WEIGHT_ONLY)))
 
     @classmethod
     def dense(cls, dtype: torch.dtype) -> Format:
@@ -76,6 +78,8 @@ class Format:
             marker["group_size"] = self.group_size
         if self.rotation:
             marker |= {"convrot": True, "convrot_groupsize": self.rotation}
+        if self.weight_only:
+            marker[WEIGHT_ONLY] = True
         if experts:
             marker["num_experts"] = experts
         return marker
@@ -101,6 +105,15 @@ class Format:
         return sum(spec.nbytes for spec in self.specs(*shape).values())
 
     @property
+    def stays_weight_only(self) -> bool:
+        """Whether a layer must still be weight-only after the pack has quantized it again.
+
+        Its maker ruled out one way of rounding activations. Only these formats round them as the pack does. On FP8,
+        converters set the key on whole models, against a rounding with 3 bits of mantissa and no rotation.
+        """
+        return self.weight_only and self.name in (INT8, W6A8, W4A8) and bool(self.rotation)
+
+    @property
     def label(self) -> str:
         """Its short name."""
         if self.name == W6A8:
@@ -109,7 +122,7 @@ class Format:
 
     def __str__(self) -> str:
         sizes = [f"{word} {size}" for word, size in (("group", self.group_size), ("rotation", self.rotation)) if size]
-        return ", ".join([self.name, *sizes])
+        return ", ".join([self.name, *sizes, *(["weight only"] if self.weight_only else [])])
 
 
 def check_rotation(stored: Format, k: int) -> None:

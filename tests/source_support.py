@@ -111,6 +111,13 @@ def converted(source, folder, *flags):
     return load_file(output)
 
 
+def refusal(source, capsys):
+    """The one line with which the converter refuses it, before any work."""
+    assert convert(source, "--dry-run") == 1
+    (message,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("error: ")]
+    return message
+
+
 def dense(state):
     """A result with its 6-bit layers decoded."""
     state = dict(state)

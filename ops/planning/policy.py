@@ -38,11 +38,22 @@ _READ_IN_BLOCKS = (
     "layers.0.self_attn.to_qkv",  # Stable Audio
     "layers.0.to_local_embed.0",
 )
+# Those whose number of rows it reads, and that may be narrow enough for NVFP4 and MXFP8 to pad them.
+_ROWS_READ = (
+    "final_layer.linear", "dec_net.final_layer.linear",  # SD3, HunyuanVideo, Z-Image
+    "final_layer.video_out", "final_layer.audio_out",  # MiniMax-H3
+    "head.head",  # Wan
+    "proj_out",  # Lens, Mage-Flow
+    "lq_proj.gate_modules.0.content_proj",  # PiD
+)  # fmt: skip
 _TOP = r"^((model\.)?diffusion_model\.|(model\.){1,2}|net\.)?"
+
+_ROWS = re.compile(rf"{_TOP}({'|'.join(map(re.escape, _ROWS_READ))})$")
+SHAPE_IS_READ = "ComfyUI reads its shape to recognise the model"
 
 # Quantizing these gives a file that does not load, so not even `include` reaches them.
 _UNLOADABLE = {
-    "ComfyUI reads its shape to recognise the model": (
+    SHAPE_IS_READ: (
         rf"{_TOP}({'|'.join(map(re.escape, _READ_AT_THE_TOP))})$|(^|\.)({'|'.join(map(re.escape, _READ_IN_BLOCKS))})$"
     ),
     "ComfyUI builds it as a plain torch layer": r"(^|\.)(duration_head|conditioner\.conditioners)\.",
@@ -75,6 +86,10 @@ def _first_match(rules: Mapping[str, str], layer: str) -> str | None:
 def unloadable(layer: str) -> str | None:
     """Why ComfyUI fails on a file in which any converter packed this layer, if it does."""
     return _first_match(_UNLOADABLE, layer)
+
+
+def rows_are_read(layer: str) -> bool:
+    return bool(_ROWS.search(layer))
 
 
 def _block(layer: str) -> str | None:

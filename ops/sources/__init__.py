@@ -7,7 +7,7 @@ from pathlib import Path
 from ..convert import record
 from ..errors import W6A8Error
 from ..formats import AUTO, TARGETS
-from . import checks, containers, embeddings, packings, tokenizers
+from . import checks, containers, embeddings, missing, packings, tokenizers, unloadable
 from .base import Entry, Source, StoredLayer
 from .decoding import growth_note
 from .finished import bits
@@ -18,7 +18,7 @@ __all__ = ["Entry", "Source", "StoredLayer", "open_source"]
 
 
 def open_source(path: Path, rename: bool = True, target: str = AUTO) -> Source:
-    """`path` is a model file, an index, or any one shard. Only headers and markers are read here.
+    """`path` is a model file, an index, or any one shard. Only headers and a few small tensors are read here.
 
     `target` is the format option. It decides which packed layers stay as they are.
     """
@@ -31,8 +31,12 @@ def open_source(path: Path, rename: bool = True, target: str = AUTO) -> Source:
         source.notes += [growth_note(count, *kind, bits(TARGETS[target])) for kind, count in source.requantized.items()]
         if rename:
             to_comfy(source)
+            unloadable.unpack(source)
             embeddings.move_head(source)
+            tokenizers.restore_bytes(source)
             tokenizers.embed(source)
+        missing.require_complete(source)
+        source.notes += packings.passing_notes(source)
         if scheme.is_used:
             packings.keep_high_precision(source)
         checks.require_finite(source)

@@ -34,6 +34,8 @@ class Entry:
     peek: Callable[[], Tensor] | None = None
     # Set on a tensor that was decoded: its size in the source, over that of `spec`.
     packed_share: float = 1.0
+    # Set on a weight that was decoded, if its next format must be weight-only: see `Format.stays_weight_only`.
+    weight_only: bool = False
 
     @property
     def source_bytes(self) -> int:
@@ -102,6 +104,13 @@ class Source:
         if self.tensors.setdefault(name, entry) is not entry:
             raise W6A8Error(f"it holds {name} twice", "Download all of its files from the same version of the model")
         check_tensor_count(len(self.tensors))
+
+    def unpack_layer(self, layer: str, parts: Iterable[str], weight: Entry) -> None:
+        """Put a dense weight in place of the parts of a packed layer. Its bias stays."""
+        for part in parts:
+            if part != "bias":
+                del self.tensors[f"{layer}.{part}"]
+        self.tensors[f"{layer}.weight"] = weight
 
     def by_layer(self) -> dict[str, dict[str, Entry]]:
         return group_by_layer(self.tensors.items())

@@ -61,6 +61,7 @@ class Decoded(NamedTuple):
     bits: float  # a weight, without its scales
     shape: tuple[int, int]  # of one expert, in a bank
     rows: Callable[[Tensors, slice], Tensor]  # some rows of the weight, from the tensors that were taken
+    weight_only: bool = False
 
 
 @dataclass
@@ -81,11 +82,16 @@ class Layer:
         if self.scheme and found == method:
             return self.scheme.config
         if found:
-            raise W6A8Error(f"it is packed by {found!r:.80} in a way that this pack does not read", USE_ORIGINAL)
+            raise self.unread_method()
         raise W6A8Error(
             f"it is packed, but its {MARKER} marker is missing and no config.json beside it has a quantization_config",
             "Put the model's config.json in the same folder, or convert the BF16 original",
         )
+
+    def unread_method(self) -> W6A8Error:
+        assert self.scheme
+        problem = f"it is packed by {self.scheme.method!r:.80} in a way that this pack does not read"
+        return W6A8Error(problem, USE_ORIGINAL)
 
     def mismatch(self, part: str) -> W6A8Error:
         shape, dtype = self.parts[part].spec
@@ -148,7 +154,8 @@ class Layer:
 
         spec, packed = Spec((*self.bank, n, k), DECODED), sum(entry.spec.nbytes for entry in self.parts.values())
         packed -= self.parts["bias"].spec.nbytes if self.has("bias") else 0
-        return Entry(spec, read, decoded.origin, packed_share=packed / max(spec.nbytes, 1))
+        share = packed / max(spec.nbytes, 1)
+        return Entry(spec, read, decoded.origin, packed_share=share, weight_only=decoded.weight_only)
 
 
 def growth_note(count: int, origin: str, bits: float, new_bits: int) -> str:

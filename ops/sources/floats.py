@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,9 +12,12 @@ import torch
 from comfy_kitchen.float_utils import e8m0_to_f32, fp4_x2_to_f32, to_blocked
 from torch import Tensor
 
+from ..errors import USE_ORIGINAL, W6A8Error
 from ..formats import Spec
 from .base import Source
 from .decoding import DENSE, FP8, Decoded, Grid, Layer, Tensors
+
+_OTHER_SCALES = ("scale", "scales", "weight_scales", "w_scale", "wscale", "_scale")
 
 
 def scaled(layer: Layer, scale: str, origin: str, dtypes: Iterable[torch.dtype], grids: Iterable[Grid] = ()) -> Decoded:
@@ -25,6 +29,33 @@ def scaled(layer: Layer, scale: str, origin: str, dtypes: Iterable[torch.dtype],
 
 def legacy_fp8(layer: Layer) -> Decoded:
     return scaled(layer, "scale_weight", "scaled FP8", (*FP8, *DENSE))
+
+
+def other_scale(layer: Layer) -> str | None:
+    """The scale of an FP8 matrix, under a name that no one format owns."""
+    if not layer.has("weight", *FP8) or len(layer.parts["weight"].spec.shape) < 2:
+        return None
+    return next(filter(layer.has, _OTHER_SCALES), None)
+
+
+def unlabelled_fp8(layer: Layer) -> Decoded:
+    """One scale in all, or one a row. Any other shape has several meanings, and nothing here says which."""
+    part = other_scale(layer)
+    assert part and layer.scheme
+    if layer.scheme.method not in ("", "fp8"):
+        raise layer.unread_method()
+    scale, shape = layer.parts[part], layer.parts["weight"].spec.shape
+    is_plain = math.prod(scale.spec.shape) == 1 or (len(shape) == 2 and scale.spec.shape in (shape[:1], (shape[0], 1)))
+    if not is_plain or scale.spec.dtype not in DENSE:
+        raise W6A8Error(
+            f"its {part}, {scale.spec.dtype} of shape {scale.spec.shape}, may be a scale that this pack does not read",
+            "Put the model's config.json in the same folder, or convert the BF16 original",
+        )
+    decoded = scaled(layer, part, "scaled FP8", FP8)
+    # Scaled codes reach into the hundreds and weights do not, so such a scale is the one that made the codes.
+    if scale.read().min() > 1:
+        raise W6A8Error(f"its {part} is above 1, so it may divide the weight rather than multiply it", USE_ORIGINAL)
+    return decoded
 
 
 def block_fp8(layer: Layer) -> Decoded:

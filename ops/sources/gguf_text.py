@@ -159,6 +159,9 @@ def restore(source: Source, fields: Mapping[str, Any]) -> None:
     architecture, tensors = ARCHITECTURES[name], source.tensors
     source.tensors = {}
     for old, entry in tensors.items():
+        if tokenizers.is_tokenizer(old):
+            source.add(old, entry)
+            continue
         layer, _, part = old.rpartition(".")
         block = re.search(r"(?<=blk\.)\d+", layer)
         new = architecture.names.get(layer.replace(block[0], "#", 1) if block else layer)

@@ -182,6 +182,10 @@ FORMATS: dict[str, Callable[[Layer, Format], Decoded]] = {
 }
 
 
+def decode(layer: Layer, stored: Format) -> Decoded:
+    return FORMATS[stored.name](layer, stored)._replace(weight_only=stored.stays_weight_only)
+
+
 def may_be_padded(layer: Layer, stored: Format) -> bool:
     """MXFP8 pads both sides to 32 with zeros and forgets the true shape, which only the model knows."""
     weight = layer.parts["weight"]
@@ -196,5 +200,4 @@ def dense_weight(name: str, parts: dict[str, Entry]) -> Entry:
     if MARKER not in parts:
         return parts["weight"]
     layer = Layer(name, parts)
-    stored = format_of(layer)
-    return layer.entry(FORMATS[stored.name](layer, stored))
+    return layer.entry(decode(layer, format_of(layer)))

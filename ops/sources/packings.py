@@ -14,7 +14,7 @@ from ..convert import record
 from ..errors import USE_ORIGINAL, W6A8Error
 from ..formats import MARKER, REDOWNLOAD, W6A8, Format, Spec, marker_tensor
 from ..layer_kinds import is_bank, is_embedding, is_vocabulary
-from . import embeddings, floats, integers, markers
+from . import embeddings, floats, integers, markers, sdnq, stray_scales
 from .base import Entry, Source, StoredLayer
 from .decoding import DECODED, DENSE, FP8, Decoded, Layer
 from .finished import is_finished, passes_through
@@ -30,6 +30,8 @@ PACKINGS: tuple[tuple[Callable[[Layer], bool], Callable[[Layer], Decoded]], ...]
     (lambda layer: layer.has("weight", torch.int32), integers.humming),
     (lambda layer: layer.has("weight", torch.uint8) and layer.has("weight_scale_2"), floats.modelopt_nvfp4),
     (lambda layer: layer.has("weight", *FP8, torch.int8) and layer.has("weight_scale"), integers.scaled_bytes),
+    (sdnq.claims, sdnq.decode),
+    (lambda layer: bool(floats.other_scale(layer)), floats.unlabelled_fp8),
 )
 
 _WEIGHT_SCALE = re.compile(r"weight_(scale\w*|s_rel|s_channel|zero_point)|scale_weight|qzeros")
@@ -42,18 +44,21 @@ def role(name: str) -> str:
     return re.sub(r"(?<=\.)\d+(?=\.)", "#", name)
 
 
+def _is_scaled(layer: Layer) -> bool:
+    return any(map(_WEIGHT_SCALE.fullmatch, layer.parts)) or bool(floats.other_scale(layer))
+
+
 def _check_unpacked(layer: Layer, scaled_roles: set[str]) -> None:
     scale = next(filter(_WEIGHT_SCALE.fullmatch, layer.parts), None)
     if scale and layer.has("weight") and layer.scheme and layer.scheme.method:
-        raise W6A8Error(
-            f"it is packed by {layer.scheme.method!r:.80} in a way that this pack does not read", USE_ORIGINAL
-        )
+        raise layer.unread_method()
     if not layer.has("weight"):
         if scale:
             raise W6A8Error(f"it has a {scale} but its weight is missing", REDOWNLOAD)
     elif scale:
         raise W6A8Error(f"it has quantization scales but its {MARKER} marker is missing", REDOWNLOAD)
     elif layer.has("weight", *FP8):
+        stray_scales.refuse_beside_fp8(layer)
         if role(layer.name) in scaled_roles or any(map(_DROPPED.fullmatch, layer.parts)):
             raise W6A8Error("its FP8 weight was scaled, and its scale is missing", REDOWNLOAD)
     elif not layer.has("weight", *DENSE):
@@ -63,7 +68,7 @@ def _check_unpacked(layer: Layer, scaled_roles: set[str]) -> None:
 
 def _decode(layer: Layer, stored: Format | None) -> Decoded | None:
     if stored:
-        return markers.FORMATS[stored.name](layer, stored)
+        return markers.decode(layer, stored)
     decoder = next((decoder for claims, decoder in PACKINGS if claims(layer)), None)
     try:
         return decoder(layer) if decoder else None
@@ -79,7 +84,7 @@ class _Unpacker:
         self.source, self.target = source, target
         self.layers = [Layer(name, parts, scheme) for name, parts in source.by_layer().items()]
         self.formats: dict[str, Format] = {}
-        self.scaled_roles = {role(x.name) for x in self.layers if any(map(_WEIGHT_SCALE.fullmatch, x.parts))}
+        self.scaled_roles = {role(layer.name) for layer in self.layers if _is_scaled(layer)}
 
     def find_format(self, layer: Layer) -> None:
         if layer.has(MARKER):
@@ -104,7 +109,7 @@ class _Unpacker:
     def unpack(self, layer: Layer) -> None:
         stored, tensors, before = self.formats.get(layer.name), self.source.tensors, list(layer.parts)
         shape = layer.parts["weight"].spec.shape if layer.has("weight") else ()
-        scale = layer.parts.get("scale_weight") or layer.parts.get("weight_scale")
+        scale = layer.parts.get("scale_weight") or layer.parts.get(floats.other_scale(layer) or "weight_scale")
         # One scale for a convolution or a table: decode it as a matrix.
         flattened = len(shape) not in (0, 2) and scale and math.prod(scale.spec.shape) == 1
         if flattened:
@@ -127,10 +132,7 @@ class _Unpacker:
                 self.source.mislabelled += marker["format"] != W6A8
                 tensors[f"{layer.name}.{MARKER}"] = Entry.of(marker_tensor(marker | stored.marker()))
             return
-        for part in before:
-            if part != "bias":
-                del tensors[f"{layer.name}.{part}"]
-        tensors[f"{layer.name}.weight"] = weight
+        self.source.unpack_layer(layer.name, before, weight)
         self.source.requantized[decoded.origin, decoded.bits] += 1
 
     def widen_fp8(self) -> None:
@@ -168,13 +170,15 @@ def unpack(source: Source, scheme: Scheme, target: str) -> None:
     unpacker.for_each_layer(unpacker.find_format)
     source.finished = is_finished(unpacker.formats, record.KEY in source.metadata, target)
     unpacker.for_each_layer(unpacker.unpack)
+    stray_scales.refuse_elsewhere(source)
     if not source.finished:
         unpacker.widen_fp8()
     source.native &= not source.requantized
+
+
+def passing_notes(source: Source) -> list[str]:
     passing = Counter(stored.format.name for stored in source.stored.values())
-    source.notes += [
-        f"{count} layers are {name} already and pass through unchanged." for name, count in passing.items()
-    ]
+    return [f"{count} layers are {name} already and pass through unchanged." for name, count in passing.items()]
 
 
 def keep_high_precision(source: Source) -> None:

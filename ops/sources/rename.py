@@ -40,7 +40,8 @@ def fuse(pieces: list[Entry]) -> Entry:
 
     # If the source kept one piece in high precision, it kept the whole.
     origin = pieces[0].origin if all(piece.origin for piece in pieces) else ""
-    return Entry(spec, read, origin, packed_share=sum(piece.source_bytes for piece in pieces) / max(spec.nbytes, 1))
+    share = sum(piece.source_bytes for piece in pieces) / max(spec.nbytes, 1)
+    return Entry(spec, read, origin, packed_share=share, weight_only=any(piece.weight_only for piece in pieces))
 
 
 def _change(entry: Entry, change: Change | None) -> Entry:
@@ -98,9 +99,7 @@ class _Renamer:
             if len(old) == 1 and change is None and not others:
                 stored[new.removesuffix(".weight")] = held
                 continue
-            for part in layers[layer].keys() - {"bias"}:
-                del source.tensors[f"{layer}.{part}"]
-            source.tensors[f"{layer}.weight"] = markers.dense_weight(layer, layers[layer])
+            source.unpack_layer(layer, layers[layer], markers.dense_weight(layer, layers[layer]))
             decoded += 1
         source.stored = stored
         if decoded:

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
+from ..errors import W6A8Error
 from .base import Entry, Source
 from .side_files import beside, refuse_stand_ins
 
@@ -35,6 +41,34 @@ TOKENIZERS = (
     ),
     Tokenizer("tekken_model", "tekken.json", _is_mistral),
 )
+
+
+_TENSOR = re.compile(rf"(^|[._])({'|'.join(row.tensor for row in TOKENIZERS)})$")
+
+
+def is_tokenizer(name: str) -> bool:
+    return bool(_TENSOR.search(name))
+
+
+def _as_bytes(name: str, entry: Entry) -> Tensor:
+    values = entry.read().flatten()
+    if values.dtype == torch.int8:
+        return values.view(torch.uint8)
+    octets = values.to(torch.uint8)
+    if entry.origin or not torch.equal(octets.to(values.dtype), values):  # with an origin, it was quantized
+        raise W6A8Error(
+            f"its tokenizer {name} was rounded or is damaged: its values are not the bytes of a file",
+            "Convert the encoder's original safetensors version instead",
+        )
+    return octets
+
+
+def restore_bytes(source: Source) -> None:
+    """GGUF has no unsigned bytes, so converters write a tokenizer as one wider number for each. ComfyUI reads bytes."""
+    for name, entry in source.tensors.items():
+        if is_tokenizer(name) and entry.spec.dtype != torch.uint8:
+            source.tensors[name] = replace(Entry.of(_as_bytes(name, entry)), packed_share=entry.spec.dtype.itemsize)
+            source.native = False
 
 
 def needed_by(source: Source) -> Tokenizer | None:

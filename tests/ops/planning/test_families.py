@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import re
 
 import pytest
 import torch
@@ -16,12 +17,13 @@ import comfy.supported_models
 import comfy.text_encoders.llama
 
 from benchmarks.random_models import clip_module, flux_module, on_meta, t5_module, wan_module
+from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.layer_kinds import is_embedding
 from comfy_w6a8.ops.planning.families import FAMILIES
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.planning.policy import unloadable
-from comfy_w6a8.ops.sources import Entry, Source, rename
+from comfy_w6a8.ops.sources import Entry, Source, missing, rename
 
 FLUX = {"hidden_size": 3072, "num_heads": 24, "context_in_dim": 4096, "depth": 2}
 
@@ -91,6 +93,7 @@ def converted(module, family, prefix="", **options):
     state = {prefix + name: tensor for name, tensor in module.state_dict().items()}
     source = Source(family, {name: Entry.of(tensor) for name, tensor in state.items()})
     assert rename.foreign_naming(source) is None
+    missing.require_complete(source)
     plan = make_plan(source, Options(**options))
     assert plan.families == [family]
     for planned, _ in plan.conversions().values():
@@ -173,6 +176,35 @@ def test_diffusion_models(family, prefix):
         assert before is not None
         assert (type(after), after.unet_config) == (type(before), before.unet_config), options
         assert after.quant_config
+
+
+def detection_raises(state):
+    try:
+        comfy.model_detection.detect_unet_config(state, "")
+    except KeyError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize("family", DIFFUSION)
+def test_a_model_is_refused_without_any_tensor_that_detection_indexes(family):
+    looked_up = set()
+
+    class Watched(dict):
+        def __getitem__(self, name):
+            looked_up.add(name)
+            return super().__getitem__(name)
+
+    state = DIFFUSION[family]().state_dict()
+    assert not detection_raises(Watched(state))
+    (row,) = (row for row in FAMILIES if row.name == family)
+    fatal = {name for name in looked_up if detection_raises({k: t for k, t in state.items() if k != name})}
+    assert set(row.needs.split()) <= state.keys()
+    for name in fatal | set(row.needs.split()):
+        if not re.fullmatch(row.signature, name):  # without that, it is a model of no known family
+            source = Source(family, {key: Entry.of(tensor) for key, tensor in state.items() if key != name})
+            with pytest.raises(W6A8Error, match=f"lacks {re.escape(name)}"):
+                missing.require_complete(source)
 
 
 @pytest.mark.parametrize(("family", "module"), TEXT)
