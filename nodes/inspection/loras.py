@@ -65,6 +65,12 @@ def _described(name: str, strength: float, layers: Mapping[str, set[str]]) -> di
     return {"name": name, "strength": strength, "layers": counts, "noisy": noisy, "text": text}
 
 
+def _without_effect(patcher: Any, name: str) -> dict[str, Any]:
+    text = f"{name}: nothing reached the {'text encoder' if patcher.is_clip else 'model'}."
+    # Many LoRAs have no part for the text encoder, so that is no warning.
+    return {"name": name, "strength": 0.0, "layers": {}, "noisy": not patcher.is_clip, "text": text}
+
+
 def describe(patcher: Any, files: Sequence[str] = ()) -> list[dict[str, Any]]:
     """`files` name those from other loaders, where there is just one for each."""
     names, generations = patcher.get_attachment(_NAMES) or {}, _generations(patcher)
@@ -76,5 +82,14 @@ def describe(patcher: Any, files: Sequence[str] = ()) -> list[dict[str, Any]]:
             groups[lora][_how(patch, branches.get(key), weights.get(key))].add(key.rpartition(".")[0])
 
     in_order = sorted(groups, key=lambda lora: lora[0])
-    by_place = files if len(files) == len(groups) else [f"LoRA or patch {place + 1}" for place in range(len(groups))]
-    return [_described(lora[1] or name, lora[2], groups[lora]) for lora, name in zip(in_order, by_place, strict=True)]
+    unnamed = [lora for lora in in_order if not lora[1]]
+    others = [file for file in files if file not in names.values()]
+    by_place = {lora: f"LoRA or patch {place + 1}" for place, lora in enumerate(in_order)}
+    if len(others) == len(unnamed):
+        by_place |= zip(unnamed, others, strict=True)
+    found = [_described(lora[1] or by_place[lora], lora[2], groups[lora]) for lora in in_order]
+
+    if len(others) <= len(unnamed) or patcher.injections or patcher.hook_patches:  # these hold LoRAs too
+        return found
+    idle = [f"{len(others) - len(unnamed)} of {', '.join(others)}"] if unnamed else others
+    return found + [_without_effect(patcher, name) for name in idle]

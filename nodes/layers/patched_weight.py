@@ -1,4 +1,4 @@
-"""The state of a Linear under the LoRAs of the clone that is loaded."""
+"""The state of a quantized layer under the LoRAs of the clone that is loaded."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from ...kernels.types import Layer
 from ...ops.tensor.change import Factors
 from ..host import compat
-from ..lora.branch import Branch, Merge
+from ..lora.branch import Branch
+from ..lora.merge import Merge
 
 
 class KeptOperands(NamedTuple):
@@ -36,6 +37,10 @@ class PatchedWeight:
         self.original: QuantizedTensor | None = None  # the weight without it, in RAM
         self.kept: KeptOperands | None = None
         self.keeps_factors = False  # in VRAM, even while dynamic VRAM streams the weight
+
+    def unpatched(self, layer: nn.Module) -> QuantizedTensor:
+        """The layer's own weight, whichever clone is loaded."""
+        return layer.weight if self.original is None else self.original
 
     def use(self, layer: nn.Module, branch: Branch | None, work_device: torch.device) -> None:
         """Give the layer the weight and the factors of `branch`, where its weight is."""

@@ -105,6 +105,11 @@ def _only_scales(patch: Patch) -> bool:
     return not patch.strength and (isinstance(value, list) or (isinstance(value, tuple) and len(value) == 1))
 
 
+def only_its_ratio(patch: Patch) -> Patch:
+    """What is left of a patch that does not fit: ComfyUI scales the weight before it finds that out."""
+    return patch._replace(strength=0.0, value=(None,))
+
+
 def term_of(patch: Patch, device: torch.device = _META) -> Term | Kronecker | None:
     """At strength 1. On the meta device, it only has its sizes."""
     if _only_scales(patch):
@@ -128,6 +133,11 @@ def fits(patch: Patch, shape: Sequence[int]) -> bool:
         except (RuntimeError, AttributeError, IndexError):  # its tensors do not fit each other
             return False
         return term is not None and math.prod(term.shape) == math.prod(target)
+    if (name := getattr(value, "name", "")) in ("oft", "boft"):
+        return math.prod(value.weights[0].shape[-3:-1]) == target[0]
+    if name == "glora":  # files have its two matrices in either order
+        first, second = (matrix.flatten(1).shape for matrix in value.weights[2:4])
+        return math.prod(target) in (first[0] * second[1], second[0] * first[1])
     is_diff = isinstance(value, tuple) and len(value) == 2 and value[0] == "diff" and len(value[1]) == 1
     return not is_diff or value[1][0].shape == target
 
@@ -149,6 +159,12 @@ def why_merged(patch: Patch, shape: Sequence[int]) -> str:
     return ""
 
 
+def dora_axis(patch: Patch, term: Term | Kronecker) -> int | None:
+    """0 if it scales rows, 1 if columns, and None if it is no DoRA."""
+    magnitude = dora_scale(patch.value)
+    return None if magnitude is None else int(len(magnitude) != term.shape[0])
+
+
 def _dora_factors(change: Change, patch: Patch, term: Term | Kronecker, axis: int) -> Tensor:
     """What DoRA multiplies the rows or columns by. They are read off ComfyUI's own result, whichever norm it takes."""
     before = change.dense()[block_of(term)]
@@ -160,16 +176,15 @@ def _dora_factors(change: Change, patch: Patch, term: Term | Kronecker, axis: in
 def add_to(change: Change, patch: Patch) -> None:
     """Do to `change` what ComfyUI would do to the weight."""
     if patch.strength_model != 1:
-        axis, start, length = patch.offset or (0, 0, change.weight.shape[0])
-        change.scale(axis, start, change.ones(axis)[:length] * patch.strength_model)
+        dimension, start, length = patch.offset or (0, 0, change.weight.shape[0])
+        change.scale(dimension, start, change.ones(dimension)[:length] * patch.strength_model)
     if (term := term_of(patch, change.device)) is None:
         return
 
-    if (magnitude := dora_scale(patch.value)) is not None:
-        axis = int(len(magnitude) != term.shape[0])
+    if (axis := dora_axis(patch, term)) is not None:
         scales = [change.ones(i)[: term.shape[i]] for i in (0, 1)]
         scales[axis] = _dora_factors(change, patch, term, axis)
-        change.scale(axis, block_of(term)[axis].start, 1 + patch.strength * (scales[axis] - 1))
+        change.scale_block(block_of(term), axis, 1 + patch.strength * (scales[axis] - 1))
         term = term.scaled(*scales)
 
     if isinstance(term, Term):

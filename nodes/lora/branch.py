@@ -1,4 +1,4 @@
-"""The patches of one packed weight: those that must be merged into it, and the branch that the rest make.
+"""The patches of one quantized weight: those that must be merged into it, and the branch that the rest make.
 
 Neither ever changes, so clones of a model share them. Their tensors are made at the first load, so the
 earlier nodes of a chain of LoRAs hold no copies.
@@ -11,76 +11,43 @@ from functools import cached_property
 from typing import Any
 
 import comfy.lora
-import comfy.utils
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from ... import kernels
-from ...kernels.log import warn_once
 from ...kernels.types import MAX_INT8_RANK
-from ...ops.errors import W6A8Error
-from ...ops.tensor import layout, lowrank
-from ...ops.tensor.change import Change, Factors
+from ...ops.tensor import lowrank
+from ...ops.tensor.change import AnyTerm, Change, Factors, block_of, parts_in
 from ...ops.tensor.kronecker import Kronecker
 from ...ops.tensor.lowrank import Term
 from . import adapters
 from .adapters import Patch
-
-
-def patched_dense(weight: QuantizedTensor, patches: Sequence[Any], key: str, device: torch.device) -> Tensor:
-    """In float32, on `device`."""
-    dense = kernels.dequantize(layout.unwrap(weight.to(device)))
-    originals = {key: [(dense.clone(), None)]} if any(isinstance(patch[1], tuple) for patch in patches) else None
-    return comfy.lora.calculate_weight(patches, dense, key, original_weights=originals)
-
-
-def merged(weight: QuantizedTensor, patches: Sequence[Any], key: str, device: torch.device) -> QuantizedTensor:
-    """`weight` with `patches` in it, in its own format again, in RAM."""
-    weight = weight.to(device)
-    dense = patched_dense(weight, patches, key, device)
-    if dense.shape[1] % layout.unwrap(weight).rotation:
-        problem = f"a patch widens it to {dense.shape[1]} columns, which its format cannot hold"
-        raise W6A8Error(problem, "Name the layer in `keep`, or quantize after the LoRA", layer=key)
-    packed = layout.unwrap(weight.requantize_from_float(dense, stochastic_rounding=comfy.utils.string_to_seed(key)))
-    return layout.wrap(packed, weight.dtype).to("cpu")
-
-
-class Merge:
-    """Patches that cannot run beside the weight. They are merged once, wherever the layer is."""
-
-    def __init__(self, key: str, patches: Sequence[Patch], reason: str) -> None:
-        self.key, self.patches, self.reason = key, tuple(patches), reason
-        self._weight: QuantizedTensor | None = None
-
-    def weight(self, original: QuantizedTensor, device: torch.device) -> QuantizedTensor:
-        if self._weight is None:
-            warn_once(
-                f"layers are merged and quantized again, because of {self.reason}, which adds noise. "
-                "To avoid that, merge into the original model and quantize after that."
-            )
-            self._weight = merged(original, self.patches, self.key, device)
-        return self._weight
+from .merge import PLAIN, Merge, Storage
 
 
 class Branch:
     def __init__(
-        self, key: str, patches: Sequence[Any], weight: QuantizedTensor, earlier: Branch | None = None
-    ) -> None:
+        self, key: str, patches: Sequence[Any], weight: QuantizedTensor, earlier: Branch | None = None,
+        storage: Storage = PLAIN,
+    ) -> None:  # fmt: skip
         """It shares the merge of `earlier`, if that has the same patches."""
         self.key, self.patches = key, tuple(Patch(*patch) for patch in patches)
-        self.shape, self.dtype = tuple(weight.shape), weight.dtype
+        self.shape, self.dtype = storage.dense_shape(weight), weight.dtype
         self.merge: Merge | None = None
         self.beside: list[Patch] = []
         self.misfits = 0
+        self._row_bytes = weight.nbytes // len(weight)
 
         for index, patch in enumerate(self.patches):
             if not adapters.fits(patch, self.shape):
                 self.misfits += 1  # ComfyUI skips these too
-            elif reason := adapters.why_merged(patch, self.shape):
+                if patch.strength_model == 1:
+                    continue
+                patch = adapters.only_its_ratio(patch)
+            if reason := storage.why_merged or adapters.why_merged(patch, self.shape):
                 # The earlier ones go with it: a ratio or a rotation acts on them too.
-                self.merge, self.beside = Merge(key, self.patches[: index + 1], reason), []
-                self.shape = tuple(comfy.lora.calculate_shape(self.merge.patches, weight, key))
+                self.merge, self.beside = Merge(key, self.patches[: index + 1], reason, storage), []
+                self.shape = tuple(comfy.lora.calculate_shape([patch], torch.empty(self.shape, device="meta"), key))
             else:
                 self.beside.append(patch)
 
@@ -95,19 +62,30 @@ class Branch:
         self._pinned = False
 
     @cached_property
-    def _terms(self) -> list[Term | Kronecker | None]:
-        return [adapters.term_of(patch) for patch in self.beside]
+    def _sizes(self) -> tuple[list[AnyTerm], int]:
+        """The terms that `build` will make, on the meta device, and how many rows of the weight it will copy."""
+        terms, copied_rows = list[AnyTerm](), 0
+        for patch in self.beside:
+            if (term := adapters.term_of(patch)) is None:
+                continue
+            axis = adapters.dora_axis(patch, term)
+            if axis is not None and term.shape[1 - axis] != self.shape[1 - axis]:
+                terms += parts_in(block_of(term), terms)
+                copied_rows += term.shape[0]
+            terms.append(term)
+        return terms, copied_rows
 
     @property
     def rank(self) -> int:
-        return lowrank.padded_rank([term for term in self._terms if isinstance(term, Term)])
+        return lowrank.padded_rank([term for term in self._sizes[0] if isinstance(term, Term)])
 
     def nbytes(self, device: torch.device) -> int:
         """Without its vectors of scales, so that no strength changes it."""
+        terms, copied_rows = self._sizes
         elements = self.rank * sum(self.shape)
-        elements += sum(term.outer.numel() + term.inner.numel() for term in self._terms if isinstance(term, Kronecker))
+        elements += sum(term.outer.numel() + term.inner.numel() for term in terms if isinstance(term, Kronecker))
         down_int8 = self.rank * self.shape[1] if device.type == "cuda" and self.rank <= MAX_INT8_RANK else 0
-        return elements * self.dtype.itemsize + down_int8
+        return elements * self.dtype.itemsize + down_int8 + copied_rows * self._row_bytes
 
     def build(self, weight: QuantizedTensor, device: torch.device) -> None:
         """Make its factors for `weight`, which has the merge in it. The work is done on `device`."""

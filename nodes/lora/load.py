@@ -9,16 +9,19 @@ from typing import Any
 import comfy.lora
 import comfy.lora_convert
 import comfy.utils
+import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from ...ops.errors import W6A8Error
 from ...ops.tensor import layout
 from ..host import compat
+from ..layers.kinds import dense_shape
 from ..patches import registry
 from ..patches.model_patcher import branches_of
 from .adapters import Patch, fits, target_key
 
+MODEL, TEXT_ENCODER = "model", "text encoder"
 _NAMED = 8  # names in one line of a short report
 
 
@@ -32,6 +35,7 @@ class Outcome:
     misfits: set[str] = field(default_factory=set)
     unmatched: set[str] = field(default_factory=set)
     strengths: list[float] = field(default_factory=list)  # of the model and the text encoder, where they changed
+    unreached: list[str] = field(default_factory=list)  # MODEL or TEXT_ENCODER: it has a strength, and nothing fits it
 
     def lines(self, most: int | None = _NAMED) -> list[str]:
         """A summary, and a line for each kind of thing that the user should know about."""
@@ -43,12 +47,22 @@ class Outcome:
 
         groups = {f"Merged and quantized again, because of {why}": keys for why, keys in self.merged.items()}
         groups |= {"Skipped, because the shape differs": self.misfits, "Keys that match nothing": self.unmatched}
-        layers = {
-            key.rpartition(".")[0] for keys in (self.branched, self.patched, *self.merged.values()) for key in keys
-        }
+        remarks = [listed(title, keys) for title, keys in groups.items() if keys]
+        if MODEL in self.unreached:  # many LoRAs have no part for the text encoder, so that is no warning
+            remarks.insert(0, "No part of this LoRA fits the model. Check that it was made for this one.")
+        return [self._summary(), *remarks]
+
+    def _summary(self) -> str:
+        changed = self.branched.union(self.patched, *self.merged.values())
+        count = len({key.rpartition(".")[0] for key in changed})
         strengths = " and ".join(f"{strength:g}" for strength in dict.fromkeys(self.strengths))
-        summary = f"LoRA applied to {len(layers)} layer{'s' * (len(layers) != 1)} at strength {strengths}."
-        return [summary, *(listed(title, keys) for title, keys in groups.items() if keys)]
+        extent = f"{count} layer{'s' * (count != 1)} at strength {strengths}"
+        nothing = f"Nothing reached the {' or the '.join(self.unreached)}."
+        if not changed:
+            return nothing
+        if MODEL in self.unreached:
+            return f"{nothing} Only the text encoder changed: {extent}."
+        return f"LoRA applied to {extent}. {nothing}" if self.unreached else f"LoRA applied to {extent}."
 
 
 class _Watched(dict[str, Tensor]):
@@ -76,15 +90,18 @@ def _is_misfit(patcher: Any, target: Any, value: Any) -> bool:
     if not isinstance(weight, Tensor):  # newer hosts patch settings too
         return False
     patch = Patch(1.0, value, 1.0, *(() if isinstance(target, str) else target[1:]))
+    if key.endswith(".weight") and (shape := dense_shape(comfy.utils.get_attr(patcher.model, key.rpartition(".")[0]))):
+        weight = torch.empty(shape, device="meta")  # a packed bank is held flat
     return not fits(patch, comfy.lora.calculate_shape(patcher.patches.get(key, []), weight, key))
 
 
-def _apply(patcher: Any, loaded: dict[Any, Any], strength: float, outcome: Outcome) -> set[Any]:
+def _apply(patcher: Any, loaded: dict[Any, Any], strength: float, outcome: Outcome, part: str) -> set[Any]:
     """Returns the targets that are this model's. ComfyUI decides which those are, as it does for its own loader."""
     misfits = {target for target, value in loaded.items() if _is_misfit(patcher, target, value)}
     added = set(patcher.add_patches({t: value for t, value in loaded.items() if t not in misfits}, strength))
     outcome.misfits |= set(map(target_key, misfits))
     outcome.strengths += [strength] if added else []
+    outcome.unreached += [] if added else [part]
 
     branches, weights = branches_of(patcher), dict(patcher.model.named_parameters(remove_duplicate=False))
     for target in added:
@@ -122,18 +139,19 @@ def load_lora(
 
     outcome, results = Outcome(), []
     found: set[Any] = set()
-    for subject, strength in ((model, strength_model), (clip, strength_clip)):
+    for part, subject, strength in ((MODEL, model, strength_model), (TEXT_ENCODER, clip, strength_clip)):
         if subject is not None:
             twin = subject.clone()
-            own = _apply(compat.patcher_of(twin), loaded, strength, outcome if strength else Outcome())
+            own = _apply(compat.patcher_of(twin), loaded, strength, outcome if strength else Outcome(), part)
             subject, found = twin if own and strength else subject, found | own
         results.append(subject)
     outcome.unmatched = watched.unread | {target_key(target) for target in loaded.keys() - found}
 
     remedy = "Choose a LoRA for this model, and connect the CLIP if the LoRA is for the text encoder"
     if not found:
+        given = " or the ".join(part for part, subject in ((MODEL, model), (TEXT_ENCODER, clip)) if subject is not None)
         example = f", such as {min(tensors)!r}," if tensors else ""
-        raise W6A8Error(f"none of its {len(tensors)} keys{example} matches the model", remedy, file=name)
+        raise W6A8Error(f"none of its {len(tensors)} keys{example} matches the {given}", remedy, file=name)
     if outcome.misfits and not (outcome.branched or outcome.patched or outcome.merged):
         raise W6A8Error("it is for a weight of another shape", remedy, file=name, layer=min(outcome.misfits))
     return results[0], results[1], outcome

@@ -1,7 +1,8 @@
 """A mixin for the patcher of one of the pack's models: patches of packed weights run as branches.
 
 They stay in `patcher.patches`, in order, where every node expects them. While ComfyUI loads and
-offloads weights it is not shown them, so it merges none, and each layer gets its `Branch` instead.
+offloads weights it is not shown them, so it merges none, and each layer gets its `Branch` instead. That goes
+for every quantized matrix of the model: one whose layer runs no branch has only a merge in it.
 """
 
 from __future__ import annotations
@@ -9,18 +10,21 @@ from __future__ import annotations
 import contextlib
 import uuid
 from collections import UserDict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import comfy.hooks
 import comfy.model_management
 import comfy.utils
 from comfy_kitchen.tensor import QuantizedTensor
+from torch import nn
 
 from ...kernels.log import warn_once
-from ..layers.linear import W6A8Linear
+from ..layers.quantized import storage_of, tracked_layers
 from ..lora.adapters import same_patches, target_key
-from ..lora.branch import Branch, merged, patched_dense
+from ..lora.branch import Branch
+from ..lora.merge import merged, patched_dense
 
 if TYPE_CHECKING:
     from comfy.model_patcher import ModelPatcher as _Base
@@ -29,6 +33,7 @@ else:
 
 # Of a card. Under dynamic VRAM, LoRAs up to this size stay there: moving them costs more host time than bus time.
 _BRANCH_SHARE = 1 / 16
+_STORED_BESIDE = ("comfy_quant", "input_scale", "pre_quant_scale")
 BAKING = (
     "a LoRA that is saved into quantized weights adds noise. For the best file, load the LoRA onto the original "
     "model and quantize after that."
@@ -47,14 +52,14 @@ class _Hiding(dict[str, list[Any]]):
 
 
 class _DenseOnRead(UserDict[str, Any]):
-    """A state dict whose packed weights are patched and dequantized one at a time, as they are read."""
+    """A state dict whose quantized weights are patched and dequantized one at a time, as they are read."""
 
     def __init__(self, state: dict[str, Any], patcher: BranchingPatcher) -> None:
         self.data, self._patcher = state, patcher
 
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key)
-        if key in self._patcher.packed_layers and isinstance(value, QuantizedTensor):
+        if key in self._patcher.quantized_layers and isinstance(value, QuantizedTensor):
             return self._patcher.patch_weight_to_device(key, return_weight=True)
         return value
 
@@ -75,36 +80,51 @@ def _load_parameters_of_parents(model: Any) -> None:
                 parameter.data = parameter.data.to(model.device)
 
 
+@contextlib.contextmanager
+def _written_in_place(module: nn.Module) -> Iterator[None]:
+    """A dense Linear of a quantized model has a `set_weight`, which refuses hooks. Without it, they act as on any."""
+    vars(module)["set_weight"] = None
+    try:
+        yield
+    finally:
+        del vars(module)["set_weight"]
+
+
 class BranchingPatcher(_Base):
     patches: dict[str, list[Any]]
     patches_uuid: uuid.UUID
     _branches: dict[str, Branch]
+    _hook_branches: dict[tuple[Any, str], Branch]  # by the group of hooks and the key, for one run of a sampler
     _branch_bytes: tuple[uuid.UUID | None, int] = (None, 0)  # with the `patches_uuid` that they were counted for
 
     @property
-    def packed_layers(self) -> dict[str, W6A8Linear]:
+    def quantized_layers(self) -> dict[str, Any]:
         """By the key of their weight. They are found even while a node has wrapped their block in another module."""
         return self.model.w6a8_layers
 
+    def _branch(self, key: str, patches: Sequence[Any], earlier: Branch | None) -> Branch:
+        if earlier and same_patches(earlier.patches, patches):
+            return earlier
+        layer = self.quantized_layers[key]
+        return Branch(key, patches, layer.patched.unpatched(layer), earlier, storage_of(layer))
+
     def branches(self) -> dict[str, Branch]:
-        layers, known = self.packed_layers, self._branches
+        layers, known = self.quantized_layers, self._branches
         self._branches = {
-            key: known[key]
-            if key in known and same_patches(known[key].patches, patches)
-            else Branch(key, patches, layers[key].unpatched_weight, known.get(key))
+            key: self._branch(key, patches, known.get(key))
             for key, patches in self.patches.items()
             if key in layers and patches
         }
         return self._branches
 
     def _use(self, branches: dict[str, Branch]) -> None:
-        for key, layer in self.packed_layers.items():
+        for key, layer in self.quantized_layers.items():
             layer.patched.use(layer, branches.get(key), self.load_device)
 
     @contextlib.contextmanager
     def _branches_hidden(self) -> Iterator[None]:
         patches = self.patches
-        self.patches = _Hiding(patches, self.packed_layers)
+        self.patches = _Hiding(patches, self.quantized_layers)
         try:
             yield
         finally:
@@ -118,7 +138,7 @@ class BranchingPatcher(_Base):
         return twin
 
     def add_patches(self, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> Any:
-        before, layers = self.patches_uuid, self.packed_layers
+        before, layers = self.patches_uuid, self.quantized_layers
         added = super().add_patches(patches, *args, **kwargs)
         keys = sorted(self.patches.keys() & map(target_key, added))  # on newer hosts, a LoRA has settings too
         if not (keys and all(key in layers for key in keys)):
@@ -127,7 +147,7 @@ class BranchingPatcher(_Base):
         sizes = []
         for key in keys:
             earlier = self._branches.get(key)
-            branch = self._branches[key] = Branch(key, self.patches[key], layers[key].unpatched_weight, earlier)
+            branch = self._branches[key] = self._branch(key, self.patches[key], earlier)
             if branch.merge and branch.merge is not (earlier and earlier.merge):
                 return added
             sizes.append((key, branch.nbytes(self.load_device)))
@@ -152,7 +172,7 @@ class BranchingPatcher(_Base):
     def partially_load(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_dynamic():  # it keeps pinned copies of the weights from one clone to the next
             merges = {key: branch.merge for key, branch in self.branches().items()}
-            if any(layer.patched.merge is not merges.get(key) for key, layer in self.packed_layers.items()):
+            if any(layer.patched.merge is not merges.get(key) for key, layer in self.quantized_layers.items()):
                 self.unpatch_model(self.offload_device)
         return super().partially_load(*args, **kwargs)
 
@@ -163,7 +183,7 @@ class BranchingPatcher(_Base):
         self._use(branches)
         room = _BRANCH_SHARE * comfy.model_management.get_total_memory(self.load_device)
         is_small = sum(branch.nbytes(self.load_device) for branch in branches.values()) <= room
-        for layer in self.packed_layers.values():
+        for layer in self.quantized_layers.values():
             layer.patched.keeps_factors = is_small
         return super().patch_model(*args, **kwargs)
 
@@ -209,28 +229,41 @@ class BranchingPatcher(_Base):
     def cleanup(self) -> None:
         super().cleanup()
         if self.is_dynamic():  # between runs, dynamic VRAM can evict a weight but not its branch
-            for layer in self.packed_layers.values():
+            for layer in self.quantized_layers.values():
                 layer.patched.move(layer.weight.device)
 
     # Hooks. ComfyUI's own way writes in place, which tears a quantized weight.
 
     def get_combined_hook_patches(self, hooks: Any) -> Any:
         patches = super().get_combined_hook_patches(hooks)
-        return {key: items for key, items in patches.items() if key not in self.packed_layers}
+        return {key: items for key, items in patches.items() if key not in self.quantized_layers}
 
     def patch_hooks(self, hooks: Any) -> None:
         self._unhook()
         super().patch_hooks(hooks)
-        for key, hooked in super().get_combined_hook_patches(hooks).items():
-            if layer := self.packed_layers.get(key):
-                own = self.model.w6a8_unhooked[key] = layer.patched.branch
-                branch = Branch(key, [*(own.patches if own else ()), *hooked], layer.unpatched_weight, own)
-                layer.patched.use(layer, branch, self.load_device)
+        hooked, layers = super().get_combined_hook_patches(hooks), self.quantized_layers
+        for key in hooked.keys() & layers.keys():
+            own = self.model.w6a8_unhooked[key] = layers[key].patched.branch
+            patches = [*(own.patches if own else ()), *hooked[key]]
+            branch = self._branch(key, patches, self._hook_branches.get((hooks, key), own))
+            if self.hook_mode == comfy.hooks.EnumHookMode.MaxSpeed:  # the sampler changes groups at every step
+                self._hook_branches[hooks, key] = branch
+            layers[key].patched.use(layers[key], branch, self.load_device)
+
+    def patch_hook_weight_to_device(
+        self, hooks: Any, combined_patches: Any, key: str, *args: Any, **kwargs: Any
+    ) -> None:
+        with _written_in_place(self.model.get_submodule(key.rpartition(".")[0])):
+            super().patch_hook_weight_to_device(hooks, combined_patches, key, *args, **kwargs)
+
+    def clear_cached_hook_weights(self) -> None:
+        self._hook_branches.clear()
+        super().clear_cached_hook_weights()
 
     def _unhook(self) -> None:
         while self.model.w6a8_unhooked:
             key, branch = self.model.w6a8_unhooked.popitem()
-            layer = self.packed_layers[key]
+            layer = self.quantized_layers[key]
             layer.patched.use(layer, branch, self.load_device)
 
     def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
@@ -243,25 +276,27 @@ class BranchingPatcher(_Base):
         self, key: str, device_to: Any = None, inplace_update: bool = False, return_weight: bool = False,
         *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        if not (return_weight and (layer := self.packed_layers.get(key))):
+        if not (return_weight and (layer := self.quantized_layers.get(key))):
             return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, *args, **kwargs)
-        return patched_dense(layer.unpatched_weight, self.patches.get(key, ()), key, device_to or self.load_device)
+        weight, patches = layer.patched.unpatched(layer), self.patches.get(key, ())
+        return patched_dense(weight, patches, key, device_to or self.load_device, storage_of(layer))
 
     def model_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """A quantized layer has one weight here, as a dense one does. Its scales follow from that."""
         state = super().model_state_dict(*args, **kwargs)
         for key, weight in self.model.named_parameters():
             if isinstance(weight, QuantizedTensor) and key in state:
-                for part in (*weight.state_dict(key), key.removesuffix("weight") + "comfy_quant"):
+                beside = (key.removesuffix("weight") + name for name in _STORED_BESIDE)
+                for part in (*weight.state_dict(key), *beside):
                     state.pop(part, None)
                 state[key] = weight
         return _DenseOnRead(state, self)
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> Any:
         found = super().get_key_patches(*args, **kwargs)
-        for key in found.keys() & self.packed_layers.keys():
-            (_, convert), *patches = found[key]
-            found[key] = [(self.packed_layers[key].unpatched_weight, convert), *patches]
+        for key in found.keys() & self.quantized_layers.keys():
+            layer = self.quantized_layers[key]
+            found[key][0] = layer.patched.unpatched(layer), storage_of(layer).dense
         return found
 
     def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> Any:
@@ -277,11 +312,11 @@ class BranchingPatcher(_Base):
             state = super().model_state_dict_for_saving(model, prefix)
         for name, weight in packed.items():
             key = prefix + name
-            if layer := self.packed_layers.get(key):
-                weight = layer.unpatched_weight
+            if layer := self.quantized_layers.get(key):
+                weight = layer.patched.unpatched(layer)
                 if patches := self.patches.get(key):
                     warn_once(BAKING)
-                    weight = merged(weight, patches, key, self.load_device)
+                    weight = merged(weight, patches, key, self.load_device, storage_of(layer))
             elif key not in self.backup:  # or its patches are in it
                 weight = self.patch_weight_to_device(key, device_to=self.load_device, return_weight=True)
             state |= weight.to("cpu").state_dict(name)
@@ -298,11 +333,10 @@ def install_mixin(patcher: Any, index: bool = True) -> Any:
     if not isinstance(patcher, BranchingPatcher):
         kind: type = type(patcher)
         patcher.__class__ = _with_mixin(kind)
-    patcher._branches, patcher._branch_bytes = {}, (None, 0)
+    patcher._branches, patcher._hook_branches, patcher._branch_bytes = {}, {}, (None, 0)
     vars(patcher.model).setdefault("w6a8_pinned", _Pinned())
     if index:
-        modules = patcher.model.named_modules()
-        patcher.model.w6a8_layers = {f"{name}.weight": m for name, m in modules if isinstance(m, W6A8Linear)}
+        patcher.model.w6a8_layers = tracked_layers(patcher.model)
         patcher.model.w6a8_unhooked = {}  # the branches of the layers that are hooked now
     return patcher
 

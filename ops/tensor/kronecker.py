@@ -33,6 +33,11 @@ class Kronecker(NamedTuple):
             rows, columns = rows * self.row_scales, columns * self.column_scales
         return self._replace(row_scales=rows, column_scales=columns)
 
+    def cropped(self, rows: slice, columns: slice) -> Kronecker:
+        """A part of such a product is none itself, so it is written out."""
+        part = self.dense()[rows, columns].contiguous()
+        return Kronecker(part.new_ones(1, 1), part, self.row + rows.start, self.column + columns.start)
+
     def add_product(self, out: Tensor, x: Tensor) -> None:
         """Add `x @ change.T` to the matrix `out`. With a factor of f, that is 1/f of a dense layer's work."""
         (rows, columns), inner = self.shape, self.inner.to(x.dtype)

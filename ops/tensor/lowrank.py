@@ -34,6 +34,11 @@ class Term(NamedTuple):
     def scaled(self, rows: Tensor, columns: Tensor) -> Term:
         return self._replace(up=self.up.float() * rows[:, None], down=self.down.float() * columns)
 
+    def cropped(self, rows: slice, columns: slice) -> Term:
+        return Term(
+            self.up[rows], self.down[:, columns], self.scale, self.row + rows.start, self.column + columns.start
+        )
+
 
 def of_matrix(matrix: Tensor) -> Term:
     """Any matrix, at the rank of its shorter side."""

@@ -32,7 +32,7 @@ from comfy_w6a8.nodes.definitions.lora_loader import W6A8LoraLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.host import compat
-from comfy_w6a8.nodes.lora import branch
+from comfy_w6a8.nodes.lora import merge
 from comfy_w6a8.nodes.lora.load import load_lora
 from comfy_w6a8.nodes.patches.model_patcher import branches_of
 from comfy_w6a8.ops import W6A8Error
@@ -244,7 +244,7 @@ def test_a_layer_pruned_to_rank_0_changes_nothing(any_model, add, alpha):
 
 def test_what_must_be_merged_is_merged_once_wherever_the_layer_is(any_model, monkeypatch):
     first, merges = denoise(any_model), []
-    monkeypatch.setattr(branch, "merged", lambda *a, stock=branch.merged: merges.append(a) or stock(*a))
+    monkeypatch.setattr(merge, "merged", lambda *a, stock=merge.merged: merges.append(a) or stock(*a))
     patched = with_stock_lora(any_model, MERGED["full weights"]())
     expected = denoise(patched)
     assert relative_error(first, expected) > 0.05
