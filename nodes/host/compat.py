@@ -26,6 +26,9 @@ MixedExperts: Any = comfy.ops.mixed_precision_ops().MoEExperts
 # On newer hosts, a child module by which a model's file or a LoRA names the kernel of its parent's attention.
 ATTENTION_SETTING = "comfy_attention"
 
+# In a marker: the layer's activations must not be quantized.
+FULL_PRECISION = "full_precision_matrix_mult"
+
 _GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
 _is_paused: ContextVar[bool] = ContextVar("w6a8_is_paused", default=False)
@@ -38,11 +41,11 @@ def text_encoder_options() -> dict[str, Any]:
 
 
 def relabel(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Give the 6-bit layers of a state dict the marker that this host loads."""
+    """Give the 6-bit layers of a state dict the format that this host loads. All else that a marker says stays."""
     for key in [key for key in state if key.rpartition(".")[2] == MARKER]:
-        stored = Format.from_marker(parse_marker(state[key].numpy().tobytes()))
-        if stored.name == W6A8:
-            state[key] = marker_tensor(stored.marker() | {"format": loadable_name(stored)})
+        marker = parse_marker(state[key].numpy().tobytes())
+        if (stored := Format.from_marker(marker)).name == W6A8:
+            state[key] = marker_tensor(marker | stored.marker() | {"format": loadable_name(stored)})
     return state
 
 
@@ -66,6 +69,11 @@ def is_paged(layer: nn.Module) -> bool:
 def is_paged_in(layer: Any) -> bool:
     """Whether dynamic VRAM had room to keep the weight that it last cast."""
     return layer._v_signature is not None
+
+
+def is_lasting(layer: nn.Module, name: str, cast: Tensor | None) -> bool:
+    """Whether a cast gave the layer's own "weight" or "bias". One that it converted or patched is the block's."""
+    return cast is layer._parameters[name] or cast is vars(layer).get(f"_v_{name}")
 
 
 def has_global_hooks() -> bool:

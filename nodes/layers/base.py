@@ -22,6 +22,14 @@ def _stored(name: str) -> property:
     return property(read)
 
 
+def is_marked_full_precision(module: Any) -> bool:
+    """Whether the file of a packed layer, the pack's or a stock loader's, forbids quantizing its activations."""
+    if isinstance(module, PackedLayer):
+        return module.marked_full_precision
+    # A bank comes to a stock loader as a bare weight, with no marker.
+    return bool(getattr(module, "_full_precision_mm_config", False)) or layout.WEIGHT_ONLY in module.weight._layout_cls
+
+
 class PackedLayer(nn.Module):
     """It goes before one of ComfyUI's mixed-precision classes. `kinds.KINDS` lists the results."""
 
@@ -29,6 +37,7 @@ class PackedLayer(nn.Module):
     bias: Tensor | None
     in_features: int
     out_features: int
+    marked_full_precision = False  # by its file. The input `weight_only` has the same effect, but is never saved
 
     # Nodes look up every key of the state dict as an attribute.
     weight_s_rel = _stored("weight_s_rel")
@@ -46,6 +55,14 @@ class PackedLayer(nn.Module):
     def like(cls, module: Any, weight_only: bool) -> PackedLayer:
         """The pack's module in place of one that it `replaces`. They share the packed bytes."""
         raise NotImplementedError
+
+    @classmethod
+    def adopt(cls, module: Any, weight_only: bool) -> PackedLayer:
+        """One `like` the module, which keeps to the module's marker."""
+        marked = is_marked_full_precision(module)
+        layer = cls.like(module, weight_only or marked)
+        layer.marked_full_precision = marked
+        return layer
 
     def _hold(self, weight: QuantizedTensor, bias: Tensor | None, weight_only: bool) -> None:
         self.factory_kwargs = {"device": None, "dtype": weight.dtype}
@@ -67,5 +84,6 @@ class PackedLayer(nn.Module):
 
     def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
         state = super().state_dict(*args, prefix=prefix, **kwargs)
-        state[prefix + MARKER] = marker_tensor(self.marker())  # the label of ComfyUI 0.33 would call 6 bits 4
+        marker = self.marker() | ({compat.FULL_PRECISION: True} if self.marked_full_precision else {})
+        state[prefix + MARKER] = marker_tensor(marker)  # the label of ComfyUI 0.33 would call 6 bits 4
         return state

@@ -13,7 +13,7 @@ from ...ops.sources.base import group_by_layer
 from ...ops.sources.finished import bits
 from ...ops.tensor import layout
 from ..host import compat
-from .base import PackedLayer
+from .base import PackedLayer, is_marked_full_precision
 from .embedding import W6A8Embedding, is_table
 from .experts import W6A8Experts, flattened, is_experts
 from .linear import W6A8Linear
@@ -37,7 +37,8 @@ def dense_shape(module: Any) -> tuple[int, ...] | None:
 
 def adopted(model: nn.Module, weight_only: bool = False) -> dict[str, nn.Module]:
     """The pack's module for each layer that it can run, by name."""
-    return {name: kind.like(module, weight_only) for name, module in model.named_modules() if (kind := kind_of(module))}
+    modules = model.named_modules()
+    return {name: kind.adopt(module, weight_only) for name, module in modules if (kind := kind_of(module))}
 
 
 def from_tensors(
@@ -50,7 +51,7 @@ def from_tensors(
     layer.load_state_dict(compat.relabel(dict(tensors)), strict=False)
     if bias is not None:
         layer.bias = nn.Parameter(bias.detach().to(dtype, copy=True), requires_grad=False)
-    return W6A8Linear(layer.weight, layer.bias, weight_only) if W6A8Linear.replaces(layer) else layer
+    return W6A8Linear.adopt(layer, weight_only) if W6A8Linear.replaces(layer) else layer
 
 
 def in_place_of(
@@ -60,9 +61,17 @@ def in_place_of(
     *_, k = dense_shape(old) or ()
     tensors = flattened(tensors)
     linear: Any = from_tensors(tensors, (len(tensors["weight"]), k), bias, dtype, weight_only)
+    if not (is_experts(old) or is_table(old)):
+        return linear
+
+    marked = is_marked_full_precision(linear)
+    layer: PackedLayer
     if is_experts(old):
-        return W6A8Experts(old, linear.weight, linear.bias, weight_only)
-    return W6A8Embedding.around(old, linear.weight, weight_only) if is_table(old) else linear
+        layer = W6A8Experts(old, linear.weight, linear.bias, weight_only or marked)
+    else:
+        layer = W6A8Embedding.around(old, linear.weight, weight_only or marked)
+    layer.marked_full_precision = marked
+    return layer
 
 
 def with_loadable_banks(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -78,8 +87,10 @@ def with_loadable_banks(state: dict[str, Tensor]) -> dict[str, Tensor]:
             continue
         tensors = flattened({part: tensor for part, tensor in parts.items() if part != "bias"})
         rows, width = tensors["weight"].shape
-        weight = from_tensors(tensors, (rows, width * 8 // bits(stored.name)), None, torch.bfloat16, False).weight
-        if isinstance(weight, Tensor) and layout.is_packed(weight):
+        tall: Any = from_tensors(tensors, (rows, width * 8 // bits(stored.name)), None, torch.bfloat16, False)
+        if layout.is_packed(weight := tall.weight):
+            if is_marked_full_precision(tall):
+                weight = layout.wrap(layout.unwrap(weight), weight.dtype, weight_only=True)
             for part in tensors:
                 del state[f"{layer}.{part}"]
             state[f"{layer}.weight"] = weight.detach()
