@@ -20,32 +20,52 @@ from ..layers.linear import W6A8Linear
 from ..patches.install import install_patches
 from ..patches.model_patcher import install_mixin
 from ..patches.registry import is_on
-from . import compat
+from . import compat, linear_groups
 from .load_state import without_load_state
 from .warm_up import warm_up
 
 
+def _copy_attributes(original: Any, memo: dict[int, Any]) -> None:
+    state = dict(vars(original))
+    # The config is read-only, and answers for attributes that it lacks, which misleads deepcopy.
+    shared = {name: state.pop(name) for name in ("model_config", "current_patcher", "tokenizer") if name in state}
+    copied = {name: copy.deepcopy(value, memo) for name, value in without_load_state(state, memo).items()}
+    vars(memo[id(original)]).update(copied | shared)
+
+
 def _copy_model(model: nn.Module, replacements: Mapping[str, nn.Module], memo: dict[int, Any]) -> nn.Module:
+    groups = linear_groups.groups_of(model.modules())
+    memo |= {id(group): object.__new__(type(group)) for group in groups}
     memo |= {id(model.get_submodule(name)): layer for name, layer in replacements.items()}
     for module in model.modules():
         if isinstance(module, W6A8Linear):
             copy.deepcopy(module, memo)
+
     fresh = [module for module in model.modules() if id(module) not in memo]
     for module in fresh:
         memo[id(module)] = object.__new__(type(module))
         for parameter in module.parameters(recurse=False):
             if isinstance(parameter, QuantizedTensor):  # never written in place, so the bytes are shared
                 memo[id(parameter)] = nn.Parameter(parameter.detach(), requires_grad=False)
-    kinds = {type(module) for module in model.modules()}
     for module in fresh:
-        state = without_load_state(module, kinds)
-        # The config is read-only, and answers for attributes that it lacks, which misleads deepcopy.
-        shared = {name: state.pop(name) for name in ("model_config", "current_patcher", "tokenizer") if name in state}
-        twin = memo[id(module)]
-        vars(twin).update({name: copy.deepcopy(value, memo) for name, value in state.items()} | shared)
-        if hasattr(twin, "comfy_cast_weights"):
+        _copy_attributes(module, memo)
+        if hasattr(twin := memo[id(module)], "comfy_cast_weights"):
             twin.weight_function, twin.bias_function = [], []
+
+    for group in groups:
+        _copy_attributes(group, memo)
+        linear_groups.regroup(memo[id(group)], {})
     return memo[id(model)]
+
+
+def replace_layers(model: nn.Module, replacements: Mapping[str, nn.Module]) -> None:
+    """In place, by name. The model must be unloaded."""
+    old = {name: model.get_submodule(name) for name in replacements}
+    for name, layer in replacements.items():
+        model.set_submodule(name, layer)
+    successors = {id(old[name]): layer for name, layer in replacements.items()}
+    for group in linear_groups.groups_of(old.values()):
+        linear_groups.regroup(group, successors)
 
 
 def _reload(
@@ -74,8 +94,7 @@ def take_over(patcher: Any, weight_only: bool = False) -> int:
     """Move the layers of a model that nobody else holds onto the pack's kernels. Returns how many."""
     compat.unload(patcher)  # a text encoder can arrive on the GPU already, where layers must not be swapped
     layers = adopted(patcher.model, weight_only)
-    for name, layer in layers.items():
-        patcher.model.set_submodule(name, layer)
+    replace_layers(patcher.model, layers)
     patcher.size = 0
     _reload_from_memory(install_patches(patcher))
     warm_up(patcher)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import importlib.metadata
 import re
-import sys
 
 OLDEST = {"ComfyUI": (0, 33), "comfy-kitchen": (0, 2, 31), "torch": (2, 7)}  # ComfyUI 0.33 asks for that torch too
-NEWEST_READ = (0, 42)  # of ComfyUI
 
 
 def installed(package: str) -> str | None:
@@ -16,12 +14,6 @@ def installed(package: str) -> str | None:
 
 def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)))
-
-
-def is_unread_host() -> bool:
-    """Whether the running ComfyUI is newer than any whose source the pack was checked against."""
-    host = sys.modules.get("comfyui_version")
-    return host is not None and _numbers(host.__version__)[:2] > NEWEST_READ
 
 
 def complaint(versions: dict[str, str]) -> str | None:

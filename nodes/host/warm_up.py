@@ -1,14 +1,16 @@
-"""Check and time the kernels of a model while its node runs.
+"""Check and time the kernels of a model while its node runs, or before it generates text.
 
 In the middle of a forward, VRAM is taken, models must not be moved, and newer hosts record every allocation.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import comfy.model_management
 import torch
+from torch import nn
 
 from ...kernels import autotune, codec, dispatch
 from ...kernels.log import warn_once
@@ -42,6 +44,23 @@ def dispatch_keys(patcher: Any) -> list[DispatchKey]:
     return list(dict.fromkeys(keys))
 
 
+def generation_keys(model: nn.Module, device: torch.device, dtype: torch.dtype) -> list[DispatchKey]:
+    """A table is among them, as it may be the head too."""
+    layers = [m for m in model.modules() if isinstance(m, PackedLayer) and not m._full_precision_mm_config]
+    return list(dict.fromkeys(dispatch.key_of(device, dtype, layout.unwrap(m.weight).spec) for m in layers))
+
+
+def _check(keys: Iterable[DispatchKey]) -> None:
+    for key in keys:
+        if notice := dispatch.route(key, dispatch.forced()).notice:
+            warn_once(notice)
+
+
+def warm_up_generation(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """The model is loaded, so no room is made: ComfyUI has set some aside for the forward."""
+    _check(generation_keys(model, device, dtype))
+
+
 def warm_up(patcher: Any) -> None:
     if patcher.load_device.type != "cuda":
         return
@@ -49,8 +68,6 @@ def warm_up(patcher: Any) -> None:
 
     token = autotune.make_room.set(comfy.model_management.free_memory)
     try:
-        for key in dispatch_keys(patcher):
-            if notice := dispatch.route(key, dispatch.forced()).notice:
-                warn_once(notice)
+        _check(dispatch_keys(patcher))
     finally:
         autotune.make_room.reset(token)

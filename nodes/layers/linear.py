@@ -22,7 +22,7 @@ from ...kernels.types import Layer
 from ...ops.formats import W6A8
 from ...ops.tensor import layout
 from ...ops.tensor.change import Factors
-from ..host import compat
+from ..host import compat, linear_groups
 from ..patches import registry
 from .base import PackedLayer
 from .patched_weight import KeptOperands, PatchedWeight
@@ -75,9 +75,11 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> W6A8Linear:
         """The copy keeps the LoRAs that are loaded, and shares the packed bytes, which are never written in place."""
-        twin = memo[id(self)] = self.like(self, self._full_precision_mm)
+        twin = memo[id(self)] = self.adopt(self, self._full_precision_mm_config)
         twin.patched = copy.copy(self.patched)
         twin.patched.kept = None
+        if (group := linear_groups.group_of(self)) is not None:
+            setattr(twin, linear_groups.BACK_POINTER, copy.deepcopy(group, memo))
         return twin
 
     def is_resident(self, x: Tensor) -> bool:
@@ -108,7 +110,8 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
         packed, branch = layout.unwrap(weight), factors or _NO_FACTORS
         if branch.row_scales is not None:
             packed = packed._replace(row_scales=branch.row_scales)
-        keep = keep and (bias is None or self.bias is None or bias.dtype is self.bias.dtype)  # a cast is the block's
+        keep = keep and compat.is_lasting(self, "weight", weight) and compat.is_lasting(self, "bias", bias)
+        keep = keep and (bias is None or bias.dtype is x.dtype)
         with compat.outliving_the_block() if keep else contextlib.nullcontext():  # it may copy the factors
             layer = operands.layer(x, packed, bias, branch.down, branch.up, branch.down_int8)
         if keep and layer.bias is bias:  # a copy of the bias would miss a hook's change of it

@@ -6,12 +6,15 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...kernels import Fusion, unfused
 from ...kernels.torch_ops import PLAIN, joined_linear
 from ...kernels.types import Layer
 from .linear import W6A8Linear
+
+_GEMV_LAYERS = 2  # that the kernel for one row takes at a time
 
 
 def linear(module: Any, x: Tensor, fusion: Fusion = PLAIN) -> Tensor:
@@ -77,6 +80,16 @@ def linears(modules: Sequence[Any], x: Tensor, fusion: Fusion = PLAIN) -> list[T
     if len(ready) < len(modules):
         return _streamed_linears(modules, x, fusion)
     return [joined_linear(x, ready, fusion, [module.calls for module in modules])]
+
+
+def side_by_side(modules: Sequence[Any], x: Tensor, fusion: Fusion = PLAIN) -> Tensor:
+    """All their outputs in one tensor."""
+    if x.numel() == x.shape[-1]:  # the kernel for one row is worth a further launch, and absorbs no norm
+        x, starts = unfused.activate(x, fusion), range(0, len(modules), _GEMV_LAYERS)
+        outputs = [output for start in starts for output in linears(modules[start : start + _GEMV_LAYERS], x)]
+    else:
+        outputs = linears(modules, x, fusion)
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
 
 def each_output(modules: Sequence[Any], x: Tensor, fusion: Fusion = PLAIN) -> Sequence[Tensor]:

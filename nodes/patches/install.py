@@ -6,7 +6,9 @@ from typing import Any
 
 from . import linear_input_act, model_patcher
 from .casts import skip_needless_casts
+from .combined_linear import join_groups
 from .fused_blocks.guard import fuse_blocks
+from .generation import warm_up_when_generating
 from .qk_norm import use_head_norm_kernel
 from .registry import is_on, warn_of_unfit
 from .rope_table import use_one_rope_table
@@ -23,6 +25,10 @@ def install_patches(patcher: Any) -> Any:
         model_patcher.install_mixin(patcher)
     if is_on("linear_input_act"):
         linear_input_act.install()
+    if is_on("combined_linear"):
+        join_groups(model)
+    if is_on("generation"):
+        warm_up_when_generating(model)
     if is_on("casts"):
         skip_needless_casts(model)
     if is_on("qk_norm"):

@@ -15,10 +15,28 @@ import comfy.ops
 import torch
 from torch import Tensor, nn
 
+from ...kernels import Fusion
 from ...kernels.unfused import fusion_for
+from ..host import linear_groups
 from ..host.compat import is_watched
 from ..layers.linear import W6A8Linear
 from . import registry
+
+
+@contextlib.contextmanager
+def absorbed(
+    width: int, x: Tensor, input_act: str | None, act_weight: Any = None, act_eps: float = 0.0,
+    residual: Tensor | None = None, residual_scale: Tensor | None = None,
+) -> Iterator[Fusion | None]:  # fmt: skip
+    """The arguments of `linear_input_act`, for a kernel with `width` outputs. None if it cannot take them."""
+    norm: Any = act_weight
+    if not isinstance(act_weight, nn.Module):
+        yield fusion_for(width, x, input_act, act_weight, act_eps, residual, residual_scale)
+    elif norm.weight is None or norm.eps is None or is_watched(norm):
+        yield None
+    else:
+        with comfy.ops.CastBiasWeightContext(norm, x, offloadable=True) as (scale, _):
+            yield fusion_for(width, x, input_act, scale, norm.eps, residual, residual_scale)
 
 
 def _fused(
@@ -28,15 +46,8 @@ def _fused(
     """None where the call must go to ComfyUI."""
     if newer or named or is_watched(layer):
         return None
-    if not isinstance(act_weight, nn.Module):
-        around = fusion_for(layer.out_features, x, input_act, act_weight, act_eps, residual, residual_scale)
+    with absorbed(layer.out_features, x, input_act, act_weight, act_eps, residual, residual_scale) as around:
         return around and layer(x, around=around)
-
-    norm: Any = act_weight
-    if norm.weight is None or norm.eps is None or is_watched(norm):
-        return None
-    with comfy.ops.CastBiasWeightContext(norm, x, offloadable=True) as (scale, _):
-        return _fused(layer, x, input_act, scale, norm.eps, residual, residual_scale)
 
 
 @functools.cache
@@ -70,6 +81,8 @@ def called_as_modules(layers: Iterable[nn.Module]) -> Iterator[None]:
     comfy.ops.linear_input_act = apart
     for layer in forced:
         vars(layer)["comfy_force_forward"] = True  # newer hosts ask this
+    for group in linear_groups.groups_of(forced):
+        linear_groups.regroup(group, {})  # one that is joined already would not ask again
     try:
         yield
     finally:

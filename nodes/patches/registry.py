@@ -29,6 +29,14 @@ PATCHES = {
         "comfy.ops.linear_input_act hands the pack's layers their activation, and calls recorded layers as modules",
         "ComfyUI fuses the activation for its own layouts only, and then never calls the module",
     ),
+    "combined_linear": HostPatch(
+        "A CombinedLinear of the pack's layers runs them together, each with its LoRA's branch",
+        "Newer versions of ComfyUI join only their own layers, and only their bare weights",
+    ),
+    "generation": HostPatch(
+        "Text generation checks and times the kernels for its dtype before its first block",
+        "It runs in another dtype than encoding, and newer versions of ComfyUI record what a block allocates",
+    ),
     "fused_blocks": HostPatch(
         "Transformer blocks run their norms, modulation, activations, gates and RoPE inside the pack's kernels",
         "Apart, these take as long as the matrix products",

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from ..host import linear_groups
 from . import registry
 from .model_patcher import BranchingPatcher
 
@@ -36,6 +37,15 @@ TARGETS: dict[str, Sequence[Target]] = {
         Target("comfy.ops:linear_input_act", "linear x input_act", "", "act_weight act_eps residual residual_scale"),
         Target("comfy.ops:INPUT_ACT_EAGER"),
         *_CAST,
+    ),
+    "combined_linear": (
+        Target("comfy.ops:CombinedLinear.forward", "self x"),
+        Target("comfy.ops:CombinedLinear.linear_input_act", "self x input_act act_weight act_eps"),
+        *_CAST,
+    ),
+    "generation": (
+        Target("comfy.text_encoders.llama:BaseGenerate.init_kv_cache"),
+        Target("comfy.text_encoders.llama:Llama2_.init_kv_cache"),
     ),
     # Each kind of block is left to its guard, so that a change in one family does not slow the others.
     "fused_blocks": (Target("comfy.model_management:in_training"), *_CAST),
@@ -87,6 +97,8 @@ def _can_override(method: Callable[..., Any], theirs: Callable[..., Any]) -> boo
 
 def _checks(patch: str) -> Iterator[tuple[str, Callable[[Any], bool]]]:
     """The paths of its targets, each with what must be true of it."""
+    if patch == "combined_linear" and not linear_groups.host_has_groups():
+        return  # it has nothing to act on
     for target in TARGETS[patch]:
         yield target.path, partial(_serves, target)
     if patch == "model_patcher":

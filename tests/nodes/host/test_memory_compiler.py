@@ -11,13 +11,17 @@ from torch.utils._pytree import tree_leaves
 
 needs_host()
 
+import comfy.model_management
 from family_support import packed, predict
-from host_support import flux_lora, load, memory_compiler, mixed_model, six_bit_layers
+from host_support import encode, flux_lora, load, memory_compiler, mixed_model, run, six_bit_layers
 
+from benchmarks import random_encoders
 from benchmarks.families import FAMILIES
 from benchmarks.flux import with_stock_lora
 from comfy_w6a8.kernels import autotune, codec, dispatch
+from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeTextEncoder
 from comfy_w6a8.nodes.host import compat, warm_up
+from comfy_w6a8.nodes.patches import registry
 from comfy_w6a8.nodes.patches.fused_blocks import pieces
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -114,3 +118,65 @@ def test_kernels_that_are_first_checked_during_a_pass_are_not_recorded(monkeypat
     dispatch.route.cache_clear()
     predict("flux1", model)
     assert paused and all(paused)
+
+
+@pytest.mark.parametrize("patched", ["weight", "bias"])
+def test_what_dynamic_vram_patches_in_a_block_is_not_kept(patched, monkeypatch):
+    """Its first cast gives a new tensor. Later ones give the copy that it has written into the layer's pages."""
+    load(model := packed("flux1"))
+    layer = model.get_model_object("diffusion_model.single_blocks.0.linear1")
+    x = torch.ones(2, 256, dtype=layer.bias.dtype, device=DEVICE)
+    pages = {"weight": layer.weight.to(DEVICE).detach(), "bias": layer.bias.to(DEVICE, copy=True)}
+    layer.run(x, *pages.values(), None, None, False)  # kernels make their tables
+    for name, tensor in pages.items():
+        monkeypatch.setattr(layer, f"_v_{name}", tensor, raising=False)
+
+    with Recording(memory_compiler(monkeypatch)) as recording:
+        layer.run(x, *(pages | {patched: pages[patched].clone()}).values(), None, None, True)
+    assert layer.patched.kept is None and not recording.still_alive()
+    layer.run(x, *pages.values(), None, None, True)
+    assert layer.patched.kept.layer.bias is pages["bias"]
+
+
+def language_model():
+    dense = random_encoders.qwen3_4b(**random_encoders.SMALL_QWEN3).load()
+    return run(W6A8QuantizeTextEncoder, clip=dense, auto_calibrate="never")
+
+
+def generate(clip):
+    return clip.generate(clip.tokenize("Once"), do_sample=False, max_length=2)
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_generation_checks_its_kernels_before_its_first_block(is_on, monkeypatch):
+    monkeypatch.setenv(registry.SWITCH, "" if is_on else "generation")
+    clip, events, route = language_model(), [], dispatch.route
+    assert {key.dtype for key in warm_up.dispatch_keys(clip.patcher)} == {torch.float32}
+    assert {key.dtype for key in keys_used(lambda: encode(clip), monkeypatch)} == {torch.float32}
+
+    monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *args, **kwargs: True)
+    monkeypatch.setattr(dispatch, "route", lambda key, forced: events.append(key) or route(key, forced))
+    block = clip.patcher.model.get_submodule("qwen3_4b.transformer.model.layers.0")
+    with block.register_forward_pre_hook(lambda *call: events.append("block")):
+        generate(clip)
+    before = set(events[: events.index("block")])
+    used = {key for key in events if key != "block" and key.dtype == torch.bfloat16}
+    assert used and before == (used if is_on else set())
+
+
+def test_generation_keeps_nothing_that_was_recorded(monkeypatch):
+    clip = language_model()
+    for cached in (codec.hadamard, codec._e4m3_table):
+        cached.cache_clear()
+    warm_up._make_tables([m for m in clip.patcher.model.modules() if isinstance(m, warm_up.PackedLayer)], DEVICE)
+    clip.load_model()
+    block = clip.patcher.model.get_submodule("qwen3_4b.transformer.model.layers.0.mlp")
+    recording, forward = Recording(memory_compiler(monkeypatch)), block.forward
+
+    def recorded(x):
+        with recording:
+            return forward(x)
+
+    monkeypatch.setattr(block, "forward", recorded)
+    generate(clip)
+    assert not recording.still_alive()

@@ -1,13 +1,14 @@
 """What newer versions of ComfyUI do, put into this one piece by piece."""
 
 import contextlib
-import importlib
-import sys
+import ctypes
+import functools
 import types
 
 import pytest
 import torch
-from support import needs_host
+from safetensors.torch import load_file
+from support import needs_gpu, needs_host, save
 
 needs_host()
 
@@ -17,59 +18,87 @@ import comfy.model_patcher
 import comfy.model_prefetch
 import comfy.ops
 import comfy.sd
-from host_support import denoise, encode, memory_compiler, run, small, stock_model
+from comfy_aimdo.host_buffer import HostBuffer
+from comfy_aimdo.model_vbar import ModelVBAR
+from comfy_aimdo.torch import get_tensor_from_raw_ptr
+from host_support import denoise, encode, memory_compiler, small, stock_model
 
 from benchmarks.families import FAMILIES
-from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
-from comfy_w6a8.nodes.host import compat, load_state
+from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.nodes.host.model_copy import rebuild
 
 pytestmark = pytest.mark.usefixtures("folders")
 LAYER = "diffusion_model.img_in"
 
 
-@pytest.fixture
-def version(monkeypatch):
-    return lambda number: monkeypatch.setitem(sys.modules, "comfyui_version", types.SimpleNamespace(__version__=number))
-
-
 def left_out(warnings):
     return {warning.split("attribute ")[1].partition(",")[0] for warning in warnings if "copy of the model" in warning}
 
 
-def test_state_that_a_new_loader_sets_is_left_out_of_a_copy_and_named(tmp_path, monkeypatch, warnings_said):
-    (tmp_path / "new_loader.py").write_text(
-        'def load(model, m):\n    m._page = 7\n    setattr(m, "page_table", [1])\n    model.paged = False\n'
-    )
-    monkeypatch.setattr(comfy, "__path__", [*comfy.__path__, str(tmp_path)])
-    monkeypatch.setattr(load_state, "_LOADING_CODE", (*load_state._LOADING_CODE, "new_loader"))
+def unallocated(kind):
+    """One of dynamic VRAM's objects that owns nothing, so that it needs no GPU."""
+    return object.__new__(kind)
+
+
+def pinned_view():
+    view = torch.frombuffer(bytearray(16), dtype=torch.uint8)
+    view.untyped_storage()._comfy_hostbuf = unallocated(HostBuffer)
+    return view[4:]
+
+
+def copy_with(**attributes):
+    """The layer that has them, and that of a copy, which must predict the same."""
     model = stock_model()
     expected, layer = denoise(model), model.get_model_object(LAYER)
-    importlib.import_module("comfy.new_loader").load(model.model, layer)
-    layer._of_another_pack = [2]
-
+    vars(layer).update(attributes)
     copy = rebuild(model, {})
-    twin = copy.get_model_object(LAYER)
-    assert not hasattr(twin, "_page") and not hasattr(twin, "page_table")
-    assert twin._of_another_pack == [2] and copy.model.paged is False
-    assert left_out(warnings_said()) == {"_page", "page_table"}
-    assert layer._page == 7 and torch.equal(denoise(copy), expected)
+    assert torch.equal(denoise(copy), expected)
+    return layer, copy.get_model_object(LAYER)
 
 
-@pytest.mark.parametrize(("number", "is_copied"), [("0.42.3", True), ("0.43.0", False), ("1.0.0", False)])
-def test_an_unread_host_gets_no_private_attribute_of_unknown_origin(number, is_copied, version, warnings_said):
-    version(number)
+def test_state_of_a_new_loader_is_left_out_of_a_copy_and_named(warnings_said):
+    state = {
+        "_page": (unallocated(ModelVBAR), 4096, 64),
+        "page_table": {"weights": [types.SimpleNamespace(buffer=unallocated(HostBuffer))]},
+        "_residency": (ctypes.c_uint32 * 2)(),
+        "staged": functools.partial(print, pinned_view()),
+    }
+    layer, twin = copy_with(**state)
+    assert not state.keys() & vars(twin).keys() and state.keys() <= vars(layer).keys()
+    assert left_out(warnings_said()) == state.keys()
+
+
+@needs_gpu
+def test_so_is_a_view_of_its_vram(warnings_said):
+    owned = torch.ones(64, dtype=torch.uint8, device="cuda")
+    _, twin = copy_with(_paged=get_tensor_from_raw_ptr(owned.data_ptr(), 64, owned.device)[8:], _owned=owned)
+    assert left_out(warnings_said()) == {"_paged"}
+    assert torch.equal(twin._owned, owned) and twin._owned.data_ptr() != owned.data_ptr()
+
+
+def test_what_other_packs_hang_on_a_module_is_copied(tmp_path, warnings_said):
+    from_file = load_file(save({"up": torch.ones(2)}, tmp_path / "lora.safetensors"))
+    (loop := [7]).append(loop)
+    layer, twin = copy_with(
+        _loop=loop, _lora=from_file, _original_forward=print, _count=7, _helper=torch.nn.Linear(2, 2)
+    )
+    assert twin._loop[0] == twin._count == 7 and twin._loop[1] is twin._loop is not loop
+    assert twin._original_forward is print and torch.equal(twin._helper.weight, layer._helper.weight)
+    assert torch.equal(twin._lora["up"], torch.ones(2)) and twin._lora["up"] is not from_file["up"]
+    assert not left_out(warnings_said())
+
+
+def test_an_attribute_may_name_a_module_that_is_paged(warnings_said):
     model = stock_model()
-    layer = model.get_model_object(LAYER)
-    layer._residency, layer._original_forward = {"page": 7}, print
-    twin = run(W6A8QuantizeModel, model=model).get_model_object(LAYER)
-    assert hasattr(twin, "_residency") == is_copied and twin._original_forward is print
-    assert left_out(warnings_said()) == (set() if is_copied else {"_residency"})
+    layer, other = model.get_model_object(LAYER), model.get_model_object("diffusion_model.txt_in")
+    layer._neighbours, other._v_block = [other], (unallocated(ModelVBAR), 0, 64)
+    copy = rebuild(model, {})
+    assert copy.get_model_object(LAYER)._neighbours == [copy.get_model_object("diffusion_model.txt_in")]
+    assert not left_out(warnings_said())
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_an_unread_host_takes_nothing_from_a_model_that_is_its_own(name, version, warnings_said):
-    version("1.0.0")
+def test_a_copy_takes_nothing_from_a_model_that_is_its_own(name, warnings_said):
     family = FAMILIES[name]
     model = family.load(family.state())
     comfy.model_management.load_models_gpu([model])
@@ -79,8 +108,7 @@ def test_an_unread_host_takes_nothing_from_a_model_that_is_its_own(name, version
 
 
 @pytest.mark.slow
-def test_nor_from_a_text_encoder(version, warnings_said):
-    version("1.0.0")
+def test_nor_from_a_text_encoder(warnings_said):
     clip = comfy.sd.load_text_encoder_state_dicts([small("t5")], model_options=compat.text_encoder_options())
     expected = encode(clip)
     assert torch.equal(encode(rebuild(clip, {})), expected) and not left_out(warnings_said())

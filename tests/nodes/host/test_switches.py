@@ -31,6 +31,8 @@ from comfy_w6a8.nodes.patches.model_patcher import branches_of
 
 pytestmark = pytest.mark.usefixtures("folders")
 HEAD_NORM = "diffusion_model.double_blocks.0.img_attn.norm.query_norm"
+# The switches of the other two are tested on a language model, beside their own tests.
+OF_DIFFUSION = registry.PATCHES.keys() - {"combined_linear", "generation"}
 
 
 @pytest.fixture(autouse=True)
@@ -71,14 +73,14 @@ def patches_on(model):
         "rope_table": hasattr(model.get_model_object("diffusion_model.pe_embedder"), "w6a8_verdicts"),
         "casts": not norm.comfy_cast_weights,
     }
-    assert traces.keys() == registry.PATCHES.keys()
+    assert traces.keys() == OF_DIFFUSION
     return {name for name, trace in traces.items() if trace}
 
 
 def check_it_runs_without(off):
     model = quantized()
     with_lora = with_stock_lora(model, flux_lora(0.3))
-    assert patches_on(with_lora) == registry.PATCHES.keys() - off
+    assert patches_on(with_lora) == OF_DIFFUSION - off
 
     plain, patched = dense_predictions()
     assert relative_error(plain, patched) > 0.15
