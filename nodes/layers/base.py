@@ -57,7 +57,7 @@ class PackedLayer(nn.Module):
         raise NotImplementedError
 
     @classmethod
-    def adopt(cls, module: Any, weight_only: bool) -> PackedLayer:
+    def adopt(cls, module: Any, weight_only: bool) -> Any:
         """One `like` the module, which keeps to the module's marker."""
         marked = is_marked_full_precision(module)
         layer = cls.like(module, weight_only or marked)

@@ -75,7 +75,8 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> W6A8Linear:
         """The copy keeps the LoRAs that are loaded, and shares the packed bytes, which are never written in place."""
-        twin = memo[id(self)] = self.adopt(self, self._full_precision_mm_config)
+        twin: W6A8Linear = self.adopt(self, self._full_precision_mm_config)
+        memo[id(self)] = twin
         twin.patched = copy.copy(self.patched)
         twin.patched.kept = None
         if (group := linear_groups.group_of(self)) is not None:

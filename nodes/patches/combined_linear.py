@@ -64,7 +64,7 @@ def join_groups(model: nn.Module) -> None:
     """A group with a layer that is not the pack's stays ComfyUI's own."""
     places = {layer: _Place(parent, name) for parent in model.modules() for name, layer in parent.named_children()}
     for group in linear_groups.groups_of(model.modules()):
-        stock = getattr(group, "w6a8_stock", type(group))
+        stock: type = getattr(group, "w6a8_stock", type(group))
         if all(type(layer) is W6A8Linear and layer in places for layer in group.linears):
             group.__class__, group.w6a8_places = _joined_class(stock), [places[layer] for layer in group.linears]
         else:

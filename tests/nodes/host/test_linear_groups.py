@@ -19,6 +19,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from host_support import encode, load, run
 
 from benchmarks import random_encoders
+from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import dispatch
 from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeTextEncoder
@@ -27,6 +28,7 @@ from comfy_w6a8.nodes.layers.kinds import adopted
 from comfy_w6a8.nodes.layers.linear import W6A8Linear
 from comfy_w6a8.nodes.patches import registry, targets
 from comfy_w6a8.nodes.patches.linear_input_act import called_as_modules
+from comfy_w6a8.ops.tensor import layout
 
 pytestmark = pytest.mark.usefixtures("folders")
 MEMBERS = {"combined_qkv": ("q_proj", "k_proj", "v_proj"), "combined_gate_up": ("gate_proj", "up_proj")}
@@ -54,7 +56,8 @@ class CombinedLinear:
         for layer in self.linears:
             if getattr(layer, "comfy_force_forward", False) or not isinstance(layer.weight, QuantizedTensor):
                 return
-        self._v, self._v_weight = Pages(), torch.cat([layer.weight.dequantize() for layer in self.linears]).to(device)
+        weights = [kernels.dequantize(layout.unwrap(layer.weight)).to(device) for layer in self.linears]
+        self._v, self._v_weight = Pages(), torch.cat(weights)
 
     def forward(self, x):
         return self.linear_input_act(x, None)
