@@ -22,6 +22,7 @@ class Kernel(NamedTuple):
     timed_rows: float = math.inf  # it is made for no more rows than this, and is the last resort above
     joins: bool = False  # whether layers that share an input and have no branch take one GEMM
     suits: Callable[[Call], bool] = lambda call: True
+    writes_once: Callable[[Call], bool] = lambda call: False  # only its last launch writes, so a failure writes nothing
 
     def reads(self, key: DispatchKey) -> bool:
         """Whether it can run weights of this format."""

@@ -38,6 +38,12 @@ class _Choice:
         self.name: str = ranked[0][0]
         self.run: Run | None = None
 
+    def may_have_written(self) -> bool:
+        """After a failure, over a residual that it was to add to in place."""
+        kernel = self.ranked[0][1]
+        is_bound = self.run is not None
+        return is_bound and unfused.absorbs_residual(kernel, self.call) and not kernel.writes_once(self.call)
+
 
 class _Thread(threading.local):
     forced = os.environ.get("COMFY_W6A8_BACKEND", "").strip().lower()
@@ -171,9 +177,15 @@ def linear(x: Tensor, layers: Sequence[Layer], fusion: Fusion, tallies: Sequence
         except Exception as error:
             if len(choice.ranked) == 1 or choice.name == thread.forced or is_out_of_memory(error):
                 raise
+            is_spoilt = fusion.in_place and choice.may_have_written()
             failed, _ = choice.ranked.pop(0)  # for this call's shape only
             choice.name, choice.run = choice.ranked[0][0], None
             warn_once(f"{failed} failed ({cause(error)}), so {choice.name} runs such layers instead.")
+            if is_spoilt:
+                raise RuntimeError(
+                    f"The W6A8 kernel {failed} failed ({cause(error)}) in the middle of a layer. "
+                    f"Run the workflow again, and {choice.name} takes its place."
+                ) from error
 
     calls[choice.name] += len(layers)
     for tally in tallies:

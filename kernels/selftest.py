@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from . import codec, eager, operands, unfused
 from .backend import Kernel
-from .types import HALVING, NORMS, Call, DispatchKey, Fusion, Heads, Layer, Packed, Rope, WrongResultError
+from .types import HALVING, NORMS, Call, DispatchKey, Fusion, Heads, Layer, Packed, Rope, Run, WrongResultError
 
 # Kernels that rotate in 16 bits differ from eager by up to 1%. A wrong index or scale gives far more.
 _TOLERANCE = 0.02
@@ -97,12 +98,24 @@ def linear_cases(key: DispatchKey) -> list[Case]:
     return cases
 
 
+def _check_case(run: Run, case: Case) -> None:
+    """On copies, so that a kernel which writes in the wrong place does not spoil the case for the next one."""
+    x, fusion = copy.deepcopy((case.x, case.fusion))
+    _compare(run(x, case.layers, fusion), case.expected, case.title)
+    for given, original in zip((x, *fusion), (case.x, *case.fusion), strict=True):
+        if isinstance(given, Tensor) and isinstance(original, Tensor) and not torch.equal(given, original):
+            raise WrongResultError(f"its {case.title} overwrites an input on this card")
+    if fusion.residual is not None:
+        run(x, case.layers, fusion._replace(in_place=True))
+        _compare(fusion.residual, case.expected, f"{case.title} in place")
+
+
 def check_linear(kernel: Kernel, cases: list[Case]) -> None:
     """In all that the kernel does itself."""
-    for title, x, layers, fusion, expected in cases:
-        call = Call.of(x, layers, fusion)
+    for case in cases:
+        call = Call.of(case.x, case.layers, case.fusion)
         if kernel.suits(call) and call.fusions <= kernel.fuses:
-            _compare(kernel.bind(call)(x, layers, fusion), expected, title)
+            _check_case(kernel.bind(call), case)
 
 
 def _check_decode(decode: Callable[..., Tensor], key: DispatchKey) -> None:

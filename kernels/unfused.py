@@ -76,11 +76,20 @@ def _add_branches(out: Tensor, activated: Tensor, layers: Sequence[Layer]) -> No
             part.addmm_(codec.product(rows, layer.down.t()), layer.up.t())
 
 
+def _leaves_branch(kernel: Kernel, call: Call) -> bool:
+    return "branch" in call.fusions - kernel.fuses or any(layer.rank % 8 for layer in call.layers)
+
+
+def absorbs_residual(kernel: Kernel, call: Call) -> bool:
+    """Otherwise torch adds it, in one step after all else."""
+    return call.has_residual and "residual" in kernel.fuses and not _leaves_branch(kernel, call)
+
+
 def bind(kernel: Kernel, call: Call) -> Run:
     """`kernel`, with torch around it for whatever it does not absorb."""
     missing = call.fusions - kernel.fuses
-    branch_after = "branch" in missing or any(layer.rank % 8 for layer in call.layers)
-    residual_after = call.has_residual and (branch_after or "residual" in missing)
+    branch_after = _leaves_branch(kernel, call)
+    residual_after = call.has_residual and not absorbs_residual(kernel, call)
     # A branch without an INT8 `down` reads the layer's input itself, so that must exist.
     needs_input = branch_after or any(layer.rank and not layer.has_int8_down for layer in call.layers)
     act_before = call.act is not None and (needs_input or bool(missing & {call.act, "lead"}))

@@ -10,7 +10,7 @@ from ..backend import ALL_FUSIONS, Backend, Kernel
 from ..devices import is_zluda
 from ..types import ROTATIONS, Call, DispatchKey, UnavailableError
 from . import gemms, nvrtc, programs, rows
-from .linear import Gemv, Linears
+from .linear import Gemv, Linears, is_one_slab
 from .prepare import decode, quantize_activations
 
 _FEW_ROWS = 768  # above this, decoding in registers cannot win: each block of tokens decodes the weight again
@@ -53,7 +53,8 @@ def _linear_kernels(key: DispatchKey) -> dict[str, Kernel]:
     tensor_cores = ALL_FUSIONS if _fuses_branch(arch, key.dtype) else ALL_FUSIONS - {"branch"}
 
     def from_scratch(kind: type[gemms.Gemm], program: str) -> tuple[str, Kernel]:
-        return program, Kernel(partial(Linears, kind, lambda bits: program), tensor_cores, joins=key.bits != 8)
+        bind, writes_once = partial(Linears, kind, lambda bits: program), partial(is_one_slab, kind)
+        return program, Kernel(bind, tensor_cores, joins=key.bits != 8, writes_once=writes_once)
 
     # In the order to use where they cannot be timed, each with the set of programs that it needs.
     table = {
@@ -71,6 +72,7 @@ def _linear_kernels(key: DispatchKey) -> dict[str, Kernel]:
                 ALL_FUSIONS,
                 float_scales=False,
                 timed_rows=_FEW_ROWS,
+                writes_once=partial(is_one_slab, gemms.Dequant),
             ),
         ),
         "cuda/fused-wgmma": (
@@ -83,6 +85,7 @@ def _linear_kernels(key: DispatchKey) -> dict[str, Kernel]:
                 float_scales=False,
                 timed_rows=_FEW_ROWS,
                 suits=_suits_tma,
+                writes_once=partial(is_one_slab, gemms.DequantWgmma),
             ),
         ),
     }

@@ -70,6 +70,11 @@ def slabs(layers: Sequence[LayerSpec], in_registers: bool) -> list[list[_Piece]]
     return found
 
 
+def is_one_slab(kind: type[Gemm], call: Call) -> bool:
+    """Then its last launch writes all of the output."""
+    return len(slabs(call.layers, kind.decodes_in_registers)) == 1
+
+
 class Linears:
     """A `Call` on one kind of GEMM. `program_of` names its set of `programs.SETS` for a width in bits."""
 

@@ -2,52 +2,19 @@
 
 import sys
 import threading
-import types
 
 import pytest
 import torch
+from dispatch_support import KEY, REFERENCE, as_kernel, forget_choices
 from support import DEVICE, needs_gpu, relative_error
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import Fusion, autotune, cache, devices, dispatch, eager, operands, selftest, timing
-from comfy_w6a8.kernels.backend import ALL_FUSIONS, Backend, Kernel
+from comfy_w6a8.kernels.backend import ALL_FUSIONS
 from comfy_w6a8.kernels.types import Call, DispatchKey, UnavailableError
 from comfy_w6a8.ops.quantize.quantizer import in_pieces
 
-KEY = DispatchKey(DEVICE, torch.bfloat16)
-REFERENCE = eager.linear
-
-
-def as_kernel(run, **declared):
-    return Kernel(lambda call: run, **declared)
-
-
-def forget_choices():
-    dispatch.route.cache_clear()
-    dispatch._provider.cache_clear()
-    dispatch._thread.choices.clear()
-
-
-@pytest.fixture(autouse=True)
-def _fresh_choices(unforced):
-    forget_choices()
-    yield
-    forget_choices()
-
-
-@pytest.fixture
-def backends(monkeypatch, tmp_path):
-    """Replaces the table with `name=kernel` pairs, and eager last. None is a backend that does not import."""
-    monkeypatch.setenv("COMFY_W6A8_CACHE", str(tmp_path / "cache"))
-
-    def install(**table):
-        for name, kernel in table.items():
-            declared = kernel if isinstance(kernel, Kernel) else as_kernel(kernel)
-            module = types.SimpleNamespace(BACKEND=Backend(lambda key: "1", lambda key, n=name, k=declared: {n: k}, {}))
-            monkeypatch.setitem(sys.modules, f"comfy_w6a8.kernels.{name}", kernel and module)
-        monkeypatch.setattr(dispatch, "BACKENDS", (*table, "eager"))
-
-    return install
+pytestmark = pytest.mark.usefixtures("fresh_choices")
 
 
 def run_layer(m=5, n=72, k=256):

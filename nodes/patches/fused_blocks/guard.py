@@ -17,11 +17,13 @@ from torch import Tensor
 
 from ....kernels import dispatch
 from ....kernels.log import warn_once
+from ....ops.errors import W6A8Error
 from ...layers.linear import W6A8Linear
+from ..registry import SWITCH
 from . import trial
 from .families import FUSED, Fused
 from .parts import Parts, is_stock
-from .pieces import NotFusableError
+from .pieces import NotFusableError, UnfitPartError
 
 # Entries of `patches` and `patches_replace` that a model applies between its blocks. Any other may act inside one.
 _BETWEEN_BLOCKS = {
@@ -112,8 +114,9 @@ def _fused_class(stock: Any, row: Fused) -> type:
             options = [(key, value is True, value is False) for key, value in named["transformer_options"].items()]
             kind = (parts.structure, dispatch.forced(), *named, *map(_kind_of, named.values()), *options)
             if (objection := ledger.objections.get(kind)) is None:
+                own = {key: getattr(self, part) for key, part in row.overrides if named.get(key) is not None}
                 objection = ledger.tried(
-                    kind, partial(trial.objection, self, stock.forward, function, named, taken, row.streams)
+                    kind, partial(trial.objection, self, stock.forward, function, named | own, taken | own, row.streams)
                 )
             reason = objection
         if not reason:
@@ -123,6 +126,9 @@ def _fused_class(stock: Any, row: Fused) -> type:
                 return result
             except NotFusableError as error:
                 reason = str(error)
+            except UnfitPartError as error:
+                problem = f"another node changed a block of the kind {stock.__name__} while it was in use, and {error}"
+                raise W6A8Error(problem, f"Bypass that node, or set {SWITCH} to fused_blocks") from error
         ledger.note_unfused(stock, reason)
         return stock.forward(self, *args, **kwargs)
 

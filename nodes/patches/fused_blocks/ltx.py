@@ -28,6 +28,11 @@ def _require_plain_attention(mask: Any, options: Any) -> None:
         raise NotFusableError("a guide changes its self-attention")
 
 
+def _require_prompt_timestep(block: Any, prompt_timestep: Tensor | None) -> None:
+    if block.cross_attention_adaln and prompt_timestep is None:
+        raise NotFusableError("its text is modulated without a timestep")
+
+
 def _attend(
     attention: Any, x: Tensor, before: Fusion, modulation: Modulation, options: Any, mask: Tensor | None = None,
     pe: Any = None, context: tuple[Tensor, Fusion] | None = None, context_pe: Any = None,
@@ -57,7 +62,7 @@ def _attend(
 
     if attention.to_gate_logits is not None:
         gates = 2 * torch.sigmoid(linear(attention.to_gate_logits, x, before))
-        attended.unflatten(2, (-1, width)).mul_(gates[..., None])
+        attended = (attended.unflatten(2, (-1, width)) * gates[..., None]).flatten(2)
     return linear(attention.to_out[0], attended, added_to(x, modulation))
 
 
@@ -65,8 +70,9 @@ def _attend_to_text(
     attention: Any, x: Tensor, text: Tensor, modulation: Modulation | None, prompt_table: Tensor | None,
     prompt_timestep: Tensor | None, mask: Tensor | None, options: Any, unmodulated: Fusion,
 ) -> Tensor:  # fmt: skip
-    if modulation is None or prompt_table is None or prompt_timestep is None:
+    if modulation is None:
         return _attend(attention, x, unmodulated, Modulation(), options, mask, context=(text, PLAIN))
+    assert prompt_table is not None and prompt_timestep is not None
     shift, scale = (prompt_table.to(x) + prompt_timestep.reshape(len(x), prompt_timestep.shape[1], 2, -1)).unbind(2)
     text = torch.addcmul(shift, text, 1 + scale)
     return _attend(attention, x, _normed(modulation), modulation, options, mask, context=(text, PLAIN))
@@ -81,6 +87,7 @@ def video_block(
     transformer_options: Any = None, self_attention_mask: Any = None, prompt_timestep: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     _require_plain_attention(self_attention_mask, transformer_options)
+    _require_prompt_timestep(block, prompt_timestep)
     table = block.scale_shift_table.to(x)
     vectors = timestep.reshape(len(x), timestep.shape[1], len(table), -1)
 
@@ -110,6 +117,10 @@ def audio_video_block(
     (video, audio), options = x, transformer_options
     _require_plain_attention(self_attention_mask, options)
     runs_video, runs_audio = options.get("run_vx", True), options.get("run_ax", True) and audio.numel() > 0
+    if runs_video:
+        _require_prompt_timestep(block, v_prompt_timestep)
+    if runs_audio:
+        _require_prompt_timestep(block, a_prompt_timestep)
 
     def vectors(table: Tensor, timestep: Any, start: int, count: int) -> Sequence[Tensor]:
         return block.get_ada_values(table, len(video), timestep, slice(start, start + count))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from comfy.ldm.minimax import model as host
@@ -41,11 +42,17 @@ def _attend(attention: Any, x: Tensor, before: Fusion, table: Tensor | None, opt
 
 def block(
     block: Any, x: Tensor, t_emb: Tensor, mod_segments: list[Segment], rope_freqs: Tensor | None,
-    transformer_options: Any = None,
+    transformer_options: Any = None, attention: Callable[..., Tensor] | None = None,
 ) -> Tensor:  # fmt: skip
     index, vectors = _index(mod_segments, x), block.adaln_proj(t_emb)
     first, second = (Modulation(*vectors[start : start + 3])._replace(vector_index=index) for start in (0, 3))
-    attended = _attend(block.attn, x, normed(block.norm1, x, first), rope_freqs, transformer_options)
-    x = linear(block.attn.out_proj, attended, added_to(x, first))
+    if attention is None:
+        attended = _attend(block.attn, x, normed(block.norm1, x, first), rope_freqs, transformer_options)
+        x = linear(block.attn.out_proj, attended, added_to(x, first))
+    else:  # a sparse attention calls the layers itself. ComfyUI's functions modulate in place, which spares memory
+        modulated = host._mod_scale_shift(block.norm1(x), first.shift, first.scale, mod_segments)
+        attended = attention(modulated, rope_freqs=rope_freqs, transformer_options=transformer_options)
+        del modulated
+        x = host._mod_gate(x, first.gate, attended, mod_segments)
     del attended
     return feed_forward([block.mlp.fc1], "swiglu", block.mlp.fc2, x, normed(block.norm2, x, second), second.gate)

@@ -41,7 +41,9 @@ class Parts:
         self._children = list(map(dict, map(_children_of, self._parents)))
 
         flags = tuple(item for item in vars(block).items() if type(item[1]) is bool)
-        self.structure = hash((type(block), flags, *self._names, *(kind.__name__ for kind in self._kinds)))
+        kinds = tuple(kind.__name__ for kind in self._kinds)
+        has_weight = tuple(module._parameters.get("weight") is not None for module in self._modules)
+        self.structure = hash((type(block), flags, kinds, has_weight, *self._names))
 
     def _are_untouched(self) -> bool:
         """It is asked at every call, so its loops all run in C."""

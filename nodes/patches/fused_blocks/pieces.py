@@ -25,6 +25,10 @@ class NotFusableError(Exception):
     """The call needs ComfyUI's block. It is raised before any input is changed, and the message is the reason."""
 
 
+class UnfitPartError(Exception):
+    """A part of the block needs ComfyUI's code. An input may be changed by then, so only a trial recovers from it."""
+
+
 class Modulation(NamedTuple):
     """Each is a vector for every batch item, frame or token, or a table of the vectors that `vector_index` names."""
 
@@ -80,7 +84,7 @@ def added_to(
 def heads_of(source: Tensor, norm: Any, target: Tensor | None = None) -> Heads:
     """Queries or keys on their way through `norm`. Without a target, they stay where they are."""
     if not isinstance(norm, nn.RMSNorm) or norm._parameters["weight"] is None:
-        raise NotFusableError("its queries and keys have no RMSNorm")
+        raise UnfitPartError("its queries and keys have no RMSNorm")
     weight, _, eps = norm_parameters(norm, source)
     return Heads(source, source if target is None else target, weight, eps)
 

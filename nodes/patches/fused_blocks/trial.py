@@ -16,7 +16,7 @@ from ....kernels.devices import is_out_of_memory
 from ....kernels.log import cause
 from ...host import compat
 from ...layers.base import PackedLayer
-from .pieces import NotFusableError
+from .pieces import NotFusableError, UnfitPartError
 
 # The two round different activations to INT8, which moves a block's update by a few percent at most.
 _TOLERANCE = 0.08
@@ -69,6 +69,31 @@ def _difference(before: Tensor, expected: Tensor, got: Tensor) -> str:
     return f"its result differs from ComfyUI's by {missed / max(update, 1e-30):.0%} of the block's update"
 
 
+def _compared(
+    block: nn.Module,
+    host: Callable[..., Any],
+    fused: Callable[..., Any],
+    arguments: dict[str, Any],
+    known: dict[str, Any],
+    streams: Sequence[str],
+) -> str:
+    before = [_sample(stream) for stream in tree_leaves([arguments[name] for name in streams])]
+    try:
+        got = _result(block, fused, known, streams)
+    except (NotFusableError, UnfitPartError) as error:
+        return str(error)
+    except Exception as error:  # a newer ComfyUI may have moved anything
+        if is_out_of_memory(error) or isinstance(error, comfy.model_management.InterruptProcessingException):
+            raise
+        if isinstance(error, RuntimeError):
+            raise UndecidedError(f"their fused form failed ({cause(error)})") from error
+        return f"it does not fit this ComfyUI ({type(error).__name__}: {cause(error)})"
+    expected = _result(block, host, arguments, streams)
+    if not len(before) == len(expected) == len(got):
+        return "ComfyUI's block has other results"
+    return next(filter(None, map(_difference, before, expected, got)), "")
+
+
 @compat.outliving_the_block()  # it holds the first use of each kernel, and no later block allocates as it does
 def objection(
     block: nn.Module,
@@ -82,18 +107,7 @@ def objection(
 
     A failure that may pass, such as a library's lack of memory, is raised as `UndecidedError`.
     """
-    before = [_sample(stream) for stream in tree_leaves([arguments[name] for name in streams])]
-    try:
-        got = _result(block, fused, known, streams)
-    except NotFusableError as error:
-        return str(error)
-    except Exception as error:  # a newer ComfyUI may have moved anything
-        if is_out_of_memory(error) or isinstance(error, comfy.model_management.InterruptProcessingException):
-            raise
-        if isinstance(error, RuntimeError):
-            raise UndecidedError(f"their fused form failed ({cause(error)})") from error
-        return f"it does not fit this ComfyUI ({type(error).__name__}: {cause(error)})"
-    expected = _result(block, host, arguments, streams)
-    if not len(before) == len(expected) == len(got):
-        return "ComfyUI's block has other results"
-    return next(filter(None, map(_difference, before, expected, got)), "")
+    found = _compared(block, host, fused, arguments, known, streams)
+    # Recorded blocks have memory of their own, beside which torch would keep a whole block's for the rest of the run.
+    comfy.model_management.soft_empty_cache()
+    return found

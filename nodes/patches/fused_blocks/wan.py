@@ -51,11 +51,11 @@ def _cross_attention(
         return attend(context, attention.k, attention.v, attention.norm_k)
     image = context[:, :image_tokens], attention.k_img, attention.v_img, attention.norm_k_img
     from_image = attend(*image, low_precision_attention=False)
-    return attend(context[:, image_tokens:], attention.k, attention.v, attention.norm_k).add_(from_image)
+    return attend(context[:, image_tokens:], attention.k, attention.v, attention.norm_k) + from_image
 
 
 def block(
-    block: Any, x: Tensor, e: Tensor, freqs: Tensor, context: Tensor, context_img_len: int | None = None,
+    block: Any, x: Tensor, e: Tensor, freqs: Tensor, context: Tensor, context_img_len: int | None = 257,
     transformer_options: Any = None,
 ) -> Tensor:  # fmt: skip
     first, second = _modulations(block, x, e)

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from comfy.ldm.lumina import model as host
-from torch import Tensor
+from torch import Tensor, nn
 
 from ....kernels import Fusion
 from ....kernels.torch_ops import norm_residual, qk_rope
 from ....kernels.types import HEAD_WIDTHS, Rope
 from ...host.compat import attention_keywords
-from ...layers.shared_input import linear
+from ...layers.shared_input import each_output, linear
 from .pieces import (
     UNMODULATED,
     Modulation,
@@ -40,10 +40,17 @@ def _attend(attention: Any, x: Tensor, before: Fusion, mask: Tensor | None, tabl
     return host.optimized_attention_masked(q, k, v, heads, mask, skip_reshape=True, **keywords)
 
 
+def _mix(mlp: Any, x: Tensor, before: Fusion) -> Tensor:
+    if x.dtype != torch.float16:
+        return up_and_down([mlp.w1, mlp.w3], mlp.w2, x, before, _SWIGLU)
+    gate, up = each_output([mlp.w1, mlp.w3], x, before)  # the kernels' SwiGLU has no clamp
+    return linear(mlp.w2, clamp_fp16(nn.functional.silu(gate, inplace=True).mul_(up)))
+
+
 def _add_normed(x: Tensor, update: Tensor, norm: Any, modulation: Modulation) -> Tensor:
     weight, _, eps = norm_parameters(norm, x)
     assert weight is not None
-    return norm_residual(clamp_fp16(update), weight, eps, x, modulation.gate)
+    return norm_residual(update, weight, eps, x, modulation.gate)
 
 
 def block(
@@ -59,9 +66,9 @@ def block(
             Modulation, (None, None), vectors[:, :, 0].unbind(1), torch.tanh(vectors[:, :, 1]).unbind(1)
         )
 
-    attention, mlp = block.attention, block.feed_forward
+    attention = block.attention
     attended = _attend(attention, x, normed(block.attention_norm1, x, first), x_mask, freqs_cis, transformer_options)
-    x = _add_normed(x, linear(attention.out, attended), block.attention_norm2, first)
+    x = _add_normed(x, clamp_fp16(linear(attention.out, attended)), block.attention_norm2, first)
     del attended
-    mixed = up_and_down([mlp.w1, mlp.w3], mlp.w2, x, normed(block.ffn_norm1, x, second), _SWIGLU)
-    return _add_normed(x, mixed, block.ffn_norm2, second)
+    mixed = _mix(block.feed_forward, x, normed(block.ffn_norm1, x, second))
+    return _add_normed(x, clamp_fp16(mixed) if block.modulation else mixed, block.ffn_norm2, second)

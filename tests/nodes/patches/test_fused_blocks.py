@@ -9,15 +9,19 @@ from support import DEVICE, needs_host, relative_error
 needs_host()
 
 import comfy.ldm.flux.layers
+import comfy.ldm.lumina.model
 import comfy.model_management
-from family_support import packed, predict
+import comfy.ops
+from family_support import packed, packed_state, predict
 from host_support import flux_lora, load, mixed_model, ran_int8
 
 from benchmarks.families import FAMILIES
 from benchmarks.flux import with_stock_lora
 from comfy_w6a8.kernels import dispatch
 from comfy_w6a8.nodes.host.model_copy import take_over
+from comfy_w6a8.nodes.patches import registry
 from comfy_w6a8.nodes.patches.fused_blocks import pieces
+from comfy_w6a8.ops.errors import W6A8Error
 
 pytestmark = pytest.mark.usefixtures("folders")
 BLOCK = "diffusion_model.double_blocks.0"
@@ -184,3 +188,45 @@ def test_comfyui_expects_less_working_memory_of_a_video_model_only():
     for name, share in (("wan", 0.75), ("flux1", 1)):
         sizes = [packed(name, fused).model.memory_required((1, 16, 64, 64)) for fused in (True, False)]
         assert sizes[0] == pytest.approx(share * sizes[1])
+
+
+def test_a_block_with_a_part_that_does_not_fit_goes_to_comfyui_before_its_stream_is_written(monkeypatch):
+    model, calls = FAMILIES["ltx"].load(packed_state("ltx")), []
+    block = model.model.diffusion_model.transformer_blocks[1]  # the first block passes the trial
+    block.attn2.q_norm = comfy.ops.disable_weight_init.RMSNorm(256, elementwise_affine=False)
+    monkeypatch.setenv(registry.SWITCH, "qk_norm")  # which would give the other norms a class of their own
+    take_over(model)
+
+    def as_stock(block, args, kwargs):
+        calls.append(block.w6a8_stock.forward(block, args[0].clone(), **kwargs))
+
+    block.register_forward_pre_hook(as_stock, with_kwargs=True)
+    block.register_forward_hook(lambda block, args, result: calls.append(result.clone()))
+    predict("ltx", model)
+    assert torch.equal(*calls)
+    ledger = model.model.w6a8_ledger
+    assert ledger.fused == 1 and ledger.unfused == {"its queries and keys have no RMSNorm": 1}
+
+
+def test_a_part_that_stops_fitting_after_the_trial_is_an_error_and_no_second_run_on_a_written_stream():
+    predict("ltx", model := packed("ltx"))
+    norm = model.model.get_submodule("diffusion_model.transformer_blocks.1.attn2.q_norm")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(W6A8Error, match=r"no RMSNorm.*DISABLE_PATCHES"):
+        patch.setitem(norm._parameters, "weight", None)
+        model.model.apply_model(**FAMILIES["ltx"].inputs(model))
+
+
+def test_wan_called_without_its_count_of_image_tokens_takes_comfyuis():
+    x, e, context = (torch.randn(1, tokens, 256).to(DEVICE, torch.bfloat16) for tokens in (4, 6, 265))
+    context[:, 257:] *= 4
+    freqs, updates = torch.eye(2, device=DEVICE).repeat(1, 4, 1, 64, 1, 1), []
+    for subject in (packed("wan_i2v", fused=False), model := packed("wan_i2v")):
+        load(subject)
+        updates.append(subject.model.diffusion_model.blocks[0](x, e, freqs, context) - x)
+    assert relative_error(*updates) < 0.05 and not model.model.w6a8_ledger.unfused
+
+
+def test_another_packs_guard_against_overflow_still_acts(monkeypatch):
+    predict("z_image", model := packed("z_image"))
+    monkeypatch.setattr(comfy.ldm.lumina.model, "clamp_fp16", lambda x: x.clamp(-0.1, 0.1))
+    assert torch.equal(predict("z_image", model), predict("z_image", packed("z_image", fused=False)))

@@ -1,5 +1,9 @@
 """Blocks stay fused under what newer versions of ComfyUI add to them, put into this one piece by piece."""
 
+import types
+import weakref
+from functools import partial
+
 import pytest
 import torch
 from support import DEVICE, needs_host, relative_error
@@ -9,11 +13,14 @@ needs_host()
 import comfy.ldm.flux.layers
 import comfy.ldm.minimax.model
 import comfy.memory_management
+import comfy.model_management
 import comfy.model_patcher
 import comfy.ops
 from family_support import packed, predict
 from host_support import load, memory_compiler
+from parity_support import FLOAT32_TOLERANCE, Pair
 
+from benchmarks.families import FAMILIES
 from comfy_w6a8.kernels import Fusion
 from comfy_w6a8.nodes.host.model_copy import take_over
 from comfy_w6a8.nodes.patches import attention
@@ -106,22 +113,52 @@ def test_minimax_under_a_mask_has_a_modulation_for_each_token():
     assert not model.model.w6a8_ledger.unfused
 
 
+@pytest.fixture
+def newer_minimax(monkeypatch):
+    """Its block takes `attention`, which runs in the place of its own, and an argument that no host has yet."""
+    host = comfy.ldm.minimax.model
+    stock = host.DiTBlock.forward
+
+    def newer(self, x, t_emb, mod_segments, rope_freqs, transformer_options=None, attention=None, unheard_of=None):
+        parts = types.SimpleNamespace(**self._modules | {"attn": attention or self.attn})
+        return stock(parts, x, t_emb, mod_segments, rope_freqs, transformer_options or {})
+
+    monkeypatch.setitem(globals(), "__name__", host.__name__)  # as if ComfyUI had written it
+    monkeypatch.setattr(host.DiTBlock, "forward", newer)
+
+
+@pytest.mark.usefixtures("newer_minimax")
 def test_a_new_argument_that_is_none_keeps_a_block_fused():
     load(model := packed("minimax_h3"))
     x, t_emb = torch.randn(4, 256).to(DEVICE, torch.bfloat16), torch.randn(1, 128).to(DEVICE, torch.bfloat16)
-    block = model.model.diffusion_model.blocks[0]
-    stock = comfy.ldm.minimax.model.DiTBlock.forward
-
-    def newer(self, *args, attention=None, **kwargs):
-        return stock(self, *args, **kwargs)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(newer.__globals__, "__name__", stock.__module__)
-        patch.setattr(comfy.ldm.minimax.model.DiTBlock, "forward", newer)
-        for given in (None, block.attn):
-            block(x, t_emb, [(0, 4, 0)], None, attention=given)
+    for given in (None, 1):
+        model.model.diffusion_model.blocks[0](x, t_emb, [(0, 4, 0)], None, unheard_of=given)
     ledger = model.model.w6a8_ledger
-    assert ledger.fused == 1 and list(ledger.unfused) == ["they are given attention, which the pack does not know"]
+    assert ledger.fused == 1 and list(ledger.unfused) == ["they are given unheard_of, which the pack does not know"]
+
+
+@pytest.mark.usefixtures("newer_minimax")
+def test_minimax_stays_fused_around_a_sparse_attention_which_no_trial_calls():
+    pair, calls = Pair("minimax_h3"), []
+
+    def with_sparse_attention(model):
+        def patch(block, arguments, extras):
+            def attention(h, rope_freqs, transformer_options):
+                calls.append(transformer_options["marked"])  # ComfyUI's keeps statistics from call to call
+                return block.attn(h, rope_freqs=rope_freqs, transformer_options=transformer_options).flip(0)
+
+            *given, options = map(arguments.get, ("img", "t_emb", "mod_segments", "rope_freqs", "transformer_options"))
+            return {"img": block(*given, transformer_options=options, attention=attention)}
+
+        blocks = enumerate(model.model.diffusion_model.blocks)
+        patches = {("double_block", index): partial(patch, block) for index, block in blocks}
+        return {"patches_replace": {"dit": patches}, "marked": True}
+
+    stock, model = pair.stock(torch.float32), pair.ours(torch.float32)
+    got = pair.run_fused(model, **with_sparse_attention(model))
+    assert calls == [True, True]
+    expected = pair.run(stock, **with_sparse_attention(stock))
+    assert relative_error(got, expected) < FLOAT32_TOLERANCE < relative_error(pair.run(stock), expected) / 100
 
 
 def test_a_block_that_takes_other_arguments_does_not_slow_the_other_kinds(monkeypatch, warnings_said):
@@ -185,3 +222,25 @@ def test_the_memory_compiler_records_no_trial_and_no_cached_index(monkeypatch):
     paused.clear()
     pieces.index_of_runs.cache_clear()
     assert pieces.index_of_runs(((1, 2), (0, 1)), torch.device(DEVICE)).tolist() == [1, 1, 0] and paused == [True]
+
+
+def test_the_memory_of_a_trial_is_given_back_before_the_recorded_block_takes_its_own(monkeypatch):
+    """What is allocated during a pause stays in torch's cache, which the recording cannot use."""
+    model, graph, made, releases = packed("wan"), memory_compiler(monkeypatch), [], []
+    sample, release = trial._sample, comfy.model_management.soft_empty_cache
+
+    def sampled(stream):
+        made.append(weakref.ref(result := sample(stream)))
+        return result
+
+    def released():
+        releases.append((graph.paused, len(made), any(tensor() is not None for tensor in made)))
+        release()
+
+    load(model)
+    monkeypatch.setattr(trial, "_sample", sampled)
+    monkeypatch.setattr(comfy.model_management, "soft_empty_cache", released)
+    for _ in range(2):
+        model.model.apply_model(**FAMILIES["wan"].inputs(model))
+    monkeypatch.undo()
+    assert releases == [(True, 3, False)]  # once, after the input and both results, with none of them held
