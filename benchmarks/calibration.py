@@ -26,7 +26,8 @@ def _sample(model: Any, side: int, steps: int) -> None:
     import comfy.sample
 
     inputs = random_models.flux_inputs(model, side, 512)
-    text, noise = [[inputs["c_crossattn"], {"pooled_output": inputs["y"]}]], inputs["x"].cpu()
+    text = [[inputs["c_crossattn"], {"pooled_output": inputs["y"]}]]
+    noise = torch.randn(inputs["x"].shape)  # only new rows count
     comfy.sample.sample(model, noise, steps, 1.0, "euler", "simple", text, text, noise * 0, disable_pbar=True, seed=0)
 
 

@@ -10,6 +10,9 @@ _EMBEDDING = re.compile(
     r"|^(embed_tokens|text_model\.embeddings\.token_embedding)$"
 )
 _HEAD = re.compile(r"(^|\.)lm_head(_pruned)?$")
+_TOWER = re.compile(
+    r"(^|\.)(visual|vision(_model|_tower|_encoder)?|audio_(model|tower|encoder)|multi_?modal_projector)\."
+)
 _BANK = re.compile(r"(^|\.)experts\.[a-z]\w*$")
 _MODULATION = re.compile(r"(^|[._])(mod[cx]*|modulations?|adaln\w*)([._]|$)|norm\w*\.linear$", re.IGNORECASE)
 
@@ -27,6 +30,11 @@ def is_vocabulary(layer: str) -> bool:
 def is_bank(layer: str) -> bool:
     """The same layer of all experts of a mixture, stacked."""
     return bool(_BANK.search(layer))
+
+
+def is_in_tower(name: str) -> bool:
+    """In the part of a language model that takes pictures or sound."""
+    return bool(_TOWER.search(name))
 
 
 def needs_calibration(layer: str) -> bool:

@@ -65,7 +65,6 @@ def _file_layers(source: Source, patcher: Any, weight_only: bool) -> dict[str, n
         names = _match(stored, network)
         replaced = {layer: network.get_submodule(name) for layer, name in names.items()}
         for layer, old in replaced.items():
-            compat.refuse_gguf(old)
             if dense_shape(old) != stored[layer]:
                 problem = f"it is {stored[layer]} in the file and {dense_shape(old)} in the model"
                 raise W6A8Error(problem, _SAME_MODEL, file=source.name, layer=layer)
@@ -139,10 +138,13 @@ class W6A8Apply(io.ComfyNode):
             if file == common.NONE
             else open_source(Path(folder_paths.get_full_path_or_raise(*file.split("/", 1))), target="int8")
         )
+        if source:
+            common.require_sound(source.files)
         results, count = [], 0
         for subject in (model, clip):
             layers: dict[str, nn.Module] = {}
             if subject is not None:
+                common.require_readable(subject)
                 patcher = compat.patcher_of(unbypassed := bypass.as_patches(subject))
                 compat.unload(patcher)
                 dense_activations = weight_only and subject is clip

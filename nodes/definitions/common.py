@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import comfy.utils
 from comfy_api.latest import io
 
 from ...kernels.log import log
+from ...ops.convert import integrity, record
 from ...ops.convert.pipeline import Conversion
 from ...ops.errors import W6A8Error
 from ...ops.formats import AUTO, TARGETS
@@ -20,8 +22,8 @@ from ...ops.planning.planner import make_plan
 from ...ops.quantize.quantizer import EFFORTS, GROUP_SIZES
 from ...ops.reports import report
 from ...ops.sources.base import Source
-from ..host import notices
-from ..host.model_origin import Origin
+from ..host import compat, notices
+from ..host.model_origin import Origin, header_of
 
 CATEGORY = "W6A8"
 NONE = "(none)"
@@ -92,6 +94,19 @@ def after_input(tooltip: str) -> Any:
 def require_input(title: str, model: Any, clip: Any) -> None:
     if model is None and clip is None:
         raise W6A8Error(f"{title} has no input", "Connect a model or a text encoder")
+
+
+def require_sound(paths: Sequence[Path]) -> None:
+    integrity.require_sound(paths, lambda nbytes: comfy.model_management.throw_exception_if_processing_interrupted())
+
+
+def require_readable(subject: Any) -> None:
+    """Of a MODEL, a CLIP or a VAE. A stock loader reads the pack's files too, and does not look at their checksums."""
+    patcher = compat.patcher_of(subject)
+    compat.refuse_gguf(patcher.model)
+    for origin in header_of(patcher):
+        if record.KEY in origin.metadata and origin.path and origin.path.exists():
+            require_sound([origin.path])
 
 
 def no_network() -> W6A8Error:

@@ -62,7 +62,7 @@ def _execute(
     calibration: str = "", after: Any = None, output_size: str = "", **settings: Any,
 ) -> io.NodeOutput:  # fmt: skip
     """With `runs` and no calibration of the user's own, it calibrates on the built-in prompts."""
-    compat.refuse_gguf(compat.patcher_of(subject).model)
+    common.require_readable(subject)
     options, remarks = fit.for_loaded(subject, common.options_from(**settings), budget, output_size)
     if (name := calibration.strip()) and node.hidden is not None:
         execution_order.require_recording_done(

@@ -11,6 +11,7 @@ import comfyui_version
 import folder_paths
 from comfy_api.latest import io
 
+from ...ops.convert import header_keys
 from ...ops.convert.pipeline import Conversion
 from ...ops.errors import W6A8Error
 from ...ops.sources.base import Source
@@ -57,10 +58,11 @@ def _start(source: Source) -> Conversion:
 def _write(conversion: Conversion, folder: str, name: str) -> _Saved:
     oldest = conversion.write(path := _target(folder, name)).oldest_comfyui
     common.finish(conversion)
-    stock = "The stock loader would misread it."
+    stock = "The stock loader does not open it."
     if oldest:
         stock = f"The stock loader opens it from ComfyUI {oldest} on; this is {comfyui_version.__version__}."
-    return _Saved(path, f"Load {path.name} with {_LOADERS[folder]} (W6A8). {stock}")
+    left_out = header_keys.note_on_the_rest(conversion.source.metadata)
+    return _Saved(path, f"Load {path.name} with {_LOADERS[folder]} (W6A8). {stock} {left_out}".rstrip())
 
 
 def _is_quantized(vae: Any) -> bool:
@@ -136,8 +138,8 @@ class W6A8Save(io.ComfyNode):
         elif model is None and not _is_quantized(vae):
             problem = "a VAE that is not quantized is saved only in a checkpoint, with its model"
             raise W6A8Error(problem, "Connect the model too")
-        for subject in filter(None, (model, clip)):
-            compat.refuse_gguf(compat.patcher_of(subject).model)
+        for subject in filter(None, (model, clip, vae if vae and _is_quantized(vae) else None)):
+            common.require_readable(subject)
         model, clip = (None if subject is None else bypass.as_patches(subject) for subject in (model, clip))
         for subject in filter(None, (model, clip)):
             unsaved.warn_of_changes(subject)

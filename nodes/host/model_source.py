@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ...ops.convert import record
 from ...ops.formats import AUTO, MARKER, W6A8, Format, Spec, marker_tensor, parse_marker
-from ...ops.layer_kinds import is_embedding
+from ...ops.layer_kinds import is_embedding, is_in_tower
 from ...ops.sources import embeddings
 from ...ops.sources.base import Entry, Source, StoredLayer, group_by_layer
 from ...ops.sources.decoding import DECODED, DENSE, FP8
@@ -76,11 +76,18 @@ def _dense_entry(
     return Entry(spec, read, stored.name, stays and bool(kind_of(module)), packed_share=packed / spec.nbytes)
 
 
+def _loaded_state(patcher: Any, network: nn.Module) -> dict[str, Tensor]:
+    """ComfyUI builds an encoder's towers even if its file has none. They then hold whatever was in RAM."""
+    files = [origin.specs for origin in header_of(patcher)] if patcher.is_clip else []
+    has_towers = not (files and all(files)) or any(is_in_tower(name) for specs in files for name in specs)
+    return {name: tensor for name, tensor in network.state_dict().items() if has_towers or not is_in_tower(name)}
+
+
 def source_and_origin(
     patcher: Any, prefix: str, network: nn.Module, target: str = AUTO, saving: bool = False, as_it_is: bool = False
 ) -> tuple[Source, Origin]:
     """`target` is the format option. When `saving`, what a quantize node chose stands."""
-    state, modules = network.state_dict(), dict(network.named_modules())
+    state, modules = _loaded_state(patcher, network), dict(network.named_modules())
     origin = origin_of(patcher, state)
     formats = {layer: held for layer, module in modules.items() if (held := _stored_format(module, state, layer))}
     ours = record.KEY in origin.metadata or any(isinstance(module, PackedLayer) for module in modules.values())

@@ -45,9 +45,9 @@ def _history(patcher: Any, shapes: dict[str, Any]) -> dict[str, Any]:
 def layer_rows(
     patcher: Any, prefix: str, network: nn.Module, source: Source, reasons: dict[str, str], times: LayerTimes
 ) -> list[dict[str, Any]]:
-    modules: dict[str, Any] = {name: module for name, module in network.named_modules() if dense_shape(module)}
-    history, rows = _history(patcher, {name: dense_shape(module) for name, module in modules.items()}), []
     parts, made = source.by_layer(), source.record or Record()
+    modules: dict[str, Any] = {name: m for name, m in network.named_modules() if name in parts and dense_shape(m)}
+    history, rows = _history(patcher, {name: dense_shape(module) for name, module in modules.items()}), []
     width = _WIDTHS.get(made.source_precision, 2)  # without a record: models are published in 16 bits
     for name, module in modules.items():
         held, then = _format(module, parts[name]["weight"].spec.dtype), history.get(name, {})

@@ -147,7 +147,7 @@ def test_ltx_2s_text_encoder_gets_the_file_that_its_loader_reads(folders, ltx, i
     model, _, vae = run(W6A8CheckpointLoader, ckpt_name=ltx.name, format="int8")
     checkpoint, gemma = saved(folders, model=model, clip=whole, vae=vae)
     assert beside_the_model(load_file(checkpoint)).keys() == beside_the_model(_ltx()).keys()
-    assert {name for name in load_file(gemma) if not name.startswith(VISION)} == state.keys()
+    assert load_file(gemma).keys() == state.keys()
     ours, theirs = (
         {name: tensor for name, tensor in loaded.get_sd().items() if not any(part in name for part in VISION)}
         for loaded in (load(gemma, checkpoint), clip)
