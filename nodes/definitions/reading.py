@@ -16,7 +16,7 @@ from ...ops.convert.pipeline import Conversion
 from ...ops.formats import MARKER
 from ...ops.planning.options import Options
 from ...ops.reports import report
-from ...ops.sources import Source, open_source, shards
+from ...ops.sources import Source, guards, open_source, shards
 from ..host import compat, notices
 from ..host.model_origin import Origin
 from ..host.shared_budget import SharedBudget
@@ -88,7 +88,9 @@ def _state(conversion: Conversion, cache_limit: int) -> tuple[dict[str, Tensor],
 def _finish(conversion: Conversion, cache_limit: int) -> Read:
     state, remark = _state(conversion, cache_limit)
     path, origin = Path(conversion.source.name), common.origin_after(conversion)
-    return Read(path, compat.relabel(with_loadable_banks(state)), origin, common.finish(conversion), remark)
+    return Read(
+        path, compat.relabel(with_loadable_banks(guards.lifted(state))), origin, common.finish(conversion), remark
+    )
 
 
 def read(source: Source, options: Options, cache_limit: int = 0) -> Read:

@@ -75,7 +75,7 @@ class Prepared:
     replaces_damage: bool = False  # the output is an earlier result of this very job
 
     def size(self) -> int:
-        return safetensors_io.file_size(self.plan.specs(self.source), self.plan.widest_header(self.source))
+        return safetensors_io.file_size(self.plan.file_specs(self.source), self.plan.widest_header(self.source))
 
     def preview(self) -> dict[str, Any]:
         planned = dataclasses.replace(self.plan.record_of(self.source, {}), source_sha256=[], calibration_sha256=[])

@@ -18,6 +18,7 @@ from ..planning.options import Options
 from ..planning.plan import Plan
 from ..planning.recordings import Hessians
 from ..quantize.encoders import Task, encode
+from ..sources import guards
 from ..sources.base import Source
 from . import integrity, record, safetensors_io
 
@@ -122,6 +123,7 @@ class Conversion:
             self.source.require_unchanged()
             return record.header(self.source.metadata, written[0]) | extra
 
-        specs, room = self.plan.specs(self.source), self.plan.widest_header(self.source) | extra
-        safetensors_io.write_behind(path, specs, room, self.tensors(), replace=overwrite, final_metadata=final_metadata)
+        specs, room = self.plan.file_specs(self.source), self.plan.widest_header(self.source) | extra
+        tensors = guards.placed(self.tensors(), specs)
+        safetensors_io.write_behind(path, specs, room, tensors, replace=overwrite, final_metadata=final_metadata)
         return written[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..convert import record
 from ..errors import W6A8Error
 from ..formats import AUTO, TARGETS
-from . import checks, containers, embeddings, missing, packings, tokenizers, unloadable
+from . import checks, containers, embeddings, guards, missing, packings, tokenizers, unloadable
 from .base import Entry, Source, StoredLayer
 from .decoding import growth_note
 from .finished import bits
@@ -24,6 +24,7 @@ def open_source(path: Path, rename: bool = True, target: str = AUTO) -> Source:
     """
     try:
         source = containers.read(path)
+        guards.lift(source)
         checks.refuse_other_kinds(source)
         scheme = Scheme(source)
         source.record = record.read(source.metadata)
