@@ -17,8 +17,8 @@ from comfy_w6a8.ops.convert.pipeline import Conversion
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.sources import Entry, Source
+from testbed import comfyui, random_models
 
-from . import comfyui, random_models
 from .timing import machine, print_table, wall_time
 
 
@@ -75,7 +75,8 @@ def main() -> None:
     import comfy.sd
     import folder_paths
 
-    from comfy_w6a8.nodes.definitions import common, quantizers
+    from comfy_w6a8.nodes.definitions import quantizers
+    from comfy_w6a8.nodes.loading import conversions
 
     module = random_models.flux_module(**({} if arguments.small else random_models.FLUX_WIDTH))
     state = random_models.randomise(module, torch.bfloat16, "cuda" if torch.cuda.is_available() else "cpu")
@@ -86,7 +87,7 @@ def main() -> None:
         _recording("BF16", dense, side, arguments.steps)
         _quantizing(state, next(Path(folder).rglob("*.safetensors")))
         if not arguments.dense_only:
-            _recording("W6A8", quantizers.quantize_loaded(dense, common.options_from()), side, arguments.steps)
+            _recording("W6A8", quantizers.quantize_loaded(dense, conversions.options_from()), side, arguments.steps)
 
 
 if __name__ == "__main__":

@@ -18,15 +18,14 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from comfy_w6a8.nodes.patches.registry import SWITCH
+from comfy_w6a8.nodes.host.patch_switches import SWITCH
 from comfy_w6a8.ops.formats import INT8, MARKER, Format, marker_tensor
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.quantize.encoders import Task, encode
 from comfy_w6a8.ops.sources import Entry, Source
-
-from . import comfyui
-from .families import Family
+from testbed import comfyui
+from testbed.families import Family
 
 State = dict[str, Tensor]
 
@@ -143,7 +142,7 @@ class Contestants:
 
     def _pack(self, switched_off: str = "") -> Any:
         """What the loader node does with a file's tensors."""
-        from comfy_w6a8.nodes.host import model_copy
+        from comfy_w6a8.nodes.loading import model_copy
 
         patcher = self._stock(self._packed)
         with mock.patch.dict(os.environ, {SWITCH: f"{os.environ.get(SWITCH, '')},{switched_off}"}):

@@ -9,7 +9,8 @@ from typing import Any
 import psutil
 import torch
 
-from . import comfyui, flux
+from testbed import comfyui, flux
+
 from .timing import machine, print_table
 
 

@@ -16,9 +16,10 @@ from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.quantize.encoders import Task, encode
 from comfy_w6a8.ops.quantize.quantizer import rotation_for
 from comfy_w6a8.ops.sources import Entry, Source
+from testbed.metrics import relative_error
 
 from .quality import Rounded, divergence, packed_weights, rounded_forward
-from .timing import machine, print_table, relative_error
+from .timing import machine, print_table
 from .trained_models import texts
 
 MODELS = {

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.sources import Entry, Source
+from testbed import comfyui, random_models
 
-from . import comfyui, random_models
 from .timing import print_table
 
 _TOWERS = ("vision_model.", "audio_model.", "audio_projector.", "multi_modal_projector.")

@@ -13,15 +13,16 @@ from comfy_w6a8.ops.convert.pipeline import Conversion
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.sources import Entry, Source
+from testbed import comfyui, random_encoders
 
-from . import comfyui, random_encoders
 from .timing import machine, print_table
 
 _WARM_UP_TOKENS = 3
 
 
 def _contestants(encoder: random_encoders.Encoder) -> dict[str, Callable[[], Any]]:
-    from comfy_w6a8.nodes.host import compat, model_copy
+    from comfy_w6a8.nodes.host import compat
+    from comfy_w6a8.nodes.loading import model_copy
 
     def stock(target: str) -> Any:
         source = Source("random weights", {name: Entry.of(tensor) for name, tensor in encoder.state.items()})

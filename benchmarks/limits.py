@@ -10,7 +10,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from . import ROOT
+from testbed import ROOT
+
 from .timing import print_table
 
 _CHILD = """

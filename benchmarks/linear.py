@@ -18,9 +18,10 @@ from comfy_w6a8.kernels import dispatch
 from comfy_w6a8.kernels.log import cause
 from comfy_w6a8.kernels.types import DispatchKey
 from comfy_w6a8.ops import quantize_weight
+from testbed.metrics import relative_error
 
 from . import peers
-from .timing import gpu_times, machine, print_table, relative_error
+from .timing import gpu_times, machine, print_table
 
 # M, N, K
 LARGE = {

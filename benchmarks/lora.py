@@ -13,10 +13,11 @@ from torch import Tensor
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.ops.planning.options import Options
+from testbed import comfyui, flux, random_models
+from testbed.conversion import converted
+from testbed.metrics import relative_error
 
-from . import comfyui, flux, random_models
-from .models import converted
-from .timing import Time, machine, print_table, relative_error, wall_time
+from .timing import Time, machine, print_table, wall_time
 
 SHARE = 0.05  # of a weight's norm
 KINDS = {"LoRA, rank 32": ("lora", 32), "LoKr, factor 8": ("lokr", 8), "DoRA, rank 32": ("dora", 32)}

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from comfy_w6a8.ops.convert import safetensors_io
+from comfy_w6a8.ops.files import safetensors_io
 from comfy_w6a8.ops.formats import Spec
+from testbed import ROOT
 
-from . import ROOT
 from .timing import print_table
 
 _CHILD = """

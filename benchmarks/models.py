@@ -13,26 +13,16 @@ import torch
 from torch import Tensor
 
 from comfy_w6a8 import kernels
-from comfy_w6a8.ops.convert.pipeline import Conversion
-from comfy_w6a8.ops.planning.options import Options
-from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.sources import Entry, Source
+from testbed import comfyui, random_models
+from testbed.conversion import converted
+from testbed.metrics import relative_error
 
-from . import comfyui, random_models
-from .timing import Time, machine, print_table, relative_error, wall_time
-
-
-def converted(state: dict[str, Tensor], options: Options | None = None) -> dict[str, Tensor]:
-    """The state dict of the pack's file, labelled so that this host's stock loaders take it."""
-    from comfy_w6a8.nodes.host import compat
-
-    source = Source("random weights", {name: Entry.of(tensor) for name, tensor in state.items()})
-    options = options or Options()
-    return compat.relabel(dict(Conversion(source, make_plan(source, options), options).tensors()))
+from .timing import Time, machine, print_table, wall_time
 
 
 def _variants(state: dict[str, Tensor], load: Callable[[dict[str, Tensor]], Any]) -> dict[str, Any]:
-    from comfy_w6a8.nodes.host import compat, model_copy
+    from comfy_w6a8.nodes.host import compat
+    from comfy_w6a8.nodes.loading import model_copy
 
     packed = converted(state)
     ours = load(dict(packed))

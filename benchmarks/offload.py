@@ -11,8 +11,8 @@ import torch
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels.log import cause
+from testbed import comfyui, flux
 
-from . import comfyui, flux
 from .timing import machine, print_table
 
 STEPS = 7

@@ -8,7 +8,8 @@ import time
 
 import torch
 
-from . import comfyui, random_encoders
+from testbed import comfyui, random_encoders
+
 from .timing import machine, print_table
 
 

@@ -25,8 +25,9 @@ from comfy_w6a8.ops.planning.planner import make_plan, size_range
 from comfy_w6a8.ops.quantize.quantizer import rotation_for
 from comfy_w6a8.ops.reports import format_comparison
 from comfy_w6a8.ops.sources import Entry, Source
+from testbed.metrics import relative_error
 
-from .timing import machine, print_table, relative_error
+from .timing import machine, print_table
 from .trained_models import SUBJECTS, Subject
 
 

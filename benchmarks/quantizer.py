@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from comfy_w6a8.ops import quantize_weight
+from testbed.metrics import relative_error
 
-from .timing import machine, print_table, relative_error, wall_time
+from .timing import machine, print_table, wall_time
 
 QUANTIZERS: dict[str, Callable[..., QuantizedTensor]] = {
     "kitchen": partial(QuantizedTensor.from_float, layout_cls="AsymW4A8Int8Layout", bits=6),

@@ -19,10 +19,10 @@ from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.reports.card_report import size_at
 from comfy_w6a8.ops.reports.format_comparison import RIVALS
 from comfy_w6a8.ops.sources import Entry, Source
+from testbed import comfyui
+from testbed.families import FAMILIES
+from testbed.random_models import on_meta
 
-from . import comfyui
-from .families import FAMILIES
-from .random_models import on_meta
 from .timing import print_table
 
 CARDS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 80)  # GiB

@@ -23,13 +23,15 @@ from torch import Tensor
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels.log import cause
+from testbed import comfyui
+from testbed.families import FAMILIES, Family
+from testbed.metrics import relative_error
 
-from . import comfyui, step_tables
+from . import step_tables
 from .contestants import OURS, TITLES, Contestants, find_gguf
-from .families import FAMILIES, Family
 from .kernel_times import kernel_times
 from .step_tables import LONG_PASS_MS, Result
-from .timing import machine, relative_error
+from .timing import machine
 
 Pass = Callable[[], Tensor]
 

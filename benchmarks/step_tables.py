@@ -6,8 +6,9 @@ import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from testbed.families import FAMILIES
+
 from .contestants import OURS, TITLES
-from .families import FAMILIES
 from .kernel_times import KernelTime
 from .timing import print_table
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 Work = Callable[[], object]
 
@@ -68,10 +67,6 @@ def wall_time(work: Work, repeats: int = 20, warm_up: int = 3) -> Time:
             torch.cuda.synchronize()
         samples.append((time.perf_counter() - began) * 1e3)
     return Time.of(samples[warm_up:])
-
-
-def relative_error(got: Tensor, expected: Tensor) -> float:
-    return float((got.float() - expected.float()).norm() / expected.float().norm())
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

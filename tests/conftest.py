@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 # Fixtures import the rest themselves, so that comfy-kitchen loads in ComfyUI's order: after dynamic VRAM is set up.
-from benchmarks import comfyui
+from testbed import comfyui
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -5,10 +5,10 @@ from functools import cache
 import pytest
 from host_support import load
 
-from benchmarks.families import FAMILIES
-from benchmarks.models import converted
-from comfy_w6a8.nodes.host.model_copy import take_over
-from comfy_w6a8.nodes.patches import registry
+from comfy_w6a8.nodes.host import patch_switches
+from comfy_w6a8.nodes.loading.model_copy import take_over
+from testbed.conversion import converted
+from testbed.families import FAMILIES
 
 
 @cache
@@ -18,7 +18,7 @@ def packed_state(name):
 
 def packed(name, fused=True):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(registry.SWITCH, "" if fused else "fused_blocks")
+        patch.setenv(patch_switches.SWITCH, "" if fused else "fused_blocks")
         take_over(model := FAMILIES[name].load(packed_state(name)))
     return model
 

@@ -12,14 +12,15 @@ import comfy.sample
 import comfy.sd
 import torch
 
-from benchmarks import random_models
-from comfy_w6a8.nodes.host import compat, model_copy
+from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.nodes.layers.linear import W6A8Linear
+from comfy_w6a8.nodes.loading import model_copy
 from comfy_w6a8.ops.convert.pipeline import Conversion
 from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, Format
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.sources import Entry, Source
+from testbed import random_models
 
 
 @cache

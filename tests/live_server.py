@@ -12,7 +12,7 @@ import urllib.request
 
 import torch
 
-from benchmarks import ROOT, comfyui
+from testbed import ROOT, comfyui
 
 # Stock ComfyUI cannot read or write a conditioning. Sampler stands for one that is slow, or that meets a slower path.
 # The split name keeps these from ComfyUI-Manager's scan.

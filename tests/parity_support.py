@@ -17,17 +17,17 @@ import pytest
 import torch
 from host_support import load, six_bit_layers
 
-from benchmarks.families import FAMILIES
-from benchmarks.models import converted
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import dispatch, unfused
 from comfy_w6a8.kernels.backend import Kernel
 from comfy_w6a8.kernels.types import Call
-from comfy_w6a8.nodes.host.model_copy import take_over
+from comfy_w6a8.nodes.host import patch_switches
 from comfy_w6a8.nodes.inspection.running import fusion
-from comfy_w6a8.nodes.patches import registry
+from comfy_w6a8.nodes.loading.model_copy import take_over
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.tensor import layout
+from testbed.conversion import converted
+from testbed.families import FAMILIES
 
 FLOAT32_TOLERANCE = 3e-5
 
@@ -166,7 +166,7 @@ class Pair:
 
     def ours(self, dtype, fused=True):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv(registry.SWITCH, "" if fused else "fused_blocks")
+            patch.setenv(patch_switches.SWITCH, "" if fused else "fused_blocks")
             take_over(model := self._model(self._packed, dtype))
         return model
 

@@ -7,12 +7,13 @@ import pytest
 import torch
 from comfy_kitchen import tensor as kitchen
 from safetensors.torch import load_file
-from support import convert, relative_error, save
+from support import convert, save
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import codec
 from comfy_w6a8.ops.formats import marker_tensor
 from comfy_w6a8.ops.layer_kinds import is_vocabulary
+from testbed.metrics import relative_error
 
 BOUND = 0.023  # relative L2 between a result and what the source's own decoder gives
 UP, DOWN = "blocks.0.up", "blocks.0.down"

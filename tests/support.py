@@ -9,10 +9,9 @@ from comfy_kitchen.tensor import AsymW4A8Int8Layout
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from benchmarks import comfyui
-from benchmarks.timing import relative_error as relative_error
 from comfy_w6a8.nodes.quantize import main
-from comfy_w6a8.ops.convert.safetensors_io import read_header
+from comfy_w6a8.ops.files.safetensors_io import read_header
+from testbed import comfyui
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU")

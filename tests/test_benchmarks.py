@@ -5,9 +5,9 @@ import torch
 from support import needs_host
 
 from benchmarks import contestants, step, step_tables
-from benchmarks.families import FAMILIES
 from benchmarks.kernel_times import KernelTime, part_of
 from benchmarks.step_tables import Result
+from testbed.families import FAMILIES
 
 needs_host()
 

@@ -15,9 +15,8 @@ from collections import Counter
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import convert, needs_host, relative_error
+from support import convert, needs_host
 
-from benchmarks import ROOT
 from comfy_w6a8 import kernels, ops
 from comfy_w6a8.nodes.cli import main
 from comfy_w6a8.ops.calibration.stats_file import Statistics
@@ -26,6 +25,8 @@ from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.reports import report_file
 from comfy_w6a8.ops.sources import open_source
+from testbed import ROOT
+from testbed.metrics import relative_error
 
 FILES = ROOT / "tests" / "fixtures" / "released"
 
@@ -131,7 +132,7 @@ def test_kernel_names(monkeypatch):
 @pytest.mark.slow
 def test_environment_variables(tmp_path):
     script = """
-import benchmarks, torch
+import testbed, torch
 from comfy_w6a8 import kernels, nodes, ops
 from comfy_w6a8.nodes.quantize import main
 main(["--doctor", "--device", "cpu"])

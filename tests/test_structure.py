@@ -8,9 +8,9 @@ import zipfile
 
 import pytest
 
-from benchmarks import ROOT
 from comfy_w6a8.nodes.host import version_check
-from comfy_w6a8.nodes.patches.registry import PATCHES
+from comfy_w6a8.nodes.host.patch_switches import PATCHES
+from testbed import ROOT
 
 FLOORS = ["kernels", "ops", "nodes"]
 COMFYUI = {

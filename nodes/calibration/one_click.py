@@ -17,8 +17,8 @@ import folder_paths
 from torch import Tensor
 
 from ...ops.calibration.coverage import coverage, wanted_layers
-from ...ops.calibration.hessian import MIN_ROWS
 from ...ops.errors import W6A8Error
+from ...ops.quantize.hessian import MIN_ROWS
 from ..host import compat
 from . import recording
 from .prompt_runs import PromptRuns

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels.log import warn_once
-from ...ops.calibration import hessian, stats_file
+from ...ops.calibration import stats_file
 from ...ops.calibration.recorder import Recorder, sum_bytes
+from ...ops.quantize import hessian
 from ..host import compat
 from ..host.weight_rows import first_rows
 from ..patches.linear_input_act import called_as_modules

@@ -19,7 +19,7 @@ from torch import Tensor
 from ...kernels import Packed, autotune, devices, dispatch, linear, selftest
 from ...kernels.log import cause
 from ...kernels.types import DispatchKey, UnavailableError
-from ..patches import registry
+from ..host import patch_switches
 from . import doctor
 from .benchmark_work import Block, Linear, dense_linear, fp8_linear, kitchen_linear, packed_weight
 
@@ -209,7 +209,11 @@ def lines(device: torch.device, progress: Callable[[int, int], object] = lambda 
 
     yield from (f"- {line}" for line in (doctor.card(device), *doctor.versions()))
     yield from (f"- Backend {name}: unavailable: {why}" for name, why in dispatch.survey(key)[1].items())
-    yield from (f"- Patch {name}: off, because {why}" for name in registry.PATCHES if (why := registry.why_off(name)))
+    yield from (
+        f"- Patch {name}: off, because {why}"
+        for name in patch_switches.PATCHES
+        if (why := patch_switches.why_off(name))
+    )
     if forced := dispatch.forced():
         yield f"- COMFY_W6A8_BACKEND: {forced}"
     if device.type == "cuda" and (free := devices.free_memory(device)) < NEEDED_BYTES:

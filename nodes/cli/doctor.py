@@ -15,8 +15,8 @@ import torch
 from ...kernels import cache, dispatch
 from ...kernels.log import cause
 from ...kernels.types import DispatchKey
+from ..host import patch_switches
 from ..host.version_check import installed
-from ..patches import registry
 
 _ROOT = Path(__file__).resolve().parents[2]
 _HOST = _ROOT.parent.parent  # if the pack is in custom_nodes
@@ -55,11 +55,11 @@ def _check_patches(device: torch.device) -> str:
 
 
 def _patches(device: torch.device) -> Iterator[str]:
-    yield f"Patches of ComfyUI, which {registry.SWITCH} turns off:"
+    yield f"Patches of ComfyUI, which {patch_switches.SWITCH} turns off:"
     if failure := _check_patches(device):
         yield f"  They were not checked against ComfyUI, because {failure}."
-    for name, patch in registry.PATCHES.items():
-        state = f"off, because {why}" if (why := registry.why_off(name)) else "on"
+    for name, patch in patch_switches.PATCHES.items():
+        state = f"off, because {why}" if (why := patch_switches.why_off(name)) else "on"
         yield f"  {name}: {state}. {patch.change}. {patch.why}."
 
 

@@ -23,7 +23,7 @@ from ...ops.planning.planner import make_plan
 from ...ops.quantize.quantizer import rotation_for
 from ...ops.reports.format_comparison import RIVALS
 from ..host import compat
-from ..host.model_source import model_source
+from ..loading.model_source import model_source
 
 _CHUNK = 1 << 24  # weights in a float32 temporary
 

@@ -18,14 +18,15 @@ from ...ops.sources import Source, open_source
 from ...ops.tensor import layout
 from ..host import compat, notices, text_encoder_names
 from ..host.likeness import Likeness, likeness
-from ..host.model_copy import rebuild
 from ..host.model_origin import Origin
-from ..host.model_source import HEADER, header_of
 from ..layers.kinds import adopted, dense_shape, in_place_of
+from ..loading import conversions
+from ..loading.in_memory import compute_dtype
+from ..loading.model_copy import rebuild
+from ..loading.model_source import HEADER, header_of
 from ..lora import bypass
 from ..patches.attention import HOST, attention_input, choose_attention
 from . import common
-from .quantizers import compute_dtype
 
 _FORMATS = tuple(layout.FORMAT_NAMES.values())
 _FOLDERS = ("diffusion_models", "text_encoders", "checkpoints")
@@ -139,12 +140,12 @@ class W6A8Apply(io.ComfyNode):
             else open_source(Path(folder_paths.get_full_path_or_raise(*file.split("/", 1))), target="int8")
         )
         if source:
-            common.require_sound(source.files)
+            conversions.require_sound(source.files)
         results, count = [], 0
         for subject in (model, clip):
             layers: dict[str, nn.Module] = {}
             if subject is not None:
-                common.require_readable(subject)
+                conversions.require_readable(subject)
                 patcher = compat.patcher_of(unbypassed := bypass.as_patches(subject))
                 compat.unload(patcher)
                 dense_activations = weight_only and subject is clip
@@ -155,7 +156,7 @@ class W6A8Apply(io.ComfyNode):
             count += len(layers)
             if layers:
                 compat.patcher_of(results[-1]).set_attachments(HEADER, _origin(source, patcher))
-                compat.patcher_of(results[-1]).remove_attachments(common.REPORTS)
+                compat.patcher_of(results[-1]).remove_attachments(conversions.REPORTS)
         if results[0] is model and results[1] is clip:
             if source:
                 raise W6A8Error("none of its layers fits the input", _SAME_MODEL, file=source.name)

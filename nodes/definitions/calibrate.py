@@ -27,6 +27,7 @@ from ...ops.calibration.coverage import coverage
 from ...ops.errors import W6A8Error
 from ..calibration.recording import add_to_file, listening, probes_of, shapes_of
 from ..host import compat, notices
+from ..loading import conversions
 from . import common
 
 _KEY = "w6a8_calibrate"
@@ -159,7 +160,7 @@ def record(subject: Any, name: str, node_id: str | None = None) -> Any:
         if path.exists():
             stats_file.Statistics(path).match(shapes_of(network), probes[prefix].get)
     if not probes:
-        raise common.no_network()
+        raise conversions.no_network()
     stop_recording(patcher)
     job = _Recording(name, probes, node_id)
     if patcher.is_clip:

@@ -14,13 +14,13 @@ from ...ops.formats import MARKER
 from ...ops.planning.options import Options
 from ...ops.sizes import parse_size
 from ...ops.sources import Source
-from ..host import compat, fit, ltx_projection, notices, recognition, text_encoder_check
-from ..host.model_copy import take_over
+from ..host import compat, notices
 from ..host.model_origin import HEADER
+from ..loading import conversions, fit, ltx_projection, reading, recognition, text_encoder_check
+from ..loading.model_copy import take_over
+from ..loading.reading import Read, model_files
 from ..patches.attention import HOST, attention_input, choose_attention
-from . import common, reading
-from .reading import Read, model_files
-from .reading import mapped_state as mapped_state
+from . import common
 
 
 def _cache_input() -> Any:
@@ -39,7 +39,7 @@ def _read_model(
     folder: str, name: str, budget: str = "", output_size: str = "", cache: str = "", **settings: Any
 ) -> tuple[Read, dict[str, list[str]]]:
     """With what the node shows."""
-    options, limit = common.options_from(**settings), _cache_limit(cache)
+    options, limit = conversions.options_from(**settings), _cache_limit(cache)
     source = reading.open_model(folder, name, options)
     recognition.require_diffusion_model(source)
     options, fitted = fit.for_model_file(source, options, budget, output_size)
@@ -73,7 +73,7 @@ def _finish(patcher: Any, files: list[Read], weight_only: bool = False, chosen: 
     """`chosen` makes Save keep the formats that it has, even if a budget left every layer unquantized."""
     take_over(patcher, weight_only)
     patcher.set_attachments(HEADER, tuple(replace(file.origin, chosen=chosen) for file in files))
-    patcher.set_attachments(common.REPORTS, [file.report for file in files])
+    patcher.set_attachments(conversions.REPORTS, [file.report for file in files])
 
 
 class W6A8ModelLoader(io.ComfyNode):
@@ -154,7 +154,7 @@ class W6A8TextEncoderLoader(io.ComfyNode):
         clip_name4: str = common.NONE, weight_only: bool = False, ckpt_name: str = common.NONE, budget: str = "",
         cache: str = "", **settings: Any,
     ) -> io.NodeOutput:  # fmt: skip
-        options, limit = common.options_from(**settings), _cache_limit(cache)
+        options, limit = conversions.options_from(**settings), _cache_limit(cache)
         encoders, projections = _open_encoders(
             [clip_name, clip_name2, clip_name3, clip_name4], ckpt_name, type, options
         )

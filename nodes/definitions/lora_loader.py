@@ -14,7 +14,7 @@ from ...kernels.log import cause, log
 from ...ops.errors import W6A8Error
 from ..host import compat, notices
 from ..inspection.loras import name_patches
-from ..lora.load import load_lora
+from ..loading.lora_files import load_lora
 from . import common
 
 

@@ -14,12 +14,12 @@ from ...ops.planning.options import Options
 from ...ops.reports import report
 from ..calibration import one_click
 from ..calibration.prompt_runs import EncoderRuns, PromptRuns, SamplerRuns
-from ..host import compat, execution_order, fit, notices
+from ..host import compat, execution_order, notices
+from ..loading import conversions, fit
+from ..loading.in_memory import quantize
 from ..lora import bypass
 from ..patches.attention import HOST, attention_input, choose_attention
 from . import calibrate, common
-from .in_memory import compute_dtype as compute_dtype
-from .in_memory import quantize
 
 ON_A_GPU, ALWAYS, NEVER = "on a GPU", "always", "never"
 _COMPOSERS = re.compile("ace15|music|yue")  # the modules of encoders that write a whole song for each prompt
@@ -41,7 +41,7 @@ def quantize_loaded(subject: Any, options: Options, weight_only: bool = False, c
 
 
 def _can_gain(result: Any) -> bool:
-    reports = compat.patcher_of(result).get_attachment(common.REPORTS)
+    reports = compat.patcher_of(result).get_attachment(conversions.REPORTS)
     return any(row["quantized"] and needs_calibration(row["layer"]) for made in reports for row in made["layers"])
 
 
@@ -62,8 +62,8 @@ def _execute(
     calibration: str = "", after: Any = None, output_size: str = "", **settings: Any,
 ) -> io.NodeOutput:  # fmt: skip
     """With `runs` and no calibration of the user's own, it calibrates on the built-in prompts."""
-    common.require_readable(subject)
-    options, remarks = fit.for_loaded(subject, common.options_from(**settings), budget, output_size)
+    conversions.require_readable(subject)
+    options, remarks = fit.for_loaded(subject, conversions.options_from(**settings), budget, output_size)
     if (name := calibration.strip()) and node.hidden is not None:
         execution_order.require_recording_done(
             node.hidden.prompt, node.hidden.unique_id, name, compat.patcher_of(subject).is_clip
@@ -76,7 +76,7 @@ def _execute(
         remarks = [*verdict, *remarks]
     else:
         result = quantize_loaded(subject, options, weight_only, name)
-    reports = compat.patcher_of(result).get_attachment(common.REPORTS)
+    reports = compat.patcher_of(result).get_attachment(conversions.REPORTS)
     return io.NodeOutput(result, ui={"text": ["; ".join(map(report.summary, reports)), *remarks]})
 
 

@@ -11,13 +11,14 @@ import comfyui_version
 import folder_paths
 from comfy_api.latest import io
 
-from ...ops.convert import header_keys
 from ...ops.convert.pipeline import Conversion
 from ...ops.errors import W6A8Error
+from ...ops.files import header_keys
 from ...ops.sources.base import Source
-from ..host import checkpoint_parts, compat, model_files, notices, unsaved
-from ..host.model_source import settle_copies, source_and_origin
+from ..host import compat, notices, unsaved
 from ..layers.base import PackedLayer
+from ..loading import checkpoint_parts, conversions, model_files
+from ..loading.model_source import settle_copies, source_and_origin
 from ..lora import bypass
 from . import common
 
@@ -52,12 +53,12 @@ def _target(folder: str, filename_prefix: str) -> Path:
 
 
 def _start(source: Source) -> Conversion:
-    return common.start_conversion(source, common.options_from())
+    return conversions.start_conversion(source, conversions.options_from())
 
 
 def _write(conversion: Conversion, folder: str, name: str) -> _Saved:
     oldest = conversion.write(path := _target(folder, name)).oldest_comfyui
-    common.finish(conversion)
+    conversions.finish(conversion)
     stock = "The stock loader does not open it."
     if oldest:
         stock = f"The stock loader opens it from ComfyUI {oldest} on; this is {comfyui_version.__version__}."
@@ -139,7 +140,7 @@ class W6A8Save(io.ComfyNode):
             problem = "a VAE that is not quantized is saved only in a checkpoint, with its model"
             raise W6A8Error(problem, "Connect the model too")
         for subject in filter(None, (model, clip, vae if vae and _is_quantized(vae) else None)):
-            common.require_readable(subject)
+            conversions.require_readable(subject)
         model, clip = (None if subject is None else bypass.as_patches(subject) for subject in (model, clip))
         for subject in filter(None, (model, clip)):
             unsaved.warn_of_changes(subject)

@@ -14,16 +14,17 @@ from torch import Tensor
 import nodes as host_nodes
 
 from ...ops.errors import W6A8Error
+from ...ops.families.table import TRANSFORMER_VAE
 from ...ops.formats import MARKER
-from ...ops.planning.families import TRANSFORMER_VAE
 from ...ops.sources import containers
 from ...ops.sources.base import Source, group_by_layer
 from ...ops.sources.model_kinds import ModelKind, model_kind, vae_kind
-from ..host import compat, notices, recognition, stand_ins
-from ..host.model_copy import take_over
+from ..host import compat, notices, stand_ins
 from ..host.model_origin import HEADER
 from ..layers.kinds import in_place_of
-from . import common, reading
+from ..loading import conversions, reading, recognition
+from ..loading.model_copy import take_over
+from . import common
 
 
 def _stock_vae(state: dict[str, Tensor], file: reading.Read) -> Any:
@@ -93,7 +94,7 @@ class W6A8VAELoader(io.ComfyNode):
     @classmethod
     @notices.shown
     def execute(cls, vae_name: str, **settings: Any) -> io.NodeOutput:
-        options, plain = common.options_from(**settings), _headers(vae_name)
+        options, plain = conversions.options_from(**settings), _headers(vae_name)
         may_be_vae = model_kind(plain) in (ModelKind.CONVOLUTIONAL_VAE, ModelKind.MODEL)
         if may_be_vae and vae_kind(plain) is ModelKind.CONVOLUTIONAL_VAE:
             recognition.require_vae(plain)

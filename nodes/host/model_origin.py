@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.convert import record, safetensors_io
 from ...ops.errors import W6A8Error
+from ...ops.files import record, safetensors_io
 from ...ops.formats import Spec
 from ...ops.layer_names import match_layers
 

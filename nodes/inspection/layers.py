@@ -9,16 +9,16 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
-from ...ops.convert.record import Record
+from ...ops.files.record import Record
 from ...ops.formats import MARKER, Format, parse_marker
 from ...ops.layer_names import match_layers
 from ...ops.planning.plan import LayerPlan
 from ...ops.reports import report
 from ...ops.sources.base import Source
 from ...ops.tensor import layout
-from ..definitions import common
 from ..layers.base import PackedLayer
 from ..layers.kinds import dense_shape
+from ..loading import conversions
 from .timing import LayerTimes
 
 _WIDTHS = {"float32": 4, "FP8": 1}
@@ -35,7 +35,7 @@ def _format(module: Any, dtype: torch.dtype) -> Format:
 def _history(patcher: Any, shapes: dict[str, Any]) -> dict[str, Any]:
     """The rows of these layers in the report from when they were quantized, if that was in this graph."""
     best: dict[str, Any] = {}
-    for earlier in patcher.get_attachment(common.REPORTS) or []:
+    for earlier in patcher.get_attachment(conversions.REPORTS) or []:
         rows = {row["layer"]: row for row in earlier["layers"]}
         names = match_layers(shapes, {layer: row["shape"] for layer, row in rows.items()})
         best = max(best, {name: rows[layer] for name, layer in names.items()}, key=len)

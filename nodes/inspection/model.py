@@ -14,12 +14,12 @@ from ...ops.planning.options import Options
 from ...ops.planning.planner import make_plan, size_range
 from ...ops.reports import advice, format_comparison, report
 from ...ops.sources.base import Source
-from ..definitions import common
-from ..definitions.quantizers import compute_dtype
-from ..host import card, compat, fit
-from ..host.model_source import source_and_origin
+from ..host import compat
 from ..layers.base import PackedLayer
 from ..layers.kinds import kind_of
+from ..loading import card, conversions, fit
+from ..loading.in_memory import compute_dtype
+from ..loading.model_source import source_and_origin
 from ..patches.attention_report import attention_report
 from . import layers, loras, running
 from .timing import LayerTimes
@@ -73,11 +73,11 @@ def inspect_loaded(
         parts.append((size, *sizes))
         sources.append(source)
     if not rows:
-        raise common.no_network()
+        raise conversions.no_network()
     size, six_bit_size, smallest = map(sum, zip(*parts, strict=True))
     any_layer = next(module for module in patcher.model.modules() if compat.is_linear(module))
     gpu = card.describe(patcher.load_device, torch.float32 if patcher.is_clip else compute_dtype(patcher, any_layer))
-    backend, earlier = running.backend(rows, gpu), patcher.get_attachment(common.REPORTS) or []
+    backend, earlier = running.backend(rows, gpu), patcher.get_attachment(conversions.REPORTS) or []
     runnable = [module for module in patcher.model.modules() if kind_of(module)]
     stock = sum(not isinstance(module, PackedLayer) for module in runnable)
     largest = max(zip(parts, sources, strict=True), key=lambda pair: pair[0])[1]
@@ -96,7 +96,9 @@ def inspect_loaded(
         "source": "CLIP" if patcher.is_clip else "MODEL",
         "status": "inspected",
         "families": list(dict.fromkeys(families)),
-        "notes": list(dict.fromkeys(note for made in earlier for note in made["notes"] if common.is_warning(note))),
+        "notes": list(
+            dict.fromkeys(note for made in earlier for note in made["notes"] if conversions.is_warning(note))
+        ),
         "bytes_before": before,
         "bytes": size,
         "mean_error": errors[0],
@@ -113,5 +115,5 @@ def inspect_loaded(
     }
     if rank_formats:
         cancel = comfy.model_management.throw_exception_if_processing_interrupted
-        result["ranking"] = format_comparison.rank(largest, common.options_from(), cancel)
+        result["ranking"] = format_comparison.rank(largest, conversions.options_from(), cancel)
     return result | {"summary": report.summary(result)}

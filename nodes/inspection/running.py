@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from ..patches.registry import why_off
+from ..host.patch_switches import why_off
 
 _SLOW = ("eager", "dequantized")
 

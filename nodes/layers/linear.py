@@ -22,8 +22,7 @@ from ...kernels.types import Layer
 from ...ops.formats import W6A8
 from ...ops.tensor import layout
 from ...ops.tensor.change import Factors
-from ..host import compat, linear_groups
-from ..patches import registry
+from ..host import compat, linear_groups, patch_switches
 from .base import PackedLayer
 from .patched_weight import KeptOperands, PatchedWeight
 
@@ -187,7 +186,7 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
         weight, bias, (stream, *_) = cast
         try:
             if functions:
-                why = registry.why_off("model_patcher")
+                why = patch_switches.why_off("model_patcher")
                 cause = f"the patch model_patcher is off ({why})" if why else "another node wraps them"
                 warn_once(f"weights are dequantized at every step, which is slow, because {cause}.")
             stays = compat.is_paged(self) and compat.is_paged_in(self) and not functions

@@ -1,1 +1,1 @@
-"""Everything that changes ComfyUI's behaviour. `registry` lists the patches and holds their switch."""
+"""Everything that changes ComfyUI's behaviour. `host/patch_switches.py` lists the patches and switches them."""

@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from ...kernels.log import warn_once
 from ...ops.errors import W6A8Error
 from ..host.compat import ATTENTION_SETTING
+from ..host.patch_switches import why_off
 from . import attention_ranking
 from .attention_kernels import Call, Kernel, describe
-from .registry import why_off
 
 HOST, EXACT, FASTEST = CHOICES = ("ComfyUI's choice", "fastest exact", "fastest")
 OVERRIDE = "optimized_attention_override"

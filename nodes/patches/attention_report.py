@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from ..host.patch_switches import why_off
 from . import attention_ranking
 from .attention import CHOICES, EXACT, FASTEST, HOST, OTHER_NODE, OVERRIDE, Use, chooser_of
-from .registry import why_off
 
 _MUCH_FASTER = 1.2
 

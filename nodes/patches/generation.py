@@ -13,7 +13,7 @@ import torch
 from comfy.text_encoders import llama
 from torch import nn
 
-from ..host.warm_up import warm_up_generation
+from ..layers.warm_up import warm_up_generation
 
 
 class _WarmsUp(nn.Module):

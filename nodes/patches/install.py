@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..host.patch_switches import is_on, warn_of_unfit
 from . import linear_input_act, model_patcher
 from .casts import skip_needless_casts
 from .combined_linear import join_groups
 from .fused_blocks.guard import fuse_blocks
 from .generation import warm_up_when_generating
 from .qk_norm import use_head_norm_kernel
-from .registry import is_on, warn_of_unfit
 from .rope_table import use_one_rope_table
 from .targets import switch_off_misfits
 

@@ -17,10 +17,9 @@ from torch import Tensor, nn
 
 from ...kernels import Fusion
 from ...kernels.unfused import fusion_for
-from ..host import linear_groups
+from ..host import linear_groups, patch_switches
 from ..host.compat import is_watched
 from ..layers.linear import W6A8Linear
-from . import registry
 
 
 @contextlib.contextmanager
@@ -68,7 +67,7 @@ def install() -> None:
 def called_as_modules(layers: Iterable[nn.Module]) -> Iterator[None]:
     """While these layers are recorded."""
     forced = {layer for layer in layers if not getattr(layer, "comfy_force_forward", False)}
-    if not forced or not registry.is_on("linear_input_act"):
+    if not forced or not patch_switches.is_on("linear_input_act"):
         yield
         return
     fused = comfy.ops.linear_input_act

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..host import linear_groups
-from . import registry
+from ..host import linear_groups, patch_switches
 from .model_patcher import BranchingPatcher
 
 
@@ -122,6 +121,6 @@ def misfit(patch: str) -> str:
 
 
 def switch_off_misfits() -> None:
-    for patch in filter(registry.is_on, registry.PATCHES):
+    for patch in filter(patch_switches.is_on, patch_switches.PATCHES):
         if cause := misfit(patch):
-            registry.switch_off(patch, cause)
+            patch_switches.switch_off(patch, cause)

@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ..families.policy import Policy
 from ..layer_kinds import needs_calibration
 from ..layer_names import Shapes
-from ..planning.policy import Policy
-from .hessian import MIN_ROWS
+from ..quantize.hessian import MIN_ROWS
 
 
 class Coverage(NamedTuple):

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import hessian, repeats
+from ..quantize import hessian
+from . import repeats
 
 # Of a longer input, a fresh random sample of this many rows is taken at each call. The cost of
 # recording then does not grow with the picture.

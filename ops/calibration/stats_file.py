@@ -14,11 +14,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..convert import safetensors_io
 from ..errors import W6A8Error
+from ..files import safetensors_io
 from ..formats import Spec
 from ..layer_names import Shapes, match_layers
-from . import hessian, repeats
+from ..quantize import hessian
+from . import repeats
 
 KEY = "comfy_w6a8_calibration"
 VERSION = 1

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import W6A8Error
+from ..files import checksums, header_keys, integrity, output_file, record, safetensors_io
 from ..formats import AUTO
 from ..planning.options import Options
 from ..planning.plan import Plan
@@ -15,7 +16,7 @@ from ..reports import report
 from ..sources import Source, open_source
 from ..sources.find import Found
 from ..sources.shards import SAFETENSORS, SUFFIXES, whole_name
-from . import checksums, header_keys, integrity, output_file, record, reruns, safetensors_io
+from . import reruns
 from .pipeline import Conversion, Progress
 
 _NOT_HASHED_YET = "0" * 64  # holds the room in the header

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ...kernels import cache as kernel_cache
 from ..errors import W6A8Error
+from ..files import integrity, output_file, safetensors_io
 from ..sizes import human_size
-from . import integrity, output_file, safetensors_io
 from .pipeline import Conversion
 
 # Nothing else is ever deleted: a cached model, one that could not take its name, or one that is being written.

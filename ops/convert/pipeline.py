@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from ..errors import W6A8Error
+from ..files import integrity, record, safetensors_io
 from ..planning.options import Options
 from ..planning.plan import Plan
 from ..planning.recordings import Hessians
 from ..quantize.encoders import Task, encode
 from ..sources import guards
 from ..sources.base import Source
-from . import integrity, record, safetensors_io
 
 Progress = Callable[[int, int], None]  # work done and work in all; it may raise to cancel
 _COPY_SHARE = 16  # quantizing a weight takes about this many times as long as copying it

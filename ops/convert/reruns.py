@@ -8,12 +8,12 @@ import json
 from pathlib import Path
 
 from ..errors import W6A8Error
+from ..files import record, safetensors_io
+from ..files.checksums import sha256
 from ..formats import AUTO
 from ..planning.options import Options
 from ..planning.plan import Plan
 from ..sources import Source, open_source
-from . import record, safetensors_io
-from .checksums import sha256
 
 _FIRST_OPTIONS = ("group_size", "effort", "keep", "include", "portable", "budget", "calibration")
 

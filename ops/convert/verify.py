@@ -12,15 +12,15 @@ from pathlib import Path
 from torch import Tensor
 
 from ..errors import W6A8Error
+from ..families.policy import unloadable
+from ..files import integrity, record, safetensors_io
+from ..files.integrity import file_state
 from ..formats import INT8, MARKER, REDOWNLOAD, W4A8, W6A8
-from ..planning.policy import unloadable
 from ..sources import Entry, Source, markers, open_source, rename
-from ..sources.base import file_state
 from ..sources.embeddings import has_stray_head, loaded_name
 from ..sources.finished import bits
 from ..sources.packings import role
 from ..sources.side_files import refuse_stand_ins
-from . import integrity, record, safetensors_io
 from .pipeline import Progress
 
 # Relative L2. Sound layers have about 0.02 to 0.03 at 6 bits and 0.1 at 4; a misread packing gives 1 or more.

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..calibration import hessian
 from ..errors import W6A8Error
 from ..formats import INT8, W4A8, W6A8, Format
 from ..layer_kinds import is_vocabulary
+from ..quantize import hessian
 from ..quantize.quantizer import row_scales
 from ..sizes import human_size
 from .importance import importance

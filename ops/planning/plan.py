@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..calibration.stats_file import CalibrationFile
-from ..convert import record, safetensors_io
+from ..files import record, safetensors_io
 from ..formats import MARKER, TARGETS, W6A8, Format, Spec
 from ..layer_kinds import is_bank
 from ..sources.base import Source

@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..convert.record import Record
 from ..errors import W6A8Error
+from ..families.policy import Policy
+from ..files.record import Record
 from ..formats import AUTO, INT8, TARGETS, W4A8, W6A8, Format
 from ..layer_kinds import is_bank, is_embedding, is_vocabulary
 from ..quantize.quantizer import rotation_for
@@ -20,7 +21,6 @@ from .budget_plan import fit_budget, size_limits
 from .options import Options
 from .patterns import pattern_notes
 from .plan import LayerPlan, Plan
-from .policy import Policy
 from .recordings import attach_recordings
 from .stock_loaders import Misread, misread_networks
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..calibration import hessian
 from ..calibration.coverage import coverage
 from ..calibration.stats_file import CalibrationFile, Statistics, probe
 from ..errors import W6A8Error
 from ..layer_kinds import is_bank, is_vocabulary, needs_calibration
+from ..quantize import hessian
 from ..sources.base import Source
 from .options import Options
 from .plan import Plan, Recording

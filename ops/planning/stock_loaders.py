@@ -9,12 +9,12 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ..families.table import TRANSFORMER_VAE, identify
 from ..formats import Format
 from ..layer_kinds import is_vocabulary
 from ..sources.base import Source
 from ..sources.finished import bits
 from ..sources.model_kinds import ModelKind, model_kind
-from .families import TRANSFORMER_VAE, identify
 
 _T5 = r"encoder\.block\.0\.layer\.0\.SelfAttention\.k"
 # One layer of each such text encoder. What precedes it is the encoder's prefix.

@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from ..families.table import identify
 from ..sizes import OutputSize
 from ..sources.base import Source
-from .families import identify
 
 PICTURE, VIDEO = OutputSize(1024, 1024), OutputSize(832, 480, 81)
 _BYTES_A_POSITION = 0.02 * 2**20  # of the latent, at a factor of 1, in 16 bits and with flash attention

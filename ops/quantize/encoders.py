@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from ...kernels import codec, gptq
-from ..calibration import hessian
 from ..formats import INT8, MARKER, W4A8, W6A8, Format, marker_tensor
 from ..tensor.layout import Int8Layout, W4A8Layout, stored_tensors
-from . import quantizer
+from . import hessian, quantizer
 
 # The levels that suit groups of 16 Gaussian values over their peak, as in comfy-kitchen's W4A8. Files carry them.
 _UPPER_LEVELS = (0.052, 0.156, 0.264, 0.378, 0.502, 0.639, 0.795, 0.981)

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..convert.record import Record
 from ..errors import printable
+from ..files.record import Record
 from ..formats import Format
 from ..layer_kinds import needs_calibration
 from ..planning.budget import TYPICAL_ERROR, WELL_USED

@@ -8,8 +8,8 @@ from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..convert import output_file
 from ..errors import W6A8Error
+from ..files import output_file
 from ..sizes import human_size
 from ..sources.find import is_side_file
 from . import charts, model_card, report

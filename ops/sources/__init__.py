@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..convert import record
 from ..errors import W6A8Error
+from ..files import record
 from ..formats import AUTO, TARGETS
 from . import checks, containers, embeddings, guards, missing, packings, tokenizers, unloadable
 from .base import Entry, Source, StoredLayer

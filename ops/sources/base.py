@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -12,9 +11,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..convert.record import Record
-from ..convert.safetensors_io import check_tensor_count
 from ..errors import W6A8Error
+from ..files.integrity import file_state
+from ..files.record import Record
+from ..files.safetensors_io import check_tensor_count
 from ..formats import Format, Spec
 
 Item = TypeVar("Item")
@@ -60,15 +60,6 @@ class StoredLayer:
 
     format: Format
     shape: tuple[int, ...]
-
-
-def file_state(path: Path) -> tuple[int, ...] | None:
-    """What changes when a file is written to, or replaced by another. None once it is gone."""
-    try:
-        status = os.stat(path)
-    except FileNotFoundError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @dataclass

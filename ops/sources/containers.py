@@ -7,11 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path, PureWindowsPath
 
-from ..convert import safetensors_io
 from ..errors import DOWNLOAD, W6A8Error
+from ..files import safetensors_io
+from ..files.integrity import file_state
 from ..formats import Spec
 from . import gguf_model, pickles, shards
-from .base import Entry, Source, file_state
+from .base import Entry, Source
 from .side_files import beside, read_json, refuse_stand_ins
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..convert import record
+from ..files import record
 from ..formats import AUTO, INT8, TARGETS, W4A4, W4A8, W6A8, Format
 from ..layer_kinds import is_vocabulary
 from .base import Source

@@ -13,8 +13,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from ..bounded_json import PAST_LIMIT
-from ..convert.safetensors_io import MAX_HEADER_BYTES, MAX_TENSORS, check_tensor_count, is_shape
 from ..errors import DOWNLOAD, W6A8Error
+from ..files.safetensors_io import MAX_HEADER_BYTES, MAX_TENSORS, check_tensor_count, is_shape
 
 MAX_STRINGS = 1_000_000  # in all arrays; the largest vocabularies have 0.8 million tokens and merges
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}

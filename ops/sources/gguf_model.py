@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ...kernels.types import spans
-from ..convert import safetensors_io
 from ..errors import DOWNLOAD, USE_ORIGINAL, W6A8Error
+from ..files import safetensors_io
 from ..formats import Spec
 from . import gguf_text, gguf_vision
 from .base import Entry, Source

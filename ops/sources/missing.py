@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from ..errors import W6A8Error
-from ..planning.families import Family, identify
+from ..families.table import Family, identify
 from .base import Source
 
 _REMEDY = "Download a complete copy of the model, or convert its original safetensors file"

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import torch
 
-from ..convert import record
 from ..errors import USE_ORIGINAL, W6A8Error
+from ..files import record
 from ..formats import MARKER, REDOWNLOAD, W6A8, Format, Spec, marker_tensor
 from ..layer_kinds import is_bank, is_embedding, is_vocabulary
 from . import embeddings, floats, integers, markers, sdnq, stray_scales

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
 from ..bounded_json import PAST_LIMIT
-from ..convert import safetensors_io
 from ..errors import DOWNLOAD, W6A8Error
+from ..files import safetensors_io
 from ..formats import Spec
 from .base import Entry, Source
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..errors import W6A8Error
+from ..families.table import identify
 from ..formats import REDOWNLOAD, Spec
-from ..planning.families import identify
 from . import markers
 from .base import Entry, Source
 from .key_maps import NAMINGS, Change, Naming, Rule

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..bounded_json import parse_object
 from ..errors import USE_ORIGINAL, W6A8Error
+from ..families import policy
+from ..families.table import identify
 from ..formats import REDOWNLOAD, Spec
-from ..planning import policy
-from ..planning.families import identify
 from . import markers
 from .base import Entry, Source
 

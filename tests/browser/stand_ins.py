@@ -17,7 +17,7 @@ from comfy.ldm.wan.vae import WanVAE
 from comfy.taesd.taesd import TAESD
 from support import convert, save
 
-from benchmarks.random_models import clip_module, flux_module, on_meta, random_lora, randomise, wan_module
+from testbed.random_models import clip_module, flux_module, on_meta, random_lora, randomise, wan_module
 
 CLIP_L = {"clip_name": "clip_l.safetensors", "type": "sd3"}  # which pads its output to the width of T5-XXL
 CLIP_G = {"num_hidden_layers": 32, "hidden_size": 1280, "num_attention_heads": 20, "intermediate_size": 5120}

@@ -20,7 +20,7 @@ import av
 from browser import stand_ins
 from browser.editor import Editor
 
-from benchmarks import ROOT
+from testbed import ROOT
 
 pytestmark = pytest.mark.slow
 expect = playwright.expect

@@ -6,7 +6,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-import benchmarks  # noqa: F401
+import testbed  # noqa: F401
 from comfy_w6a8.kernels.triton import gemm, search
 from comfy_w6a8.kernels.triton.prepare import prepare_kernel, settings
 

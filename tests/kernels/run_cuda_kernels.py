@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-import benchmarks  # noqa: F401
+import testbed  # noqa: F401
 from comfy_w6a8.kernels import Fusion, Packed, codec, cuda, eager, operands, selftest, unfused
 from comfy_w6a8.kernels.types import Call, DispatchKey, Heads, Rope
 

@@ -4,13 +4,14 @@ import os
 
 import pytest
 import torch
-from support import DEVICE, has_free_vram, needs_gpu, relative_error
+from support import DEVICE, has_free_vram, needs_gpu
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import Fusion, Packed, codec, dispatch, eager, operands
 from comfy_w6a8.kernels.selftest import random_weight
 from comfy_w6a8.kernels.torch_ops import joined_linear
 from comfy_w6a8.kernels.types import ACTIVATIONS, HALVING, NORMS, Call, DispatchKey, spans
+from testbed.metrics import relative_error
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter has no BF16.

@@ -2,13 +2,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import needs_kitchen_oracle, relative_error
+from support import needs_kitchen_oracle
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import Packed, codec, eager
 from comfy_w6a8.ops import W6A8Error, quantize_weight
 from comfy_w6a8.ops.quantize import quantizer
 from comfy_w6a8.ops.tensor import layout
+from testbed.metrics import relative_error
 
 
 @given(st.integers(1, 5), st.integers(1, 9), st.integers(0, 2**31))

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from benchmarks import ROOT
 from comfy_w6a8.kernels.cuda import nvrtc, programs, structs
 from comfy_w6a8.kernels.types import UnavailableError
+from testbed import ROOT
 
 pytestmark = pytest.mark.slow
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")

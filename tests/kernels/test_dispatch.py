@@ -6,13 +6,14 @@ import threading
 import pytest
 import torch
 from dispatch_support import KEY, REFERENCE, as_kernel, forget_choices
-from support import DEVICE, needs_gpu, relative_error
+from support import DEVICE, needs_gpu
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import Fusion, autotune, cache, devices, dispatch, eager, operands, selftest, timing
 from comfy_w6a8.kernels.backend import ALL_FUSIONS
 from comfy_w6a8.kernels.types import Call, DispatchKey, UnavailableError
 from comfy_w6a8.ops.quantize.quantizer import in_pieces
+from testbed.metrics import relative_error
 
 pytestmark = pytest.mark.usefixtures("fresh_choices")
 

@@ -3,13 +3,14 @@
 import pytest
 import torch
 from dispatch_support import KEY, REFERENCE, as_kernel
-from support import DEVICE, relative_error
+from support import DEVICE
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import Fusion, autotune, selftest, unfused
 from comfy_w6a8.kernels.cuda import gemms
 from comfy_w6a8.kernels.cuda.linear import is_one_slab
 from comfy_w6a8.kernels.types import Call, LayerSpec, WeightSpec
+from testbed.metrics import relative_error
 
 pytestmark = pytest.mark.usefixtures("fresh_choices")
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import needs_gpu
 
-from benchmarks import ROOT
+from testbed import ROOT
 
 
 @needs_gpu

@@ -4,7 +4,9 @@ import json
 
 import pytest
 import torch
-from support import needs_host, relative_error
+from support import needs_host
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -14,11 +16,11 @@ from comfy.taesd.taesd import TAESD
 from host_support import run, sample, small, stock_model
 from PIL import Image
 
-from benchmarks.random_models import randomise
 from comfy_w6a8.nodes.compare import names, references
 from comfy_w6a8.nodes.definitions.compare import W6A8Compare
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.ops import W6A8Error
+from testbed.random_models import randomise
 
 pytestmark = pytest.mark.usefixtures("folders")
 

@@ -13,7 +13,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import needs_host, relative_error, save
+from support import needs_host, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -26,10 +28,6 @@ from family_support import packed, predict
 from host_support import denoise, flux_lora, ran_int8, run, six_bit_layers, small
 from source_support import write_gguf
 
-from benchmarks import comfyui, random_models
-from benchmarks.families import FAMILIES
-from benchmarks.flux import with_stock_lora
-from benchmarks.models import converted
 from comfy_w6a8 import kernels
 from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
@@ -38,6 +36,10 @@ from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.patches import attention
 from comfy_w6a8.nodes.patches.model_patcher import branches_of
 from comfy_w6a8.ops.errors import W6A8Error
+from testbed import comfyui, random_models
+from testbed.conversion import converted
+from testbed.families import FAMILIES
+from testbed.flux import with_stock_lora
 
 pytestmark = pytest.mark.usefixtures("folders")
 RGTHREE, KJNODES, GGUF = "rgthree-comfy", "ComfyUI-KJNodes", "ComfyUI-GGUF"

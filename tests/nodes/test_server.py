@@ -4,7 +4,9 @@ import pytest
 import torch
 from huggingface_hub import hf_hub_download
 from live_server import serve
-from support import convert, needs_host, relative_error, save
+from support import convert, needs_host, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 

@@ -5,8 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from comfy_w6a8.kernels import gptq
-from comfy_w6a8.ops.calibration import hessian, stats_file
+from comfy_w6a8.ops.calibration import stats_file
 from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, Format
+from comfy_w6a8.ops.quantize import hessian
 from comfy_w6a8.ops.quantize.encoders import Task, encode
 
 CPU = torch.device("cpu")

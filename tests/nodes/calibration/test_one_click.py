@@ -6,7 +6,9 @@ from functools import cache
 
 import pytest
 import torch
-from support import header_of, needs_host, relative_error
+from support import header_of, needs_host
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -14,7 +16,7 @@ import comfy.model_management
 import folder_paths
 from host_support import encode, run, sample, stock_model
 
-from benchmarks import generation, one_click, random_encoders
+from benchmarks import generation, one_click
 from comfy_w6a8.nodes.calibration.prompt_runs import EncoderRuns
 from comfy_w6a8.nodes.definitions.calibrate import W6A8Calibrate
 from comfy_w6a8.nodes.definitions.inspection import W6A8Inspect
@@ -22,6 +24,7 @@ from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, W6A8Quant
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.calibration import prompts
+from testbed import random_encoders
 
 LATENT = {"samples": torch.zeros(1, 16, 16, 16)}
 

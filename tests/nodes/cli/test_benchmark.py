@@ -7,14 +7,15 @@ from collections import Counter
 
 import pytest
 import torch
-from support import DEVICE, has_free_vram, needs_gpu, relative_error
+from support import DEVICE, has_free_vram, needs_gpu
 
-from benchmarks import ROOT
 from comfy_w6a8.kernels import dispatch, eager
 from comfy_w6a8.kernels.backend import Backend, Kernel
 from comfy_w6a8.kernels.types import DispatchKey
 from comfy_w6a8.nodes.cli import benchmark, benchmark_work
 from comfy_w6a8.nodes.cli.benchmark_work import Block
+from testbed import ROOT
+from testbed.metrics import relative_error
 
 CPU = torch.device("cpu")
 
@@ -111,7 +112,7 @@ def test_the_fp8_layer_is_the_same_layer(monkeypatch):
 
 @pytest.mark.slow
 def test_it_imports_nothing_of_comfyui():
-    script = "import sys, benchmarks, comfy_w6a8.nodes.cli.benchmark; sys.exit('comfy' in sys.modules)"
+    script = "import sys, testbed, comfy_w6a8.nodes.cli.benchmark; sys.exit('comfy' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 

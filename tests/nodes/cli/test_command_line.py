@@ -10,12 +10,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import convert, header_of, needs_kitchen_oracle, relative_error, save, toy_model
+from support import convert, header_of, needs_kitchen_oracle, save, toy_model
 
-from benchmarks import ROOT
 from comfy_w6a8 import kernels
-from comfy_w6a8.ops.convert import pipeline, safetensors_io
+from comfy_w6a8.ops.convert import pipeline
+from comfy_w6a8.ops.files import safetensors_io
 from comfy_w6a8.ops.formats import Spec, marker_tensor
+from testbed import ROOT
+from testbed.metrics import relative_error
 
 LAYER = "blocks.1.up"
 

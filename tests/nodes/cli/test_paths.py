@@ -6,7 +6,8 @@ import pytest
 import torch
 from support import convert, save, toy_model
 
-from comfy_w6a8.ops.convert import pipeline, safetensors_io
+from comfy_w6a8.ops.convert import pipeline
+from comfy_w6a8.ops.files import safetensors_io
 
 
 @pytest.fixture

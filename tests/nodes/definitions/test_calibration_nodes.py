@@ -5,7 +5,9 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import convert, has_free_vram, needs_host, relative_error, save
+from support import convert, has_free_vram, needs_host, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -13,7 +15,6 @@ import comfy.model_management
 import comfy.sd
 from host_support import encode, run, sample, six_bit_layers, small, stock_model
 
-from benchmarks import random_models
 from comfy_w6a8.nodes.definitions import calibrate
 from comfy_w6a8.nodes.definitions.calibrate import W6A8Calibrate
 from comfy_w6a8.nodes.definitions.compare import W6A8Compare
@@ -24,6 +25,7 @@ from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.calibration.stats_file import Statistics
+from testbed import random_models
 
 pytestmark = pytest.mark.usefixtures("folders")
 LAYER = "double_blocks.0.img_attn.qkv"

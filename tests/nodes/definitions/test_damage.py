@@ -19,7 +19,8 @@ from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.convert import load_cache, output_file, pipeline
+from comfy_w6a8.ops.convert import load_cache, pipeline
+from comfy_w6a8.ops.files import output_file
 
 DAMAGED = r"made\.safetensors: it is damaged: the checksum is wrong for "
 

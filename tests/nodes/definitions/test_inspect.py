@@ -10,12 +10,12 @@ import comfy.sd
 from comfy_execution.caching import to_hashable
 from host_support import denoise, flux_lora, run, sample, stock_model
 
-from benchmarks import random_encoders
 from comfy_w6a8.nodes.definitions.inspection import W6A8Inspect
 from comfy_w6a8.nodes.definitions.lora_loader import W6A8LoraLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
-from comfy_w6a8.nodes.host import fit
 from comfy_w6a8.nodes.inspection import loras
+from comfy_w6a8.nodes.loading import fit
+from testbed import random_encoders
 
 pytestmark = pytest.mark.usefixtures("folders")
 

@@ -12,10 +12,10 @@ needs_host()
 
 from host_support import run, stock_model
 
-from benchmarks import ROOT
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.extension import NODES
 from comfy_w6a8.ops import W6A8Error
+from testbed import ROOT
 
 QUANTIZE = "group_size effort keep include portable"
 # Saved workflows hold widget values by position. A new input goes at the end of its line, and is optional.
@@ -109,7 +109,7 @@ def test_doctor_gives_every_backend_a_state(capsys):
 def test_loading_the_pack_leaves_the_gpu_and_heavy_libraries_alone():
     script = """
 import asyncio, sys, torch
-from benchmarks import comfyui
+from testbed import comfyui
 comfyui.start()
 import comfy_api.latest, comfy_w6a8
 before, torch.cuda._lazy_init = set(sys.modules), None

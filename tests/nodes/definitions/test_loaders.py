@@ -8,7 +8,9 @@ import time
 import pytest
 import sentencepiece
 import torch
-from support import convert, needs_host, relative_error, save
+from support import convert, needs_host, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -19,16 +21,16 @@ import comfy.text_encoders.llama
 from host_support import encode, ran_int8, run, sample, small
 
 from benchmarks import encoder_sizes
-from benchmarks.random_models import clip_module, on_meta, randomise, t5_module
-from comfy_w6a8.nodes.definitions import reading
-from comfy_w6a8.nodes.definitions.common import options_from
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader, W6A8TextEncoderLoader
-from comfy_w6a8.nodes.host import compat, text_encoder_check, text_encoder_types
+from comfy_w6a8.nodes.host import compat, text_encoder_types
+from comfy_w6a8.nodes.loading import reading, text_encoder_check
+from comfy_w6a8.nodes.loading.conversions import options_from
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.convert import load_cache, pipeline
 from comfy_w6a8.ops.formats import Spec
 from comfy_w6a8.ops.planning.planner import size_range
 from comfy_w6a8.ops.sources import Entry, Source, open_source
+from testbed.random_models import clip_module, on_meta, randomise, t5_module
 
 pytestmark = pytest.mark.usefixtures("folders")
 

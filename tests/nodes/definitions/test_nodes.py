@@ -6,7 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from source_support import COMFY, comfy_layer, under
-from support import convert, header_of, needs_gpu, needs_host, needs_kitchen_oracle, relative_error, save
+from support import convert, header_of, needs_gpu, needs_host, needs_kitchen_oracle, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -16,7 +18,6 @@ import comfy.sd
 import comfy.utils
 from host_support import denoise, encode, ran_int8, run, sample, six_bit_layers, small, stock_model
 
-from benchmarks.random_models import clip_module, flux_module, randomise, wan_module
 from comfy_w6a8.kernels import dispatch
 from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader, W6A8TextEncoderLoader
@@ -26,6 +27,7 @@ from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.formats import marker_tensor
 from comfy_w6a8.ops.tensor import layout
+from testbed.random_models import clip_module, flux_module, randomise, wan_module
 
 pytestmark = pytest.mark.usefixtures("folders")
 LAYER = "double_blocks.0.img_attn.qkv"

@@ -7,7 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from source_support import comfy_layer, under
-from support import convert, header_of, needs_host, relative_error, save
+from support import convert, header_of, needs_host, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -15,7 +17,6 @@ import comfy.sd
 from host_support import flux_lora, mixed_model, ran_int8, run, sample, six_bit_layers, small, stock_model
 from live_server import serve
 
-from benchmarks.random_models import clip_module, randomise, wan_module
 from comfy_w6a8.nodes.definitions import loaders
 from comfy_w6a8.nodes.definitions.inspection import W6A8Inspect
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader
@@ -25,6 +26,7 @@ from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, marker_tensor
 from comfy_w6a8.ops.sizes import human_size
 from comfy_w6a8.ops.sources import markers, open_source
+from testbed.random_models import clip_module, randomise, wan_module
 
 pytestmark = pytest.mark.usefixtures("folders")
 LAYER = "double_blocks.0.img_attn.qkv"

@@ -23,13 +23,13 @@ from comfy.taesd.taesd import TAESD
 from comfy_extras.nodes_lt_audio import LTXVAudioVAELoader
 from host_support import run
 
-from benchmarks.families import FAMILIES
-from benchmarks.random_models import on_meta, randomise
 from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.ops import W6A8Error
+from testbed.families import FAMILIES
+from testbed.random_models import on_meta, randomise
 
 pytestmark = pytest.mark.usefixtures("folders")
 LTX = {

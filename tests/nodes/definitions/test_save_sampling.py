@@ -6,7 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from source_support import under
-from support import convert, needs_host, relative_error, save
+from support import convert, needs_host, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -19,13 +21,13 @@ from comfy_extras import nodes_model_advanced as advanced
 from comfy_extras.nodes_model_merging import CheckpointSave, ModelSave
 from host_support import flux_lora, run, stock_model
 
-from benchmarks.families import FAMILIES
-from benchmarks.random_models import clip_module, randomise
 from comfy_w6a8.nodes.definitions.calibrate import W6A8Calibrate
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.host import unsaved
+from testbed.families import FAMILIES
+from testbed.random_models import clip_module, randomise
 
 pytestmark = pytest.mark.usefixtures("folders")
 MARKERS = {

@@ -3,7 +3,9 @@
 import pytest
 import torch
 from source_support import comfy_layer, converted, sharded, under, write_gguf
-from support import needs_host, relative_error, save
+from support import needs_host, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -11,8 +13,8 @@ import comfy.model_detection
 import comfy.sd
 from host_support import encode, ran_int8, run, sample, small, stock_model
 
-from benchmarks.random_models import randomise
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader, W6A8TextEncoderLoader
+from testbed.random_models import randomise
 
 
 def as_fp8(folder, state):

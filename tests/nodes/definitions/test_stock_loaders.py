@@ -7,7 +7,9 @@ import pytest
 import sentencepiece
 import torch
 from safetensors.torch import load_file
-from support import convert, dynamic_vram_off, header_of, needs_host, relative_error, save
+from support import convert, dynamic_vram_off, header_of, needs_host, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -18,7 +20,6 @@ import comfy.text_encoders.sa3
 import folder_paths
 from host_support import encode, run
 
-from benchmarks.random_models import clip_module, randomise, t5_module
 from comfy_w6a8.nodes.definitions.loaders import W6A8TextEncoderLoader
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.definitions.vae_loader import W6A8VAELoader
@@ -27,6 +28,7 @@ from comfy_w6a8.ops.planning import plan
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import size_range
 from comfy_w6a8.ops.sources import open_source
+from testbed.random_models import clip_module, randomise, t5_module
 
 REFUSED = r"size mismatch for .*, 1, 1, 1, 1, 1\]"
 TWO_LAYERS = r"^(?!.*layers\.0\.self_attn\.[qv]_proj)"

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from support import DEVICE, convert, dynamic_vram_off, needs_host, relative_error, save, toy_model
+from support import DEVICE, convert, dynamic_vram_off, needs_host, save, toy_model
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -14,7 +16,6 @@ import comfy.taesd.taesd
 import folder_paths
 from host_support import run
 
-from benchmarks.random_models import randomise
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.definitions.vae_loader import W6A8VAELoader
 from comfy_w6a8.nodes.layers.linear import W6A8Linear
@@ -23,6 +24,7 @@ from comfy_w6a8.ops.convert import pipeline
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.sources import Entry, Source, checks
+from testbed.random_models import randomise
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ needs_host()
 import folder_paths
 from host_support import small
 
-from benchmarks.random_models import clip_module, on_meta, t5_module, wan_module
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader, W6A8TextEncoderLoader
 from comfy_w6a8.nodes.definitions.vae_loader import W6A8VAELoader
 from comfy_w6a8.ops import W6A8Error
@@ -20,6 +19,7 @@ from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.sources import Entry, Source, checks
 from comfy_w6a8.ops.sources.model_kinds import ModelKind, model_kind
+from testbed.random_models import clip_module, on_meta, t5_module, wan_module
 
 FLUX = {
     "in_channels": 16, "out_channels": 16, "vec_in_dim": 256, "context_in_dim": 256, "hidden_size": 256,

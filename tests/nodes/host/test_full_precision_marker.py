@@ -6,7 +6,9 @@ from functools import cache
 
 import pytest
 import torch
-from support import needs_host, relative_error, save
+from support import needs_host, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -14,15 +16,16 @@ import comfy.ops
 import comfy.sd
 from host_support import load, run, six_bit_layers, small, stock_model
 
-from benchmarks.models import converted
 from comfy_w6a8 import kernels
 from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
-from comfy_w6a8.nodes.host import compat, model_copy
+from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.nodes.layers.kinds import adopted, in_place_of, with_loadable_banks
+from comfy_w6a8.nodes.loading import model_copy
 from comfy_w6a8.ops.formats import INT8, MARKER, W6A8, Format, marker_tensor
 from comfy_w6a8.ops.quantize import encoders
 from comfy_w6a8.ops.tensor import layout
+from testbed.conversion import converted
 
 pytestmark = pytest.mark.usefixtures("folders")
 KEY = "full_precision_matrix_mult"

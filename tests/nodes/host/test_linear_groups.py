@@ -6,7 +6,9 @@ from functools import cache
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import convert, needs_host, relative_error, save
+from support import convert, needs_host, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -18,17 +20,18 @@ from comfy_extras.nodes_hooks import SetClipHooks
 from comfy_kitchen.tensor import QuantizedTensor
 from host_support import encode, load, run
 
-from benchmarks import random_encoders
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import dispatch
 from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeTextEncoder
-from comfy_w6a8.nodes.host import compat, model_copy
+from comfy_w6a8.nodes.host import compat, patch_switches
 from comfy_w6a8.nodes.layers.kinds import adopted
 from comfy_w6a8.nodes.layers.linear import W6A8Linear
-from comfy_w6a8.nodes.patches import registry, targets
+from comfy_w6a8.nodes.loading import model_copy
+from comfy_w6a8.nodes.patches import targets
 from comfy_w6a8.nodes.patches.linear_input_act import called_as_modules
 from comfy_w6a8.ops.tensor import layout
+from testbed import random_encoders
 
 pytestmark = pytest.mark.usefixtures("folders")
 MEMBERS = {"combined_qkv": ("q_proj", "k_proj", "v_proj"), "combined_gate_up": ("gate_proj", "up_proj")}
@@ -218,7 +221,7 @@ def test_a_group_takes_the_norm_before_it(clip, rows):
 
 
 def test_the_switch_leaves_sound_groups_that_run_one_by_one(stock, monkeypatch):
-    monkeypatch.setenv(registry.SWITCH, "combined_linear")
+    monkeypatch.setenv(patch_switches.SWITCH, "combined_linear")
     model_copy.take_over(stock.patcher)
     assert launches(lambda: encode(prefetched(stock)), monkeypatch) == [1] * 21
 

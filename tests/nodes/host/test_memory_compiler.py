@@ -15,14 +15,14 @@ import comfy.model_management
 from family_support import packed, predict
 from host_support import encode, flux_lora, load, memory_compiler, mixed_model, run, six_bit_layers
 
-from benchmarks import random_encoders
-from benchmarks.families import FAMILIES
-from benchmarks.flux import with_stock_lora
 from comfy_w6a8.kernels import autotune, codec, dispatch
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeTextEncoder
-from comfy_w6a8.nodes.host import compat, warm_up
-from comfy_w6a8.nodes.patches import registry
+from comfy_w6a8.nodes.host import compat, patch_switches
+from comfy_w6a8.nodes.layers import warm_up
 from comfy_w6a8.nodes.patches.fused_blocks import pieces
+from testbed import random_encoders
+from testbed.families import FAMILIES
+from testbed.flux import with_stock_lora
 
 pytestmark = pytest.mark.usefixtures("folders")
 
@@ -149,7 +149,7 @@ def generate(clip):
 
 @pytest.mark.parametrize("is_on", [True, False])
 def test_generation_checks_its_kernels_before_its_first_block(is_on, monkeypatch):
-    monkeypatch.setenv(registry.SWITCH, "" if is_on else "generation")
+    monkeypatch.setenv(patch_switches.SWITCH, "" if is_on else "generation")
     clip, events, route = language_model(), [], dispatch.route
     assert {key.dtype for key in warm_up.dispatch_keys(clip.patcher)} == {torch.float32}
     assert {key.dtype for key in keys_used(lambda: encode(clip), monkeypatch)} == {torch.float32}

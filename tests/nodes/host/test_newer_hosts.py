@@ -23,9 +23,9 @@ from comfy_aimdo.model_vbar import ModelVBAR
 from comfy_aimdo.torch import get_tensor_from_raw_ptr
 from host_support import denoise, encode, memory_compiler, small, stock_model
 
-from benchmarks.families import FAMILIES
 from comfy_w6a8.nodes.host import compat
-from comfy_w6a8.nodes.host.model_copy import rebuild
+from comfy_w6a8.nodes.loading.model_copy import rebuild
+from testbed.families import FAMILIES
 
 pytestmark = pytest.mark.usefixtures("folders")
 LAYER = "diffusion_model.img_in"

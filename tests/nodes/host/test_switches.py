@@ -7,7 +7,9 @@ from functools import cache
 
 import pytest
 import torch
-from support import convert, needs_host, relative_error
+from support import convert, needs_host
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -20,19 +22,20 @@ import comfy.ops
 import comfy.sd
 from host_support import denoise, flux_lora, ran_int8, run, sample, small, stock_model
 
-from benchmarks import ROOT, comfyui
-from benchmarks.flux import with_stock_lora
-from benchmarks.models import converted
-from benchmarks.random_models import flux_inputs
 from comfy_w6a8.nodes.definitions.calibrate import W6A8Calibrate
-from comfy_w6a8.nodes.host.model_copy import take_over
-from comfy_w6a8.nodes.patches import attention, linear_input_act, qk_norm, registry, targets
+from comfy_w6a8.nodes.host import patch_switches
+from comfy_w6a8.nodes.loading.model_copy import take_over
+from comfy_w6a8.nodes.patches import attention, linear_input_act, qk_norm, targets
 from comfy_w6a8.nodes.patches.model_patcher import branches_of
+from testbed import ROOT, comfyui
+from testbed.conversion import converted
+from testbed.flux import with_stock_lora
+from testbed.random_models import flux_inputs
 
 pytestmark = pytest.mark.usefixtures("folders")
 HEAD_NORM = "diffusion_model.double_blocks.0.img_attn.norm.query_norm"
 # The switches of the other two are tested on a language model, beside their own tests.
-OF_DIFFUSION = registry.PATCHES.keys() - {"combined_linear", "generation"}
+OF_DIFFUSION = patch_switches.PATCHES.keys() - {"combined_linear", "generation"}
 
 
 @pytest.fixture(autouse=True)
@@ -41,8 +44,8 @@ def _a_fresh_host(monkeypatch):
     stock = getattr(comfy.ops.linear_input_act, "__wrapped__", comfy.ops.linear_input_act)
     monkeypatch.setattr(comfy.ops, "linear_input_act", stock)
     monkeypatch.setattr(linear_input_act, "install", cache(linear_input_act.install.__wrapped__))
-    monkeypatch.setattr(registry, "_unfit", {})
-    monkeypatch.delenv(registry.SWITCH, raising=False)
+    monkeypatch.setattr(patch_switches, "_unfit", {})
+    monkeypatch.delenv(patch_switches.SWITCH, raising=False)
 
 
 @cache
@@ -89,26 +92,26 @@ def check_it_runs_without(off):
     assert sample(with_lora).isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["", *registry.PATCHES, "all"])
+@pytest.mark.parametrize("name", ["", *patch_switches.PATCHES, "all"])
 def test_a_switch_turns_off_its_patch_alone(name, monkeypatch):
-    monkeypatch.setenv(registry.SWITCH, name)
-    check_it_runs_without(registry.PATCHES.keys() if name == "all" else {name})
+    monkeypatch.setenv(patch_switches.SWITCH, name)
+    check_it_runs_without(patch_switches.PATCHES.keys() if name == "all" else {name})
 
 
 def test_the_switch_as_users_write_it(monkeypatch, warnings_said, capsys):
-    monkeypatch.setenv(registry.SWITCH, ' "Fused-Blocks; qk_norm, cast" ')
-    assert {name for name in registry.PATCHES if not registry.is_on(name)} == {"fused_blocks", "qk_norm"}
+    monkeypatch.setenv(patch_switches.SWITCH, ' "Fused-Blocks; qk_norm, cast" ')
+    assert {name for name in patch_switches.PATCHES if not patch_switches.is_on(name)} == {"fused_blocks", "qk_norm"}
     (warning,) = warnings_said()
     assert "'cast', which is no patch" in warning
 
     assert convert("--doctor", "--device", "cpu") == 0
     printed = capsys.readouterr().out
-    assert f"  qk_norm: off, because {registry.SWITCH} names it." in printed and "  casts: on." in printed
-    assert all(f"  {name}: o" in printed for name in registry.PATCHES)
+    assert f"  qk_norm: off, because {patch_switches.SWITCH} names it." in printed and "  casts: on." in printed
+    assert all(f"  {name}: o" in printed for name in patch_switches.PATCHES)
 
 
 def test_every_patch_fits_this_host():
-    assert {name: targets.misfit(name) for name in registry.PATCHES} == dict.fromkeys(registry.PATCHES, "")
+    assert {name: targets.misfit(name) for name in patch_switches.PATCHES} == dict.fromkeys(patch_switches.PATCHES, "")
 
 
 def with_another_order(stock):
@@ -167,7 +170,7 @@ def test_the_signatures_of_comfyui_0_42_and_other_packs_wrappers_fit(monkeypatch
         (comfy.model_patcher.ModelPatcher, "patch_weight_to_device"),
     ):
         monkeypatch.setattr(owner, name, lambda self, *args, **kwargs: None)
-    misfits = list(filter(targets.misfit, registry.PATCHES))
+    misfits = list(filter(targets.misfit, patch_switches.PATCHES))
     monkeypatch.undo()
     assert not misfits
 
@@ -177,7 +180,7 @@ def test_starting_checks_the_targets_and_a_stock_model_finds_comfyui_untouched()
     script = """
 import asyncio, sys, torch
 sys.path.append("tests")
-from benchmarks import comfyui
+from testbed import comfyui
 comfyui.start()
 import comfy.ops, comfy.model_patcher, comfy.ldm.modules.attention as attention, comfy.ldm.flux.layers as flux
 del attention.attention_pytorch
@@ -186,8 +189,8 @@ before = [dict(vars(owner)) for owner in owners]
 
 import comfy_w6a8
 asyncio.run(comfy_w6a8.comfy_entrypoint())
-from comfy_w6a8.nodes.patches import registry
-assert [name for name in registry.PATCHES if not registry.is_on(name)] == ["attention"]
+from comfy_w6a8.nodes.host import patch_switches
+assert [name for name in patch_switches.PATCHES if not patch_switches.is_on(name)] == ["attention"]
 
 from host_support import sample, stock_model
 with torch.inference_mode():
@@ -213,7 +216,7 @@ def test_the_doctor_checks_the_patches_against_the_comfyui_around_it(tmp_path):
     command = [sys.executable, "-m", "nodes.quantize", "--doctor", "--device", "cpu"]
     printed = subprocess.run(command, cwd=pack, check=True, capture_output=True, text=True).stdout
     assert "  linear_input_act: off, because this ComfyUI has no comfy.ops.INPUT_ACT_EAGER." in printed
-    assert printed.count(": on.") == len(registry.PATCHES) - 1 and "not checked" not in printed
+    assert printed.count(": on.") == len(patch_switches.PATCHES) - 1 and "not checked" not in printed
 
 
 def test_calibration_unfuses_only_the_model_that_it_records():

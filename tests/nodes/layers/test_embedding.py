@@ -6,7 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from source_support import comfy_layer, converted, under
-from support import convert, needs_host, relative_error, save
+from support import convert, needs_host, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -15,14 +17,16 @@ import comfy.sd
 import comfy.text_encoders.llama
 from host_support import encode, run
 
-from benchmarks import encoder_sizes, random_encoders, random_models
+from benchmarks import encoder_sizes
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeTextEncoder
 from comfy_w6a8.nodes.definitions.save import W6A8Save
-from comfy_w6a8.nodes.host import compat, model_copy
+from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.nodes.layers.embedding import W6A8Embedding
 from comfy_w6a8.nodes.layers.kinds import in_place_of
+from comfy_w6a8.nodes.loading import model_copy
 from comfy_w6a8.ops.formats import INT8, Format
 from comfy_w6a8.ops.quantize import encoders
+from testbed import random_encoders, random_models
 
 pytestmark = pytest.mark.usefixtures("folders")
 TABLE = "model.embed_tokens"

@@ -6,7 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from source_support import comfy_layer, converted, under
-from support import convert, header_of, needs_gpu, needs_host, needs_kitchen_oracle, relative_error, save
+from support import convert, header_of, needs_gpu, needs_host, needs_kitchen_oracle, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -16,9 +18,10 @@ from tokenizers import Tokenizer, models
 
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeTextEncoder
 from comfy_w6a8.nodes.definitions.save import W6A8Save
-from comfy_w6a8.nodes.host import compat, model_copy
+from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.nodes.layers.experts import W6A8Experts
 from comfy_w6a8.nodes.layers.kinds import with_loadable_banks
+from comfy_w6a8.nodes.loading import model_copy
 from comfy_w6a8.ops.formats import parse_marker
 
 pytestmark = pytest.mark.usefixtures("folders")

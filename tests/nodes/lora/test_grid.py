@@ -9,8 +9,10 @@ from functools import cache
 import pytest
 import torch
 from source_support import comfy_layer
-from support import needs_host, relative_error
+from support import needs_host
 from torch import nn
+
+from testbed.metrics import relative_error
 
 needs_host()
 

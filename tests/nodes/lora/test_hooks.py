@@ -3,7 +3,9 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import needs_host, relative_error
+from support import needs_host
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -12,13 +14,14 @@ import comfy.sd
 from comfy_extras.nodes_hooks import SetClipHooks
 from host_support import encode, flux_lora, run, sample, stock_model
 
-from benchmarks import random_encoders
-from benchmarks.flux import with_stock_lora
-from benchmarks.random_models import random_lora
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
 from comfy_w6a8.nodes.definitions.save import W6A8Save
-from comfy_w6a8.nodes.host import compat, model_copy
+from comfy_w6a8.nodes.host import compat
+from comfy_w6a8.nodes.loading import model_copy
+from testbed import random_encoders
+from testbed.flux import with_stock_lora
+from testbed.random_models import random_lora
 
 pytestmark = pytest.mark.usefixtures("folders")
 

@@ -3,7 +3,9 @@ import types
 
 import pytest
 import torch
-from support import needs_host, relative_error, save
+from support import needs_host, save
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -24,20 +26,20 @@ from host_support import (
     stock_model,
 )
 
-from benchmarks.flux import with_branches, with_stock_lora
-from benchmarks.random_models import random_lora
 from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader, W6A8TextEncoderLoader
 from comfy_w6a8.nodes.definitions.lora_loader import W6A8LoraLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.host import compat
+from comfy_w6a8.nodes.loading.lora_files import load_lora
 from comfy_w6a8.nodes.lora import merge
-from comfy_w6a8.nodes.lora.load import load_lora
 from comfy_w6a8.nodes.patches.model_patcher import branches_of
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.quantize import quantizer
 from comfy_w6a8.ops.tensor import layout
+from testbed.flux import with_branches, with_stock_lora
+from testbed.random_models import random_lora
 
 pytestmark = pytest.mark.usefixtures("folders")
 QKV = "diffusion_model.double_blocks.0.img_attn.qkv"  # 768 x 256

@@ -8,12 +8,12 @@ needs_host()
 from host_support import flux_lora, run, stock_model
 from patch_support import glora, noise, pair
 
-from benchmarks import random_encoders
-from benchmarks.flux import with_stock_lora
 from comfy_w6a8.nodes.definitions.lora_loader import W6A8LoraLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.nodes.inspection import loras
 from comfy_w6a8.ops import W6A8Error
+from testbed import random_encoders
+from testbed.flux import with_stock_lora
 
 pytestmark = pytest.mark.usefixtures("folders")
 QKV = "diffusion_model.double_blocks.0.img_attn.qkv"  # 768 x 256
@@ -54,7 +54,7 @@ def test_only_the_text_encoders_part_fits(model, clip, folders, case):
     assert result.ui["warnings"][0].startswith("No part of this LoRA fits the model")
     assert not result.args[0].patches and list(result.args[1].patcher.patches)
 
-    with pytest.raises(W6A8Error, match="a.safetensors"):
+    with pytest.raises(W6A8Error, match=r"a\.safetensors"):
         loaded(folders, lora, model=model)
 
 

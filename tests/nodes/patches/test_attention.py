@@ -3,7 +3,9 @@ from functools import cache
 
 import pytest
 import torch
-from support import DEVICE, needs_gpu, needs_host, relative_error
+from support import DEVICE, needs_gpu, needs_host
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -14,14 +16,14 @@ from comfy.ldm.modules import attention as host
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 from host_support import run, sample, stock_model
 
-from benchmarks.families import FAMILIES
-from comfy_w6a8.nodes.host.model_copy import take_over
+from comfy_w6a8.nodes.host.patch_switches import SWITCH
+from comfy_w6a8.nodes.loading.model_copy import take_over
 from comfy_w6a8.nodes.patches import attention, attention_kernels, attention_ranking
 from comfy_w6a8.nodes.patches.attention import EXACT, FASTEST, HOST, choose_attention
 from comfy_w6a8.nodes.patches.attention_kernels import Call
 from comfy_w6a8.nodes.patches.attention_report import advice, attention_report
-from comfy_w6a8.nodes.patches.registry import SWITCH
 from comfy_w6a8.ops.errors import W6A8Error
+from testbed.families import FAMILIES
 
 pytestmark = pytest.mark.usefixtures("folders")
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32

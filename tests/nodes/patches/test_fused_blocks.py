@@ -4,7 +4,9 @@ from functools import partial
 
 import pytest
 import torch
-from support import DEVICE, needs_host, relative_error
+from support import DEVICE, needs_host
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -15,13 +17,13 @@ import comfy.ops
 from family_support import packed, packed_state, predict
 from host_support import flux_lora, load, mixed_model, ran_int8
 
-from benchmarks.families import FAMILIES
-from benchmarks.flux import with_stock_lora
 from comfy_w6a8.kernels import dispatch
-from comfy_w6a8.nodes.host.model_copy import take_over
-from comfy_w6a8.nodes.patches import registry
+from comfy_w6a8.nodes.host import patch_switches
+from comfy_w6a8.nodes.loading.model_copy import take_over
 from comfy_w6a8.nodes.patches.fused_blocks import pieces
 from comfy_w6a8.ops.errors import W6A8Error
+from testbed.families import FAMILIES
+from testbed.flux import with_stock_lora
 
 pytestmark = pytest.mark.usefixtures("folders")
 BLOCK = "diffusion_model.double_blocks.0"
@@ -194,7 +196,7 @@ def test_a_block_with_a_part_that_does_not_fit_goes_to_comfyui_before_its_stream
     model, calls = FAMILIES["ltx"].load(packed_state("ltx")), []
     block = model.model.diffusion_model.transformer_blocks[1]  # the first block passes the trial
     block.attn2.q_norm = comfy.ops.disable_weight_init.RMSNorm(256, elementwise_affine=False)
-    monkeypatch.setenv(registry.SWITCH, "qk_norm")  # which would give the other norms a class of their own
+    monkeypatch.setenv(patch_switches.SWITCH, "qk_norm")  # which would give the other norms a class of their own
     take_over(model)
 
     def as_stock(block, args, kwargs):

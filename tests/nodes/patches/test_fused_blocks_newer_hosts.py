@@ -6,7 +6,9 @@ from functools import partial
 
 import pytest
 import torch
-from support import DEVICE, needs_host, relative_error
+from support import DEVICE, needs_host
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -20,11 +22,11 @@ from family_support import packed, predict
 from host_support import load, memory_compiler
 from parity_support import FLOAT32_TOLERANCE, Pair
 
-from benchmarks.families import FAMILIES
 from comfy_w6a8.kernels import Fusion
-from comfy_w6a8.nodes.host.model_copy import take_over
+from comfy_w6a8.nodes.loading.model_copy import take_over
 from comfy_w6a8.nodes.patches import attention
 from comfy_w6a8.nodes.patches.fused_blocks import pieces, trial
+from testbed.families import FAMILIES
 
 pytestmark = pytest.mark.usefixtures("folders")
 

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from support import needs_host, relative_error
+from support import needs_host
+
+from testbed.metrics import relative_error
 
 needs_host()
 

@@ -5,8 +5,10 @@ import weakref
 
 import pytest
 import torch
-from support import DEVICE, needs_gpu, needs_host, relative_error
+from support import DEVICE, needs_gpu, needs_host
 from torch.nn import functional
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -20,8 +22,6 @@ from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSave
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 from host_support import denoise, flux_lora, load, mixed_model, ran_int8, run, sample, six_bit_layers, stock_model
 
-from benchmarks.flux import with_branches, with_stock_lora
-from benchmarks.random_models import flux_module, randomise
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.nodes.definitions.save import W6A8Save
@@ -34,6 +34,8 @@ from comfy_w6a8.nodes.patches import linear_input_act, model_patcher
 from comfy_w6a8.ops import quantize_weight
 from comfy_w6a8.ops.formats import W4A8, W6A8, parse_marker
 from comfy_w6a8.ops.tensor import layout
+from testbed.flux import with_branches, with_stock_lora
+from testbed.random_models import flux_module, randomise
 
 pytestmark = pytest.mark.usefixtures("folders")
 QKV = "diffusion_model.double_blocks.0.img_attn.qkv"

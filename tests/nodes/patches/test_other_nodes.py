@@ -5,7 +5,9 @@ import copy
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import needs_host, relative_error
+from support import needs_host
+
+from testbed.metrics import relative_error
 
 needs_host()
 
@@ -14,13 +16,13 @@ from comfy_extras.nodes_lora_extract import LoraSave
 from comfy_extras.nodes_model_merging import ModelSubtract
 from host_support import denoise, flux_lora, load, mixed_model, run, small, stock_model
 
-from benchmarks.flux import with_branches, with_stock_lora
-from benchmarks.models import converted
 from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.patches.model_patcher import branches_of
+from testbed.conversion import converted
+from testbed.flux import with_branches, with_stock_lora
 
 pytestmark = pytest.mark.usefixtures("folders")
 BLOCK = "diffusion_model.double_blocks.0"

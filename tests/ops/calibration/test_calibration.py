@@ -8,16 +8,18 @@ from comfy_kitchen.tensor import AsymW4A8Int8Layout
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import DEVICE, convert, header_of, needs_gpu, relative_error, save, toy_model
+from support import DEVICE, convert, header_of, needs_gpu, save, toy_model
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import codec, gptq
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.calibration import hessian, repeats, stats_file
+from comfy_w6a8.ops.calibration import repeats, stats_file
 from comfy_w6a8.ops.calibration.recorder import ROWS_A_CALL, Recorder
 from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, Format
 from comfy_w6a8.ops.layer_names import match_layers
+from comfy_w6a8.ops.quantize import hessian
 from comfy_w6a8.ops.quantize.encoders import Task, encode
+from testbed.metrics import relative_error
 
 CPU = torch.device("cpu")
 KINDS = [(W6A8, 16), (W6A8, 32), (W6A8, 64), (W4A8, 16), (INT8, 0)]

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-import benchmarks  # noqa: F401  (makes the pack importable)
+import testbed  # noqa: F401  (makes the pack importable)
 from comfy_w6a8.nodes.cli.main import main
 
 

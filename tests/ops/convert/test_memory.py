@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import ROOT
 from benchmarks.memory import measure
+from testbed import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and forks")]
 

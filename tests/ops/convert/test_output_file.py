@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 from support import convert, save, toy_model
 
-from comfy_w6a8.ops.convert import output_file, pipeline, safetensors_io
+from comfy_w6a8.ops.convert import pipeline
+from comfy_w6a8.ops.files import output_file, safetensors_io
 
 
 @pytest.fixture

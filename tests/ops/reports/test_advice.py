@@ -1,11 +1,11 @@
 import pytest
 import torch
-from support import relative_error
 
 from comfy_w6a8.ops.planning import patterns
 from comfy_w6a8.ops.planning.card_fit import Room
 from comfy_w6a8.ops.planning.working_memory import Need
 from comfy_w6a8.ops.reports import advice, card_report, format_comparison
+from testbed.metrics import relative_error
 
 GB = 10**9
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from support import relative_error
 
 from comfy_w6a8.ops.reports import gguf_formats
 from comfy_w6a8.ops.reports.format_comparison import RIVALS
+from testbed.metrics import relative_error
 
 gguf = pytest.importorskip("gguf")
 

@@ -5,7 +5,9 @@ import re
 import pytest
 import torch
 from source_support import write_gguf
-from support import convert, needs_host, relative_error
+from support import convert, needs_host
+
+from testbed.metrics import relative_error
 
 needs_host()
 gguf = pytest.importorskip("gguf")
@@ -15,8 +17,8 @@ import comfy.sd
 from comfy.clip_model import CLIPVision
 from comfy.text_encoders import qwen3vl, qwen_vl
 
-from benchmarks.random_models import randomise
 from comfy_w6a8.ops.sources import open_source, shards
+from testbed.random_models import randomise
 
 WIDTH, OPERATIONS = 64, comfy.ops.disable_weight_init
 

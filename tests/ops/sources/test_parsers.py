@@ -14,7 +14,7 @@ from support import save
 
 from benchmarks import limits
 from comfy_w6a8.ops import W6A8Error, bounded_json
-from comfy_w6a8.ops.convert import safetensors_io
+from comfy_w6a8.ops.files import safetensors_io
 from comfy_w6a8.ops.formats import marker_tensor
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan

@@ -5,10 +5,11 @@ import json
 import pytest
 import torch
 from source_support import UP, comfy_layer, converted, refusal, two_layers, under
-from support import needs_host, needs_kitchen_oracle, relative_error, save
+from support import needs_host, needs_kitchen_oracle, save
 
 from comfy_w6a8.ops.formats import W6A8, WEIGHT_ONLY, Format, marker_tensor
 from comfy_w6a8.ops.sources import open_source, rename
+from testbed.metrics import relative_error
 
 SIX_BITS = pytest.param("w6a8", marks=needs_kitchen_oracle)
 KEYS = "transformer_blocks.0.attn2.to_k"
@@ -84,7 +85,7 @@ def test_comfyui_recognises_a_model_that_had_nvfp4_on_every_linear(tmp_path, fam
     needs_host()
     from comfy.model_detection import detect_unet_config
 
-    from benchmarks.families import FAMILIES
+    from testbed.families import FAMILIES
 
     state = FAMILIES[family].state()
     packed = dict(state)

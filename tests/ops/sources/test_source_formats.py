@@ -18,9 +18,10 @@ from source_support import (
     two_layers,
     under,
 )
-from support import convert, header_of, needs_kitchen_oracle, relative_error, save, toy_model
+from support import convert, header_of, needs_kitchen_oracle, save, toy_model
 
 from comfy_w6a8.ops.sources import decoding, integers, markers, open_source
+from testbed.metrics import relative_error
 
 
 @pytest.fixture(autouse=True)

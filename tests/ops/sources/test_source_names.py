@@ -3,7 +3,9 @@
 import pytest
 import torch
 from source_support import assert_matches, comfy_layer, converted, under
-from support import convert, needs_host, relative_error, save, toy_model
+from support import convert, needs_host, save, toy_model
+
+from testbed.metrics import relative_error
 
 needs_host()
 diffusers = pytest.importorskip("diffusers")
@@ -12,8 +14,8 @@ import comfy.model_detection
 import comfy.utils
 from diffusers.loaders import single_file_utils
 
-from benchmarks.random_models import randomise
 from comfy_w6a8.ops.sources import Entry, Source, markers, open_source, rename
+from testbed.random_models import randomise
 
 pytestmark = pytest.mark.slow
 

@@ -1,12 +1,13 @@
 import pytest
 import torch
-from support import DEVICE, relative_error
+from support import DEVICE
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.ops import quantize_weight
 from comfy_w6a8.ops.tensor import layout
+from testbed.metrics import relative_error
 
 
 @pytest.fixture

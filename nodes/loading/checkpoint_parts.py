@@ -12,12 +12,13 @@ from torch import nn
 
 from ...kernels.log import warn_once
 from ...ops.bounded_json import parse_object
-from ...ops.convert import integrity
 from ...ops.errors import W6A8Error
+from ...ops.files import integrity
 from ...ops.formats import REDOWNLOAD
 from ...ops.sources import Source, open_source
-from . import ltx_projection, sampling_markers
-from .model_origin import header_of, origin_of
+from ..host import sampling_markers
+from ..host.model_origin import header_of, origin_of
+from . import ltx_projection
 
 _EMA = "model_ema."  # a trainer's second copy of the weights, which no loader reads
 

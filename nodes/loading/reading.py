@@ -19,9 +19,9 @@ from ...ops.reports import report
 from ...ops.sources import Source, guards, open_source, shards
 from ..host import compat, notices
 from ..host.model_origin import Origin
-from ..host.shared_budget import SharedBudget
 from ..layers.kinds import with_loadable_banks
-from . import common
+from . import conversions
+from .shared_budget import SharedBudget
 
 
 class Read(NamedTuple):
@@ -87,14 +87,14 @@ def _state(conversion: Conversion, cache_limit: int) -> tuple[dict[str, Tensor],
 
 def _finish(conversion: Conversion, cache_limit: int) -> Read:
     state, remark = _state(conversion, cache_limit)
-    path, origin = Path(conversion.source.name), common.origin_after(conversion)
+    path, origin = Path(conversion.source.name), conversions.origin_after(conversion)
     return Read(
-        path, compat.relabel(with_loadable_banks(guards.lifted(state))), origin, common.finish(conversion), remark
+        path, compat.relabel(with_loadable_banks(guards.lifted(state))), origin, conversions.finish(conversion), remark
     )
 
 
 def read(source: Source, options: Options, cache_limit: int = 0) -> Read:
-    return _finish(common.start_conversion(source, options), cache_limit)
+    return _finish(conversions.start_conversion(source, options), cache_limit)
 
 
 def read_all(sources: list[Source], options: Options, cache_limit: int = 0) -> list[Read]:
@@ -102,10 +102,10 @@ def read_all(sources: list[Source], options: Options, cache_limit: int = 0) -> l
     by_size = dict(sorted(enumerate(sources), key=lambda pair: sum(e.spec.nbytes for e in pair[1].tensors.values())))
     named = {str(index): source for index, source in by_size.items()}
     shared = None if options.budget is None else SharedBudget(None, named, options, options.budget)
-    conversions = {}
+    started = {}
     for index, source in by_size.items():  # the largest comes last, and gets what the others leave
         own = replace(options, budget=shared.share(str(index)) if shared else None)
-        conversions[index] = common.start_conversion(source, own)
+        started[index] = conversions.start_conversion(source, own)
         if shared:
-            shared.left -= conversions[index].plan.file_size(source)
-    return [_finish(conversions[index], cache_limit) for index in range(len(sources))]
+            shared.left -= started[index].plan.file_size(source)
+    return [_finish(started[index], cache_limit) for index in range(len(sources))]

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from ...kernels import cache
 from ..errors import W6A8Error, listed
 from ..formats import REDOWNLOAD
-from ..sources.base import file_state
 from . import record, safetensors_io
 
 _CHUNK = 1 << 22
@@ -26,6 +25,15 @@ class _Place(NamedTuple):
     path: Path
     offset: int
     nbytes: int
+
+
+def file_state(path: Path) -> tuple[int, ...] | None:
+    """What changes when a file is written to, or replaced by another. None once it is gone."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _crc32(place: _Place) -> str:

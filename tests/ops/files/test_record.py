@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support import convert, header_of, save, toy_model
 
-from benchmarks import ROOT
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.calibration import stats_file
-from comfy_w6a8.ops.convert import record, safetensors_io
 from comfy_w6a8.ops.convert.verify import verify
+from comfy_w6a8.ops.files import record, safetensors_io
+from testbed import ROOT
 
 WEIGHT = "blocks.1.up.weight"
 

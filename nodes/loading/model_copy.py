@@ -15,14 +15,14 @@ import comfy.utils
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
+from ..host import compat, linear_groups
+from ..host.load_state import without_load_state
+from ..host.patch_switches import is_on
 from ..layers.kinds import adopted
 from ..layers.linear import W6A8Linear
+from ..layers.warm_up import warm_up
 from ..patches.install import install_patches
 from ..patches.model_patcher import install_mixin
-from ..patches.registry import is_on
-from . import compat, linear_groups
-from .load_state import without_load_state
-from .warm_up import warm_up
 
 
 def _copy_attributes(original: Any, memo: dict[int, Any]) -> None:

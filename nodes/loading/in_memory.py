@@ -17,12 +17,12 @@ from ...ops.planning.options import Options
 from ...ops.planning.planner import make_plan
 from ...ops.sources.base import Source, group_by_layer
 from ..host import compat
-from ..host.model_copy import rebuild
 from ..host.model_origin import HEADER, Origin, origin_of
-from ..host.model_source import model_source, source_and_origin
-from ..host.shared_budget import SharedBudget
 from ..layers.kinds import adopted, in_place_of
-from . import common
+from . import conversions
+from .model_copy import rebuild
+from .model_source import model_source, source_and_origin
+from .shared_budget import SharedBudget
 
 
 def compute_dtype(patcher: Any, layer: Any) -> torch.dtype:
@@ -35,7 +35,7 @@ def compute_dtype(patcher: Any, layer: Any) -> torch.dtype:
 def _sources(patcher: Any, options: Options) -> dict[str, Source]:
     """The networks that have something to quantize, by prefix, from the smallest."""
     sources = {}
-    refusal = common.no_network()
+    refusal = conversions.no_network()
     for prefix, network in compat.networks(patcher):
         try:
             source = model_source(patcher, prefix, network, options.format)
@@ -71,7 +71,7 @@ def quantize(subject: Any, options: Options, weight_only: bool, files: Mapping[s
         if files and not recorded:
             source.notes.append(f"The calibration has nothing of {prefix.partition('.')[0]}: it gets the plain search.")
         own = replace(options, budget=shared.share(prefix) if shared else None, calibration=recorded)
-        conversion = common.start_conversion(source, own)
+        conversion = conversions.start_conversion(source, own)
         if shared:
             shared.left -= conversion.plan.file_size(source)
         for name, tensors in group_by_layer(conversion.tensors(copies=False)).items():
@@ -80,13 +80,13 @@ def quantize(subject: Any, options: Options, weight_only: bool, files: Mapping[s
             replacements[prefix + name] = in_place_of(old, tensors, getattr(old, "bias", None), dtype, weight_only)
             merged.append(f"{prefix}{name}.weight")
         conversion.plan.provenance = replace(conversion.plan.provenance, options=options.recorded())  # not its share
-        reports[prefix] = common.finish(conversion)
+        reports[prefix] = conversions.finish(conversion)
         read_from = origin_of(patcher, network.state_dict()).path
-        origins[prefix] = replace(common.origin_after(conversion, chosen=True), path=read_from)
+        origins[prefix] = replace(conversions.origin_after(conversion, chosen=True), path=read_from)
     for prefix in networks.keys() - sources.keys():
         origins[prefix] = replace(source_and_origin(patcher, prefix, networks[prefix])[1], chosen=True)
     result = rebuild(subject, replacements, merged)
     _round_merged(patcher, compat.patcher_of(result), sources)
     compat.patcher_of(result).set_attachments(HEADER, tuple(origins[prefix] for prefix in networks))
-    compat.patcher_of(result).set_attachments(common.REPORTS, [reports[p] for p in networks if p in reports])
+    compat.patcher_of(result).set_attachments(conversions.REPORTS, [reports[p] for p in networks if p in reports])
     return result

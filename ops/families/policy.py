@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from ..layer_kinds import is_embedding, is_vocabulary
-from .families import Family, identify
+from .table import Family, identify
 
 # A numbered part with a name after it. The bare index of an nn.Sequential is not a block.
 _BLOCK = re.compile(r"(?:^|\.)\d+(?=\.(?:\d+\.)*[^\d.])")

@@ -16,8 +16,9 @@ import torch
 
 from ...ops.errors import W6A8Error
 from ...ops.sources.base import Source
-from . import compat, recognition, stand_ins
-from .text_encoder_types import RECIPES, UNKNOWN, encoder_in, rules_out, types_for
+from ..host import compat, stand_ins
+from ..host.text_encoder_types import RECIPES, UNKNOWN, encoder_in, rules_out, types_for
+from . import recognition
 
 _TOKENIZERS = ("spiece_model", "tokenizer_json", "tekken_model")
 

@@ -16,8 +16,8 @@ from ...kernels import autotune, codec, dispatch
 from ...kernels.log import warn_once
 from ...kernels.types import DispatchKey
 from ...ops.tensor import layout
-from ..layers.base import PackedLayer
-from . import compat
+from ..host import compat
+from .base import PackedLayer
 
 dispatch.unrecorded = compat.outliving_the_block  # for a dtype or an operation that only the forward reveals
 

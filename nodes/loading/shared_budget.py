@@ -8,7 +8,7 @@ from ...ops.planning.budget import too_small
 from ...ops.planning.options import Options
 from ...ops.planning.planner import size_range
 from ...ops.sources.base import Source
-from . import compat, text_encoder_names
+from ..host import compat, text_encoder_names
 from .model_source import model_source
 
 # In a header: a tensor's entry and checksum, a record without those, and how often a packed layer is named.

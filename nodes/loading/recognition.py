@@ -15,7 +15,7 @@ from ...ops.errors import W6A8Error
 from ...ops.formats import REDOWNLOAD
 from ...ops.sources.base import Source
 from ...ops.sources.model_kinds import ModelKind, model_kind
-from . import stand_ins
+from ..host import stand_ins
 
 _VAES = (ModelKind.TRANSFORMER_VAE, ModelKind.CONVOLUTIONAL_VAE)
 

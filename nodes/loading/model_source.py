@@ -12,7 +12,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from ...ops.convert import record
+from ...ops.files import record
 from ...ops.formats import AUTO, MARKER, W6A8, Format, Spec, marker_tensor, parse_marker
 from ...ops.layer_kinds import is_embedding, is_in_tower
 from ...ops.sources import embeddings
@@ -20,12 +20,12 @@ from ...ops.sources.base import Entry, Source, StoredLayer, group_by_layer
 from ...ops.sources.decoding import DECODED, DENSE, FP8
 from ...ops.sources.finished import is_finished, passes_through
 from ...ops.tensor import layout
+from ..host.model_origin import HEADER as HEADER
+from ..host.model_origin import Origin, narrowest_type, origin_of
+from ..host.model_origin import header_of as header_of
 from ..layers.base import PackedLayer
 from ..layers.embedding import is_table
 from ..layers.kinds import dense_shape, kind_of
-from .model_origin import HEADER as HEADER
-from .model_origin import Origin, narrowest_type, origin_of
-from .model_origin import header_of as header_of
 
 
 def _dense_weight(patcher: Any, key: str, module: Any) -> Tensor:

@@ -15,11 +15,10 @@ from torch import Tensor
 
 from ...ops.errors import W6A8Error
 from ...ops.tensor import layout
-from ..host import compat
+from ..host import compat, patch_switches
 from ..layers.kinds import dense_shape
-from ..patches import registry
+from ..lora.adapters import Patch, fits, target_key
 from ..patches.model_patcher import branches_of
-from .adapters import Patch, fits, target_key
 
 MODEL, TEXT_ENCODER = "model", "text encoder"
 _NAMED = 8  # names in one line of a short report
@@ -112,7 +111,7 @@ def _apply(patcher: Any, loaded: dict[Any, Any], strength: float, outcome: Outco
         elif not isinstance(weights.get(key), QuantizedTensor):
             outcome.patched.add(key)
         elif layout.is_own(weights[key]):
-            outcome.merged[f"the patch model_patcher being off: {registry.why_off('model_patcher')}"].add(key)
+            outcome.merged[f"the patch model_patcher being off: {patch_switches.why_off('model_patcher')}"].add(key)
         else:
             foreign = "a stock loader (put Apply W6A8 first)" if layout.is_packed(weights[key]) else "another format"
             outcome.merged[foreign].add(key)

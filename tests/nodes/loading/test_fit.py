@@ -7,16 +7,16 @@ needs_host()
 import comfy.model_management
 from host_support import ran_int8, run, sample, six_bit_layers, small, stock_model
 
-from benchmarks.families import FAMILIES
-from benchmarks.random_models import clip_module, randomise
 from benchmarks.sizes import MODELS, row, source_of
-from comfy_w6a8.nodes.definitions.common import options_from
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, quantize_loaded
-from comfy_w6a8.nodes.host import fit
+from comfy_w6a8.nodes.loading import fit
+from comfy_w6a8.nodes.loading.conversions import options_from
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.planning import card_fit, working_memory
 from comfy_w6a8.ops.sizes import OutputSize
+from testbed.families import FAMILIES
+from testbed.random_models import clip_module, randomise
 
 pytestmark = pytest.mark.usefixtures("folders")
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from support import convert, header_of, save, toy_model, zero_some_weights
 
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.convert import integrity
+from comfy_w6a8.ops.files import integrity
 from comfy_w6a8.ops.sources import base
 
 

@@ -11,15 +11,16 @@ from torch import Tensor, nn
 
 from ...kernels.log import warn_once
 from ...ops.convert.pipeline import Conversion
-from ...ops.convert.record import Record
+from ...ops.families.table import identify
+from ...ops.files.record import Record
 from ...ops.formats import MARKER
-from ...ops.planning.families import identify
 from ...ops.sources import markers
 from ...ops.sources.base import Entry, Source, StoredLayer, group_by_layer
 from ...ops.tensor import layout
+from ..host import compat, sampling_markers, text_encoder_names
+from ..host.model_origin import narrowest_type
 from ..patches.model_patcher import BAKING
-from . import checkpoint_parts, compat, sampling_markers, text_encoder_names
-from .model_origin import narrowest_type
+from . import checkpoint_parts
 from .model_source import settle_copies, source_and_origin
 
 Start = Callable[[Source], Conversion]  # plans a source with the default options

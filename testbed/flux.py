@@ -12,7 +12,7 @@ from torch import Tensor
 from comfy_w6a8.ops.planning.options import Options
 
 from . import random_models
-from .models import converted
+from .conversion import converted
 
 ON_GPU = torch.cuda.is_available()
 SIDE, TOKENS = (128, 512) if ON_GPU else (32, 16)
@@ -58,14 +58,15 @@ class Flux:
 
 def adopted(subject: Any) -> Any:
     """What the pack's loaders make of a stock MODEL or CLIP."""
-    from comfy_w6a8.nodes.host import compat, model_copy
+    from comfy_w6a8.nodes.host import compat
+    from comfy_w6a8.nodes.loading import model_copy
 
     model_copy.take_over(compat.patcher_of(subject))
     return subject
 
 
 def with_branches(model: Any, lora: dict[str, Tensor], strength: float = 1.0) -> Any:
-    from comfy_w6a8.nodes.lora.load import load_lora
+    from comfy_w6a8.nodes.loading.lora_files import load_lora
 
     return load_lora(model, None, lora, strength, 0)[0]
 

@@ -1,0 +1,1 @@
+"""The files that the pack writes: safetensors, their record and their checksums."""
