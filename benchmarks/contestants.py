@@ -19,12 +19,12 @@ import torch
 from torch import Tensor
 
 from comfy_w6a8.nodes.host.patch_switches import SWITCH
-from comfy_w6a8.ops.formats import INT8, MARKER, Format, marker_tensor
+from comfy_w6a8.ops.formats import INT8, Format
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.quantize.encoders import Task, encode
 from comfy_w6a8.ops.sources import Entry, Source
-from testbed import comfyui
+from testbed import comfyui, stored_weights
 from testbed.families import Family
 
 State = dict[str, Tensor]
@@ -40,8 +40,6 @@ TITLES = {
 }
 OURS = ("unfused", "pack")
 
-_Q6_K_WEIGHTS, _Q6_K_CODE_BYTES, _Q6_K_SCALES = 256, 192, 16  # in one block, which ends in an FP16 scale
-
 
 def find_gguf() -> Path | None:
     """ComfyUI-GGUF's folder, in whatever case ComfyUI-Manager spelled it."""
@@ -54,25 +52,6 @@ def _gguf_ops(folder: Path) -> Any:
     package = sys.modules.setdefault("comfyui_gguf", types.ModuleType("comfyui_gguf"))
     package.__path__ = [str(folder)]
     return importlib.import_module("comfyui_gguf.ops")
-
-
-def _random_q6_k(like: Tensor) -> Tensor:
-    """Valid blocks that decode to weights of the usual size, but not to those of `like`."""
-    count = like.numel() // _Q6_K_WEIGHTS
-    codes = torch.randint(256, (count, _Q6_K_CODE_BYTES), dtype=torch.uint8, device=like.device)
-    spread = 64 / 12**0.5  # of uniform 6-bit codes
-    scale = like.new_full((count, 1), like.shape[1] ** -0.5 / spread, dtype=torch.float16)
-    return torch.cat([codes, codes.new_ones(count, _Q6_K_SCALES), scale.view(torch.uint8)], 1).view(len(like), -1)
-
-
-def _scaled_fp8(weight: Tensor, planned: Format) -> State:
-    scale = weight.abs().amax().float() / torch.finfo(torch.float8_e4m3fn).max
-    return {
-        "weight": (weight.float() / scale).to(torch.float8_e4m3fn),
-        "weight_scale": scale,
-        "input_scale": torch.ones_like(scale),
-        MARKER: marker_tensor({"format": "float8_e4m3fn"}),
-    }
 
 
 def _encoded(weight: Tensor, chosen: Format) -> State:
@@ -125,7 +104,7 @@ class Contestants:
 
         if self.device.type == "cuda" and not comfy.model_management.supports_fp8_compute(self.device):
             print("This card has no FP8 matmul, so ComfyUI casts the FP8 weights at every step.\n")
-        return self._stock(self._with(_scaled_fp8))
+        return self._stock(self._with(lambda weight, planned: stored_weights.scaled_fp8(weight)))
 
     def _q6_k(self) -> Any:
         if self.gguf is None:
@@ -134,9 +113,10 @@ class Contestants:
         kind = ops.gguf.GGMLQuantizationType.Q6_K
 
         def store(weight: Tensor, planned: Format) -> State:
-            if weight.shape[1] % _Q6_K_WEIGHTS:
+            if weight.shape[1] % stored_weights.Q6_K_WEIGHTS:
                 return {}
-            return {"weight": ops.GGMLTensor(_random_q6_k(weight), tensor_type=kind, tensor_shape=weight.shape)}
+            blocks = stored_weights.random_q6_k(weight)
+            return {"weight": ops.GGMLTensor(blocks, tensor_type=kind, tensor_shape=weight.shape)}
 
         return self._stock(self._with(store), custom_operations=ops.GGMLOps())
 

@@ -2,80 +2,17 @@
 
 from __future__ import annotations
 
-import json
-import struct
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
-from testbed import ROOT
+from testbed import peak_ram
 
 from .timing import print_table
-
-_CHILD = """
-import json, re, sys, time
-from pathlib import Path
-import benchmarks
-from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.sources import open_source
-
-def kilobytes(field):
-    return int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
-
-for name in sys.argv[1:]:
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = kilobytes("VmRSS"), time.perf_counter()
-    try:
-        open_source(Path(name))
-    except W6A8Error as error:
-        print(json.dumps([error.problem, time.perf_counter() - start, (kilobytes("VmHWM") - before) * 1024]))
-"""
-
-
-def _safetensors(header: bytes) -> bytes:
-    return len(header).to_bytes(8, "little") + header
-
-
-def _gguf(tensors: int, fields: int, rest: bytes = b"") -> bytes:
-    return b"GGUF" + struct.pack("<IQQ", 3, tensors, fields) + rest
-
-
-def _strings(count: int) -> bytes:
-    return struct.pack("<Q1sIIQ", 1, b"k", 9, 8, count) + struct.pack("<Q8s", 8, b"a string") * count
-
-
-def cases(size: int) -> dict[str, Callable[[], bytes]]:
-    """Files by name. `size` bytes of filling come before the fault, where they can."""
-    entry = b'"t":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},'
-    text = b'{"__metadata__":{"a":"'
-    return {
-        "header size.safetensors": lambda: _safetensors(b"{" + b" " * 100_000_000),
-        "tensor count.safetensors": lambda: _safetensors(b"{" + entry * max(size // len(entry), 100_001)),
-        "JSON depth.safetensors": lambda: _safetensors(text + b',\\"' * (size // 3) + b'"},"t":' + b"[" * 65),
-        "JSON values.safetensors": lambda: _safetensors(b'{"t":[' + b"[]," * max(size // 3, 1_000_000)),
-        "size.safetensors.index.json": lambda: b"{" + b" " * 32_000_000,
-        "depth.safetensors.index.json": lambda: b'{"a":"' + b"," * min(size, 31_000_000) + b'","b":' + b"[" * 65,
-        "tensor count.gguf": lambda: _gguf(1 << 40, 0),
-        "header size.gguf": lambda: _gguf(0, 1, struct.pack("<Q", 1 << 40)),
-        "string count.gguf": lambda: _gguf(0, 2, _strings(min(size // 16, 1_000_000)) + _strings(1_000_000)),
-    }
-
-
-def measure(folder: Path, size: int) -> dict[str, tuple[str, float, int]]:
-    """For each case: the refusal, its seconds, and its bytes of RAM."""
-    files = cases(size)
-    for name, content in files.items():
-        (folder / name).write_bytes(content())
-    command = [sys.executable, "-c", _CHILD, *(str(folder / name) for name in files)]
-    lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-    return dict(zip(files, map(json.loads, lines), strict=True))
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        results = measure(Path(folder), 99_000_000)
+        results = peak_ram.of_refusals(Path(folder), 99_000_000)
     rows = [[name, f"{seconds:.2f}", f"{peak / 2**20:.0f}", why] for name, (why, seconds, peak) in results.items()]
     print_table(["File", "Seconds", "Peak MiB", "Refusal"], rows)
 

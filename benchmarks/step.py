@@ -25,11 +25,11 @@ from comfy_w6a8 import kernels
 from comfy_w6a8.kernels.log import cause
 from testbed import comfyui
 from testbed.families import FAMILIES, Family
+from testbed.kernel_times import kernel_times
 from testbed.metrics import relative_error
 
 from . import step_tables
 from .contestants import OURS, TITLES, Contestants, find_gguf
-from .kernel_times import kernel_times
 from .step_tables import LONG_PASS_MS, Result
 from .timing import machine
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from testbed.families import FAMILIES
+from testbed.kernel_times import KernelTime
 
 from .contestants import OURS, TITLES
-from .kernel_times import KernelTime
 from .timing import print_table
 
 HEADLINE = ("flux1", "qwen_image", "z_image", "wan", "ltx")  # the families of the first geometric mean

@@ -1,13 +1,16 @@
 import json
+import os
+import re
+import subprocess
+import sys
 
 import pytest
 import torch
 from support import needs_host
 
-from benchmarks import contestants, step, step_tables
-from benchmarks.kernel_times import KernelTime, part_of
-from benchmarks.step_tables import Result
+from testbed import ROOT, stored_weights
 from testbed.families import FAMILIES
+from testbed.kernel_times import part_of
 
 needs_host()
 
@@ -51,43 +54,57 @@ def test_kernels_are_sorted_by_name(kernel, part):
     assert part_of(kernel) == part
 
 
-def test_ratios_and_their_means():
-    def family(dense_ms):
-        attention = [KernelTime("flash", "attention", 10, 1)]
-        return [
-            Result("bf16", wall_ms=dense_ms, peak_mib=200, kernels=attention),
-            Result("pack", wall_ms=20, peak_mib=100, kernels=attention),
-            Result("unfused", wall_ms=24),
-            Result("pack", "cuda/mma", 25),
-            Result("unfused", "cuda/mma", 28),
-        ]
-
-    rows = step_tables.summary({"flux1": [*family(30), Result("fp8", wall_ms=22)], "wan": family(90)})
-    assert rows["Flux.1"]["Over Stock FP8"] == pytest.approx(1.1)
-    means = rows["Geometric mean of all"]
-    assert means["Outside attention, over BF16"] == pytest.approx(4)
-    assert means["Peak memory, of BF16's"] == pytest.approx(0.5)
-    assert means["Share of fusing's gain on cuda/mma"] == pytest.approx(0.75)
-    assert means["Over Stock FP8"] is None
-
-
 def test_random_q6_k_blocks_decode_to_weights_of_the_usual_size():
     gguf = pytest.importorskip("gguf")
-    blocks = contestants._random_q6_k(torch.empty(64, 1024))
+    blocks = stored_weights.random_q6_k(torch.empty(64, 1024))
     weight = gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType.Q6_K)
     assert weight.shape == (64, 1024) and weight.std() == pytest.approx(1 / 32, rel=0.05)
 
 
-@pytest.mark.slow
-def test_one_command_gives_the_table_and_a_failure_is_a_gap(tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("COMFY_W6A8_CACHE", str(tmp_path / "cache"))
-    arguments = ["--size", "small", "--families", "flux1", "--rounds", "1", "--attention", "exact", "--profile"]
-    arguments += ["--contestants", "bf16", "fp8", "int8", "gguf", "pack", "--gguf", str(tmp_path / "missing")]
-    step.run(step.parse([*arguments, "--json", str(tmp_path / "step.json")]))
+@pytest.fixture
+def benchmark_command(tmp_path):
+    def run(name, *arguments):
+        command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
+        environment = os.environ | {"COMFY_W6A8_CACHE": str(tmp_path / "cache")}
+        return subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
 
-    rows = {row["contestant"]: row for row in json.loads((tmp_path / "step.json").read_bytes())["families"]["flux1"]}
-    assert rows.pop("gguf")["wall_ms"] is None
-    assert "GGUF Q6_K failed: ModuleNotFoundError" in capsys.readouterr().out
-    assert not [row["failure"] for row in rows.values() if row["failure"]]
-    assert all(row["wall_ms"] > 0 and row["kernels"] for row in rows.values())
-    assert all(0 < rows[name]["error"] < 0.1 for name in ("fp8", "int8", "pack"))
+    return run
+
+
+@pytest.mark.slow
+def test_step_gives_the_table_and_a_failure_is_a_gap(tmp_path, benchmark_command):
+    arguments = ["--size", "small", "--families", "flux1", "wan", "--rounds", 1, "--attention", "exact", "--profile"]
+    arguments += ["--contestants", "bf16", "fp8", "int8", "gguf", "pack", "--gguf", tmp_path / "missing"]
+    printed = benchmark_command("step", *arguments, "--json", tmp_path / "step.json")
+    assert "GGUF Q6_K failed: ModuleNotFoundError" in printed
+
+    record, product = json.loads((tmp_path / "step.json").read_bytes()), 1
+    for family in record["families"].values():
+        rows = {row["contestant"]: row for row in family}
+        assert rows.pop("gguf")["wall_ms"] is None
+        assert not [row["failure"] for row in rows.values() if row["failure"]]
+        assert all(row["wall_ms"] > 0 and row["kernels"] for row in rows.values())
+        assert all(0 < rows[name]["error"] < 0.1 for name in ("fp8", "int8", "pack"))
+        product *= rows["fp8"]["wall_ms"] / rows["pack"]["wall_ms"]
+
+    means = record["ratios"]["Geometric mean of all"]
+    assert means["Over Stock FP8"] == pytest.approx(product**0.5)
+    assert means["Over GGUF Q6_K"] is None
+
+
+@pytest.mark.slow
+def test_the_table_of_sizes_knows_flux_as_it_was_released(benchmark_command):
+    assert "| Flux.1 | 23.8 | 12.0 | 9.8 | 9.8 | 16 GB | 12 GB |" in benchmark_command("sizes")
+
+
+@pytest.mark.slow
+def test_the_encoder_benchmarks_run_in_their_small_size(benchmark_command):
+    assert "held-back prompts" in benchmark_command("one_click", "--small")
+    assert "| This pack, W6A8 |" in benchmark_command("generation", "--small", "--tokens", 2)
+
+
+def test_no_test_imports_a_benchmark():
+    importing = re.compile(r"^\s*(from|import) benchmarks\b", re.MULTILINE)
+    paths = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("testbed/*.py")]
+    # The script that writes the released fixtures runs on an older checkout.
+    assert [path.name for path in paths if importing.search(path.read_text(encoding="utf-8"))] == ["write.py"]

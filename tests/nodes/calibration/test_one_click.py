@@ -16,7 +16,6 @@ import comfy.model_management
 import folder_paths
 from host_support import encode, run, sample, stock_model
 
-from benchmarks import generation, one_click
 from comfy_w6a8.nodes.calibration.prompt_runs import EncoderRuns
 from comfy_w6a8.nodes.definitions.calibrate import W6A8Calibrate
 from comfy_w6a8.nodes.definitions.inspection import W6A8Inspect
@@ -150,11 +149,3 @@ def test_calibrate_says_how_many_runs_are_missing_and_too_few_are_refused():
         "14 of 14 layers have enough rows after 3 runs: ready"
         in W6A8Calibrate.execute("mine", clip=dense).ui["text"][0]
     )
-
-
-@pytest.mark.slow
-def test_the_benchmarks_run_in_their_small_size(capsys):
-    one_click.main(["--small"])
-    generation.main(["--small", "--tokens", "2"])
-    printed = capsys.readouterr().out
-    assert "held-back prompts" in printed and "| This pack, W6A8 |" in printed

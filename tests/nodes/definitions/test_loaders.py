@@ -20,7 +20,6 @@ import comfy.sd
 import comfy.text_encoders.llama
 from host_support import encode, ran_int8, run, sample, small
 
-from benchmarks import encoder_sizes
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader, W6A8TextEncoderLoader
 from comfy_w6a8.nodes.host import compat, text_encoder_types
 from comfy_w6a8.nodes.loading import reading, text_encoder_check
@@ -30,6 +29,7 @@ from comfy_w6a8.ops.convert import load_cache, pipeline
 from comfy_w6a8.ops.formats import Spec
 from comfy_w6a8.ops.planning.planner import size_range
 from comfy_w6a8.ops.sources import Entry, Source, open_source
+from testbed import released_shapes
 from testbed.random_models import clip_module, on_meta, randomise, t5_module
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -140,7 +140,7 @@ def test_files_that_go_together(encoders, files, kind):
      ("gpt-oss", "LENS")],
 )  # fmt: skip
 def test_the_large_encoders_are_not_refused(name, kind):
-    text_encoder_check.require_fitting([shapes_of(name, encoder_sizes.models()[name]())], comfy.sd.CLIPType[kind])
+    text_encoder_check.require_fitting([shapes_of(name, released_shapes.encoders()[name]())], comfy.sd.CLIPType[kind])
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ import comfy.sd
 import comfy.text_encoders.llama
 from host_support import encode, run
 
-from benchmarks import encoder_sizes
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeTextEncoder
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.host import compat
@@ -26,7 +25,7 @@ from comfy_w6a8.nodes.layers.kinds import in_place_of
 from comfy_w6a8.nodes.loading import model_copy
 from comfy_w6a8.ops.formats import INT8, Format
 from comfy_w6a8.ops.quantize import encoders
-from testbed import random_encoders, random_models
+from testbed import random_encoders, random_models, released_shapes
 
 pytestmark = pytest.mark.usefixtures("folders")
 TABLE = "model.embed_tokens"
@@ -57,7 +56,7 @@ def logits(clip, hidden):
 )  # fmt: skip
 @pytest.mark.usefixtures("without_dynamic_vram")
 def test_real_encoders_are_about_as_small_as_q6_k(name, q6_k_gb, limit):
-    _, packed, q6_k = encoder_sizes.sizes(encoder_sizes.models()[name]())
+    _, packed, q6_k = released_shapes.encoder_sizes(released_shapes.encoders()[name]())
     assert q6_k / 1e9 == pytest.approx(q6_k_gb, rel=0.01)
     assert packed <= limit * q6_k
 

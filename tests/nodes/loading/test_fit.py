@@ -7,7 +7,6 @@ needs_host()
 import comfy.model_management
 from host_support import ran_int8, run, sample, six_bit_layers, small, stock_model
 
-from benchmarks.sizes import MODELS, row, source_of
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, quantize_loaded
 from comfy_w6a8.nodes.loading import fit
@@ -17,6 +16,7 @@ from comfy_w6a8.ops.planning import card_fit, working_memory
 from comfy_w6a8.ops.sizes import OutputSize
 from testbed.families import FAMILIES
 from testbed.random_models import clip_module, randomise
+from testbed.released_shapes import source_of
 
 pytestmark = pytest.mark.usefixtures("folders")
 
@@ -111,8 +111,3 @@ def test_the_quantize_node_takes_auto(card):
     card(3_300_000)
     shown = W6A8QuantizeModel.execute(model=stock_model(), budget="auto", output_size="1024 x 1024").ui
     assert "W4A8" in shown["text"][0] and "room for 3.30 MB" in shown["text"][1] and "warnings" not in shown
-
-
-def test_the_table_of_sizes_knows_flux_as_it_was_released():
-    family, changes = MODELS["Flux.1"]
-    assert row("Flux.1", source_of(family, **changes))[1:7] == ["23.8", "12.0", "9.8", "9.8", "16 GB", "12 GB"]

@@ -5,14 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.memory import measure
-from testbed import ROOT
+from testbed import ROOT, peak_ram
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and forks")]
 
 
 def test_peak_ram_is_flat_at_ten_times_the_layers(tmp_path):
-    (_, few), (size, many) = (measure(tmp_path, layers, (2048, 2048)) for layers in (6, 60))
+    (_, few), (size, many) = (peak_ram.of_conversion(tmp_path, layers, (2048, 2048)) for layers in (6, 60))
     assert many < 1 << 30
     assert many - few < size / 8
 

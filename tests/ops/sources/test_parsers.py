@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from source_support import COMFY, UP, checkpoint, comfy_layer, fixture_layer, two_layers, write_gguf
 from support import save
 
-from benchmarks import limits
 from comfy_w6a8.ops import W6A8Error, bounded_json
 from comfy_w6a8.ops.files import safetensors_io
 from comfy_w6a8.ops.formats import marker_tensor
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.sources import markers, open_source
+from testbed import peak_ram
 
 fuzz = settings(max_examples=int(os.environ.get("W6A8_FUZZ_EXAMPLES", 40)))
 numbers = st.sampled_from([-1, 0, 1, 3, 4, 6, 16, 32, 64, 256, 2**31, 2**63, 10**30, 0.5, float("inf"), float("nan")])
@@ -155,5 +155,5 @@ def test_damaged_bytes(folder, kind, changes):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_files_past_a_limit_are_refused_in_little_memory(tmp_path):
-    for name, (problem, _, peak) in limits.measure(tmp_path, 3_000_000).items():
+    for name, (problem, _, peak) in peak_ram.of_refusals(tmp_path, 3_000_000).items():
         assert "limit" in problem and peak < 200 << 20, name
