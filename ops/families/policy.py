@@ -1,4 +1,4 @@
-"""Which layers are quantized. The general rule converts a model that no family row describes."""
+"""Which layers are quantized. The general rule converts a model that is of no known family."""
 
 from __future__ import annotations
 
@@ -6,58 +6,27 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
-from ..layer_kinds import is_embedding, is_vocabulary
-from .table import Family, identify
+from ..layer_kinds import is_embedding, is_in_tower, is_vocabulary
+from .table import FAMILIES, identify
+from .text_encoders import CLIP
 
 # A numbered part with a name after it. The bare index of an nn.Sequential is not a block.
 _BLOCK = re.compile(r"(?:^|\.)\d+(?=\.(?:\d+\.)*[^\d.])")
 
-# The Linear layers whose number of columns comfy/model_detection.py reads. Packing changes that number.
-_READ_AT_THE_TOP = (
-    "img_in", "txt_in", "vector_in.in_layer",  # Flux, Qwen-Image, Lens
-    "txt_in.input_embedder",  # HunyuanVideo
-    "y_embedder.mlp.0", "context_embedder",  # SD3
-    "label_emb.0.0",  # SDXL, SVD
-    "cap_embedder.1", "x_embedder", "dec_net.input_embedder.embedder.0",  # Lumina, Z-Image, Hunyuan3D 2.1
-    "condition_proj", "time_embedder.proj_in",  # MiniMax-H3
-    "first", "txtfusion.projector",  # Krea2
-    "to_global_embed.0", "to_cond_embed.0", "transformer.project_in",  # Stable Audio
-    "patch_embed.proj", "patch_embed.text_proj", "ofs_embedding_linear_1",  # CogVideoX
-    "latent_in", "cond_in",  # Hunyuan3D
-    "cond_seq_linear",  # AuraFlow
-    "extra_embedder.0",  # HunyuanDiT
-    "x_embedder.proj.1",  # Cosmos
-    "input_proj",  # Ideogram
-    "visual_embeddings.in_layer",  # Kandinsky
-    "cam_dec.fc_t",  # Depth Anything
-)  # fmt: skip
-_READ_IN_BLOCKS = (
-    "transformer_blocks.0.attn2.to_k",  # SD1, SD2, SDXL, SVD, LTX
-    "blocks.0.norm1.linear",  # CogVideoX
-    "down_blocks.1.0.channelwise.0",  # Cascade B
-    "layers.0.self_attn.to_qkv",  # Stable Audio
-    "layers.0.to_local_embed.0",
-)
-# Those whose number of rows it reads, and that may be narrow enough for NVFP4 and MXFP8 to pad them.
-_ROWS_READ = (
-    "final_layer.linear", "dec_net.final_layer.linear",  # SD3, HunyuanVideo, Z-Image
-    "final_layer.video_out", "final_layer.audio_out",  # MiniMax-H3
-    "head.head",  # Wan
-    "proj_out",  # Lens, Mage-Flow
-    "lq_proj.gate_modules.0.content_proj",  # PiD
-)  # fmt: skip
 _TOP = r"^((model\.)?diffusion_model\.|(model\.){1,2}|net\.)?"
-
-_ROWS = re.compile(rf"{_TOP}({'|'.join(map(re.escape, _ROWS_READ))})$")
+_COLUMNS = "|".join(
+    (r"(^|\.)" if _BLOCK.search(layer) else _TOP) + f"{re.escape(layer)}$"  # a block may be in any stack
+    for family in FAMILIES
+    for layer in family.columns_read.split()
+)
+_ROWS = re.compile(rf"{_TOP}({'|'.join(re.escape(name) for family in FAMILIES for name in family.rows_read.split())})$")
 SHAPE_IS_READ = "ComfyUI reads its shape to recognise the model"
 
 # Quantizing these gives a file that does not load, so not even `include` reaches them.
 _UNLOADABLE = {
-    SHAPE_IS_READ: (
-        rf"{_TOP}({'|'.join(map(re.escape, _READ_AT_THE_TOP))})$|(^|\.)({'|'.join(map(re.escape, _READ_IN_BLOCKS))})$"
-    ),
-    "ComfyUI builds it as a plain torch layer": r"(^|\.)(duration_head|conditioner\.conditioners)\.",
-    "ComfyUI splits it while loading": r"pixel_blocks\.\d+\.adaLN_modulation\.0$|transformer\.resblocks\.",
+    SHAPE_IS_READ: _COLUMNS,
+    "ComfyUI builds it as a plain torch layer": "|".join(family.plain for family in FAMILIES if family.plain),
+    "ComfyUI splits it while loading": "|".join(family.split for family in FAMILIES if family.split),
 }
 _NEVER = _UNLOADABLE | {
     "a table, but no token embedding": (
@@ -67,14 +36,7 @@ _NEVER = _UNLOADABLE | {
     ),
     "the VAE of a checkpoint": r"^(first_stage_model|vae|audio_vae|vocoder|pretransform)\.",
 }
-_KEPT = {
-    "vision or audio tower": (
-        r"(^|\.)(visual|vision(_model|_tower|_encoder)?|audio_(model|tower|encoder)|multi_?modal_projector)\."
-    ),
-    "input, time or output layer": (
-        r"(^|\.)(\w*_embedder\d*|time_\w*emb\w*|emb_layers|caption_projection|final_layer)(\.|$)"
-    ),
-}
+_AT_AN_END = re.compile(r"(^|\.)(\w*_embedder\d*|time_\w*emb\w*|emb_layers|caption_projection|final_layer)(\.|$)")
 _ROUTER = re.compile(r"(^|\.)(gate|(\w+_)?gate\.proj|router|router\.\w+|shared_expert_gate)$")
 _MAX_EXPERTS = 512  # a "gate" with more rows is the gate of an MLP or of attention
 
@@ -100,7 +62,7 @@ def _block(layer: str) -> str | None:
 class Policy:
     def __init__(self, names: list[str], layers: list[str]) -> None:
         """`names` are all tensors of the source, and `layers` those layers that have a 2-D weight or are banks."""
-        self.families: dict[str, Family] = identify(names)
+        self.families = identify(names)
         self._block_sizes = Counter(map(_block, layers))
 
     def forbids(self, layer: str, columns: int) -> str | None:
@@ -114,7 +76,7 @@ class Policy:
         prefix = max((prefix for prefix in self.families if layer.startswith(prefix)), key=len, default=None)
         if prefix is not None:
             family = self.families[prefix]
-            if family.name == "CLIP" and prefix:
+            if family is CLIP and prefix:
                 return "stock ComfyUI cannot load a quantized CLIP from a checkpoint"
             if family.keep and not is_vocabulary(layer) and re.search(family.keep, layer):
                 return f"kept in {family.name} models"
@@ -127,4 +89,6 @@ class Policy:
             return "router or small gate"
         if rows < 64:
             return "too small to gain"
-        return _first_match(_KEPT, layer)
+        if is_in_tower(layer):
+            return "vision or audio tower"
+        return "input, time or output layer" if _AT_AN_END.search(layer) else None

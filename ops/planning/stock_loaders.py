@@ -9,7 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..families.table import TRANSFORMER_VAE, identify
+from ..families import minimax_h3
+from ..families.table import identify
 from ..formats import Format
 from ..layer_kinds import is_vocabulary
 from ..sources.base import Source
@@ -48,7 +49,7 @@ def _is_xxl(source: Source, prefix: str) -> bool:
 def _unwatched(source: Source) -> dict[str, ModelKind]:
     """By prefix."""
     if model_kind(source) is ModelKind.TRANSFORMER_VAE:
-        is_watched = any(family.name == TRANSFORMER_VAE for family in identify(source.tensors).values())
+        is_watched = minimax_h3.VAE in identify(source.tensors).values()
         return {} if is_watched else {"": ModelKind.TRANSFORMER_VAE}
 
     names, found = "\n".join(source.tensors), {}

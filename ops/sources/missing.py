@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from ..errors import W6A8Error
-from ..families.table import Family, identify
+from ..families.family import Family
+from ..families.table import identify
 from .base import Source
 
 _REMEDY = "Download a complete copy of the model, or convert its original safetensors file"
@@ -70,7 +71,7 @@ def _gaps(stack: str, blocks: dict[int, set[str]], first: int) -> Iterator[str]:
 
 
 def _problems(source: Source) -> Iterator[str]:
-    """Blocks are compared only in a known family, and the first only where its row lists what it needs."""
+    """Blocks are compared only in a known family, and the first only where the family lists what it needs."""
     for prefix, family in identify(source.tensors).items():
         names = {name.removeprefix(prefix) for name in source.tensors if name.startswith(prefix)}
         yield from _needed(names, prefix, family)

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ..errors import W6A8Error
-from ..families.table import identify
+from ..families.naming import Change, Naming, Rule
+from ..families.table import FAMILIES, identify
 from ..formats import REDOWNLOAD, Spec
 from . import markers
 from .base import Entry, Source
-from .key_maps import NAMINGS, Change, Naming, Rule
 
 _PREFIXES = ("", "model.diffusion_model.", "model.")
 _USE_COMFY_FILE = "Use the single file made for ComfyUI"
@@ -126,9 +126,9 @@ class _Renamer:
 
 def foreign_naming(source: Source) -> tuple[Naming, str] | None:
     """The naming of the source and its prefix, unless it is ComfyUI's."""
-    for naming in NAMINGS:
+    for naming in (naming for family in FAMILIES for naming in family.namings):
         for prefix in _PREFIXES if naming.prefixed else ("",):
-            if all(prefix + name in source.tensors for name in naming.signature):
+            if all(prefix + name in source.tensors for name in naming.signature.split()):
                 return naming, prefix
     return None
 

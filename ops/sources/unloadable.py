@@ -10,18 +10,13 @@ from torch import Tensor
 from ..bounded_json import parse_object
 from ..errors import USE_ORIGINAL, W6A8Error
 from ..families import policy
-from ..families.table import identify
+from ..families.table import FAMILIES, identify
 from ..formats import REDOWNLOAD, Spec
 from . import markers
 from .base import Entry, Source
 
 _PADDING = {"nvfp4": 16, "mxfp8": 32}  # both sides are filled with zeros up to a multiple of this
-# The setting that ComfyUI takes from a layer's columns, where a header's config may overrule it.
-_SETTINGS = {
-    "transformer_blocks.0.attn2.to_k": "cross_attention_dim",
-    "condition_proj": "text_dim",
-    "time_embedder.proj_in": "timestep_input_dim",
-}
+_SETTINGS = {layer: setting for family in FAMILIES for layer, setting in family.config_overrules.items()}
 _UNET_KEYS = re.compile(r"(.*?)(?:input_blocks|middle_block|output_blocks)\.[\d.]+transformer_blocks\.0\.attn2\.to_k")
 _UNET_INPUTS = range(12)
 
@@ -40,10 +35,9 @@ def _columns_are_read(source: Source, layer: str) -> bool:
         keys = (f"{unet[1]}input_blocks.{block}.1.transformer_blocks.0.attn2.to_k" for block in _UNET_INPUTS)
         return layer == next((key for key in keys if f"{key}.weight" in source.tensors), layer)
     for prefix, family in identify(source.tensors).items():
-        if (family.name, layer) == ("Qwen-Image", f"{prefix}txt_in"):
+        names = {name.removeprefix(prefix) for name in source.tensors if name.startswith(prefix)}
+        if layer.startswith(prefix) and family.columns_unread(layer.removeprefix(prefix), names):
             return False
-        if (family.name, layer) == ("Z-Image", f"{prefix}x_embedder"):
-            return f"{prefix}dec_net.cond_embed.weight" in source.tensors
     return not _config_overrules(source, layer)
 
 

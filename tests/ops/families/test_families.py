@@ -110,7 +110,7 @@ def converted(module, family, prefix="", **options):
 
 def test_every_family_has_a_case():
     elsewhere = {"gpt-oss", "MiniMax-H3 VAE"}  # in the tests of banks and of the VAE loader
-    assert {family.name for family in FAMILIES} == {*DIFFUSION, *dict(TEXT), *NEWER, *elsewhere}
+    assert {family.name for family in FAMILIES if family.signature} == {*DIFFUSION, *dict(TEXT), *NEWER, *elsewhere}
 
 
 # ComfyUI 0.33 lacks these, so the names are from the source of 0.42: tensors that are no layers, the layers that are
