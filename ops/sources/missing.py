@@ -31,6 +31,9 @@ def _lone_biases(source: Source) -> Iterator[str]:
 
 
 def _lost_keys(source: Source) -> Iterator[str]:
+    """A model with no to_k anywhere was built without one."""
+    if not any(name.endswith(".to_k.weight") for name in source.tensors):
+        return
     for name in source.tensors:
         attention = name.removesuffix(".to_q.weight")
         if f"{attention}.to_v.weight" in source.tensors and f"{attention}.to_k.weight" not in source.tensors:

@@ -40,8 +40,18 @@ def test_a_gap_in_the_blocks(tmp_path, capsys, gone):
     assert f" {gone}, " in refusal(save(without(wan(), gone), tmp_path / "a.safetensors"), capsys)
 
 
+def attention(parts):
+    return {f"blocks.{i}.attn.to_{x}.weight": torch.randn(64, 64) for i in range(2) for x in parts}
+
+
+def test_an_attention_without_the_keys_that_another_has(tmp_path, capsys):
+    path = save(without(attention("qkv"), "blocks.1.attn.to_k"), tmp_path / "a.safetensors")
+    assert "lacks blocks.1.attn.to_k.weight" in refusal(path, capsys)
+
+
 WHOLE = {
     "Wan": wan,
+    "attention that has no to_k in any block": lambda: attention("qv"),
     "a last block with less": lambda: without(wan(), "blocks.3.self_attn"),
     "a block of another kind": lambda: without(wan(), "blocks.1.self_attn") | {"blocks.1.mix.weight": torch.ones(4)},
     "two kinds of block": lambda: without(wan(6), ("blocks.1.self_attn", "blocks.3.self_attn")),
