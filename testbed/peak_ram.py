@@ -72,14 +72,14 @@ def _strings(count: int) -> bytes:
 def _files_past_a_limit(size: int) -> dict[str, Callable[[], bytes]]:
     """Files by name. `size` bytes of filling come before the fault, where they can."""
     entry = b'"t":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},'
-    text = b'{"__metadata__":{"a":"'
+    text, deep = b'{"__metadata__":{"a":"', b"[" * 64 + b"]" * 64 + b"}"
     return {
         "header size.safetensors": lambda: _safetensors(b"{" + b" " * 100_000_000),
         "tensor count.safetensors": lambda: _safetensors(b"{" + entry * max(size // len(entry), 100_001)),
-        "JSON depth.safetensors": lambda: _safetensors(text + b',\\"' * (size // 3) + b'"},"t":' + b"[" * 65),
+        "JSON depth.safetensors": lambda: _safetensors(text + b"a" * size + b'"},"t":' + deep),
         "JSON values.safetensors": lambda: _safetensors(b'{"t":[' + b"[]," * max(size // 3, 1_000_000)),
         "size.safetensors.index.json": lambda: b"{" + b" " * 32_000_000,
-        "depth.safetensors.index.json": lambda: b'{"a":"' + b"," * min(size, 31_000_000) + b'","b":' + b"[" * 65,
+        "depth.safetensors.index.json": lambda: b'{"a":"' + b"a" * min(size, 31_000_000) + b'","b":' + deep,
         "tensor count.gguf": lambda: _gguf(1 << 40, 0),
         "header size.gguf": lambda: _gguf(0, 1, struct.pack("<Q", 1 << 40)),
         "string count.gguf": lambda: _gguf(0, 2, _strings(min(size // 16, 1_000_000)) + _strings(1_000_000)),

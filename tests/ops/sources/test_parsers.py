@@ -72,14 +72,18 @@ def depth_of(value):
 
 
 @fuzz
-@given(values, st.integers(1, 9), st.integers(1, 3))
-def test_depth_is_measured_outside_strings_wherever_the_chunks_end(value, chunk, limit):
+@given(values, st.integers(1, 3))
+def test_depth_is_measured_outside_strings(value, limit):
     text = json.dumps({"a": value})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bounded_json, "_CHUNK", chunk)
         patch.setattr(bounded_json, "MAX_DEPTH", limit)
         with pytest.raises(W6A8Error, match="deeper") if 1 + depth_of(value) > limit else contextlib.nullcontext():
             assert json.dumps(bounded_json.parse_object(text.encode(), "it", "Retry")) == text
+
+
+def test_json_too_deep_for_python_is_refused_by_the_limit():
+    with pytest.raises(W6A8Error, match="deeper than the limit"):
+        bounded_json.parse_object(b'{"a":' + b"[" * 1_000_000, "it", "Retry")
 
 
 @fuzz
