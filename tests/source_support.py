@@ -98,6 +98,27 @@ def write_gguf(path, state, architecture="flux", kind="Q8_0", fields=lambda writ
     }
 
 
+def write_q8_cr(path, state, marker=None, architecture="flux", fields=lambda writer: None):
+    """A state of "int8 convrot" layers, as the converter of molbal's ComfyUI-GGUF stores it."""
+    gguf = pytest.importorskip("gguf")
+    writer = gguf.GGUFWriter(path, architecture)
+    fields(writer)
+    if marker is None:
+        marker = {"format": "int8_tensorwise", "convrot": True, "weight_rotated": True, "per_row": True}
+        marker["convrot_groupsize"] = 64
+    value = json.dumps(marker) if isinstance(marker, dict) else marker
+    for name, tensor in state.items():
+        if name.endswith(".comfy_quant"):
+            field = f"comfy.gguf.quant.{name.removesuffix('comfy_quant')}weight"
+            writer.add_key_value(field, value, gguf.GGUFValueType.get_type(value))
+        elif tensor.dtype == torch.bfloat16:
+            writer.add_tensor(name, tensor.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+        else:
+            writer.add_tensor(name, tensor.numpy())
+    finish_gguf(writer)
+    return path
+
+
 def finish_gguf(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

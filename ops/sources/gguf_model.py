@@ -1,8 +1,10 @@
-"""GGUF files. The gguf library decodes their blocks."""
+"""GGUF files. The gguf library knows their types, and decodes the rare ones."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -13,26 +15,32 @@ import torch
 from torch import Tensor
 
 from ...kernels.types import spans
+from ..bounded_json import parse_object
 from ..errors import DOWNLOAD, USE_ORIGINAL, W6A8Error
 from ..files import safetensors_io
-from ..formats import Spec
+from ..formats import MARKER, Spec, marker_tensor
 from . import gguf_text, gguf_vision
 from .base import Entry, Source
 from .decoding import DECODED, library
+from .gguf_blocks import DECODERS
 from .gguf_header import Header, Place, read_header
 
 _OWN_FIELDS = ("general.", "tokenizer.", "comfy.gguf.", "quantize.", "split.")
+_MARKER_FIELD = "comfy.gguf.quant."
 _SD1_CONTEXT = 768
 
 
-def _decode(gguf: ModuleType, path: Path, kind: Any, blocks: Spec, offset: int, shape: tuple[int, ...]) -> Tensor:
-    raw, size = safetensors_io.read_tensor(path, blocks, offset).numpy(), gguf.GGML_QUANT_SIZES[kind][0]
-    weight = torch.empty(shape, dtype=DECODED, device="cpu")
+def _by_library(gguf: ModuleType, kind: Any, blocks: Tensor) -> Tensor:
     with np.errstate(all="ignore"):  # NaN is reported later, with its layer
-        for span in spans(len(raw), (1 << 20) // size):
-            # One long row, because the library loops over rows in Python.
-            values = gguf.quants.dequantize(raw[span].reshape(1, -1), kind)
-            weight.view(-1, size)[span] = torch.from_numpy(values).view(-1, size)
+        # One long row, because the library loops over rows in Python.
+        values = gguf.quants.dequantize(blocks.numpy().reshape(1, -1), kind)
+    return torch.from_numpy(values).view(len(blocks), -1)
+
+
+def _decode(decoder: Callable[[Tensor], Tensor], shape: tuple[int, ...], size: int, blocks: Tensor) -> Tensor:
+    weight = torch.empty(shape, dtype=DECODED, device=blocks.device)
+    for span in spans(len(blocks), (1 << 20) // size):
+        weight.view(-1, size)[span] = decoder(blocks[span])
     return weight
 
 
@@ -66,15 +74,33 @@ def _add_tensors(source: Source, path: Path, header: Header) -> None:
             source.add(name, Entry(spec, partial(safetensors_io.read_tensor, path, spec, place.offset)))
             continue
         origin = f"GGUF {kind.name}", nbytes * 8 / size
+        decoder = DECODERS.get(kind.name) or partial(_by_library, gguf, kind)
         if origin not in source.requantized:
             try:
-                gguf.quants.dequantize(np.zeros((1, nbytes), np.uint8), kind)
+                decoder(torch.zeros(1, nbytes, dtype=torch.uint8, device="cpu"))
             except NotImplementedError:
                 raise W6A8Error(f"the gguf library cannot decode {kind.name}", USE_ORIGINAL, layer=name) from None
         source.requantized[origin] += 1
-        decode = partial(_decode, gguf, path, kind, blocks, place.offset, shape)
-        source.add(name, Entry(Spec(shape, DECODED), decode, origin[0], packed_share=nbytes / size / DECODED.itemsize))
+        stored = Entry(blocks, partial(safetensors_io.read_tensor, path, blocks, place.offset))
+        dense = stored.then(partial(_decode, decoder, shape, size), Spec(shape, DECODED))
+        source.add(name, replace(dense, origin=origin[0], packed_share=nbytes / size / DECODED.itemsize))
     safetensors_io.check_places(places, path.stat().st_size)
+
+
+def _add_marker(source: Source, weight: str, text: object) -> None:
+    """A Q8_CR file holds ComfyUI's INT8 layers, with each one's marker in a field that is named for its weight."""
+    layer, _, part = weight.rpartition(".")
+    if part != "weight":
+        raise W6A8Error(f"{weight} is packed, though it is no layer's weight", USE_ORIGINAL)
+    if not isinstance(text, bytes):
+        raise W6A8Error("its marker is not text", DOWNLOAD, layer=layer)
+    try:
+        marker = parse_object(text, "its marker", DOWNLOAD)
+    except W6A8Error as error:
+        raise error.at(None, layer) from None
+    if not marker.pop("weight_rotated", False):  # its first converter wrote `convrot` and rotated nothing
+        marker["convrot"] = False
+    source.add(f"{layer}.{MARKER}", Entry.of(marker_tensor(marker)))
 
 
 def _flatten_projections(source: Source) -> None:
@@ -117,6 +143,8 @@ def read(paths: list[Path]) -> Source:
     if gguf_text.architecture_of(fields) == "clip" and "v.patch_embd.weight" in source.tensors:
         remedy = "Give the encoder's own GGUF, and keep this file in the same folder"
         raise W6A8Error("this is an mmproj, the vision tower of a text encoder", remedy)
+    for key in [key for key in fields if key.startswith(_MARKER_FIELD)]:
+        _add_marker(source, key.removeprefix(_MARKER_FIELD), fields[key])
     _flatten_projections(source)
     source.metadata = {
         key: value.decode(errors="replace")

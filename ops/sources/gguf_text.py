@@ -71,7 +71,7 @@ def _separate_halves(heads: int, weight: Tensor) -> Tensor:
 
 def _restore_values(old: str, entry: Entry, name: str, fields: Mapping[str, Any]) -> Entry:
     architecture, shape = ARCHITECTURES[name], entry.spec.shape
-    if architecture.interleaved and (match := re.search(r"\.attn_([qk])\.", old)):
+    if architecture.interleaved and (match := re.search(r"\.attn_([qk])\.(weight|bias)", old)):
         heads = fields.get(f"{name}.attention.head_count")
         heads = fields.get(f"{name}.attention.head_count_kv", heads) if match[1] == "k" else heads
         if type(heads) is not int or heads < 1 or not shape or not shape[0] or shape[0] % (2 * heads):

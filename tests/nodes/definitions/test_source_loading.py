@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from source_support import comfy_layer, converted, sharded, under, write_gguf
+from source_support import comfy_layer, converted, sharded, under, write_gguf, write_q8_cr
 from support import needs_host, save
 
 from testbed.metrics import relative_error
@@ -78,6 +78,17 @@ def test_a_diffusion_model_loads_directly_and_after_conversion(folders, write, k
     assert relative_error(direct, sample(comfy.sd.load_diffusion_model_state_dict(decoded))) < 0.03
     converted(folder / name, folder)
     assert torch.equal(sample(run(W6A8ModelLoader, unet_name="result.safetensors")), direct)
+
+
+@pytest.mark.parametrize("target", ["auto", "int8", "w6a8"])
+def test_a_q8_cr_gguf_loads_as_its_safetensors_twin_does(folders, target):
+    folder, state = folders / "diffusion_models", small("flux")
+    for name in [name for name, tensor in state.items() if "_blocks." in name and tensor.dim() == 2]:
+        state |= under(name.removesuffix(".weight"), comfy_layer("int8 convrot", state[name])[0])
+    files = write_q8_cr(folder / "a.gguf", state), save(state, folder / "a.safetensors")
+    found, wanted = (sample(run(W6A8ModelLoader, unet_name=file.name, format=target)) for file in files)
+    assert torch.equal(found, wanted)
+    assert relative_error(found, sample(stock_model())) < 0.03
 
 
 def test_four_bit_layers_pass_through_beside_six_bit_ones(folders):
