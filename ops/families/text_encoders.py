@@ -69,10 +69,11 @@ T5 = Family(
 GPT_OSS = Family(
     "gpt-oss",
     r"layers\.0\.self_attn\.sinks",
+    is_text_encoder=True,
     namings=(_naming("transformers GPT-OSS", "model.layers.0.self_attn.sinks", _gpt_oss),),
     tokenizers=(Tokenizer("tokenizer_json", "tokenizer.json", lambda shapes: "layers.0.self_attn.sinks" in shapes),),
 )
-MING = Family("Ming", r"thinker\.layers\.0\.attention\.query_key_value\.weight")
+MING = Family("Ming", r"thinker\.layers\.0\.attention\.query_key_value\.weight", is_text_encoder=True)
 LLAMA = Family(
     "Llama/Qwen/Gemma",
     r"model\.(language_model\.)?layers\.0\.post_attention_layernorm\.weight",
