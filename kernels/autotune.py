@@ -57,7 +57,7 @@ class Ranking(NamedTuple):
 
         def cost(name: str) -> tuple[float, bool, bool]:
             kernel = self.kernels[name]
-            passes = len(call.fusions - kernel.fuses - {"lead"}) - spared * kernel.joins
+            passes = len(call.fusions - kernel.fuses - {"prefix"}) - spared * kernel.joins
             misplaced = (kernel.timed_rows < math.inf) != (call.m <= _FEW_ROWS)
             return costs.get(name, math.inf) + passes * costs.get(timing.EXTRA_PASS, 0), name == "eager", misplaced
 

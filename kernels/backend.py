@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .types import ACTIVATIONS, BITS, Call, DispatchKey, Run
 
-ALL_FUSIONS = frozenset({*ACTIVATIONS, "lead", "residual", "branch"})
+ALL_FUSIONS = frozenset({*ACTIVATIONS, "prefix", "residual", "branch"})
 
 
 class Kernel(NamedTuple):

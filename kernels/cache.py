@@ -14,7 +14,7 @@ from .log import warn_once
 
 def folder() -> Path:
     if chosen := os.environ.get("COMFY_W6A8_CACHE"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     base = os.environ.get("LOCALAPPDATA") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(base, "comfy-w6a8")
 

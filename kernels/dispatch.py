@@ -160,7 +160,7 @@ def linear(x: Tensor, layers: Sequence[Layer], fusion: Fusion, tallies: Sequence
         x.shape,
         specs,
         fusion.act,
-        fusion.lead is None,
+        fusion.prefix is None,
         fusion.residual is None,
     )
     if (choice := thread.choices.get(signature)) is None:

@@ -8,6 +8,19 @@ log = logging.getLogger("comfy_w6a8")
 listeners: list[Callable[[str], None]] = []
 
 
+def printable(text: str) -> str:
+    """`text` without the control characters that a name in a file could send to a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_make_printable)
+
+
 @cache
 def log_once(message: str) -> None:
     log.warning("W6A8: %s", message)

@@ -70,14 +70,13 @@ def layer(
 
 
 def check_width(x: Tensor, fusion: Fusion, n: int, k: int) -> None:
-    led = 0 if fusion.lead is None else fusion.lead.shape[-1]
-    if x.shape[-1] != (2 if fusion.act in HALVING else 1) * (k - led):
+    prefix_columns = 0 if fusion.prefix is None else fusion.prefix.shape[-1]
+    if x.shape[-1] != (2 if fusion.act in HALVING else 1) * (k - prefix_columns):
         raise ValueError(f"An input of shape {tuple(x.shape)} does not fit a W6A8 weight of shape {(n, k)}.")
 
 
 def checked_fusion(fusion: Fusion, x: Tensor, n: int, k: int) -> Fusion:
-    """Its branch is left out: that is part of a `Layer`."""
-    act, weight, eps, residual, gate, _, _, lead, bias, scale, shift, in_place, index = fusion
+    act, weight, eps, residual, gate, prefix, bias, scale, shift, in_place, index = fusion
     if index is not None:
         found = index.dtype, index.shape, index.stride(), index.get_device()
         if found != (torch.int32, (x.numel() // x.shape[-1],), (1,), x.get_device()):
@@ -100,8 +99,8 @@ def checked_fusion(fusion: Fusion, x: Tensor, n: int, k: int) -> Fusion:
     elif gate is not None:
         raise ValueError("W6A8 needs a residual with its scale.")
 
-    if lead is not None:
-        if act not in GATES or not lead.shape[-1] or lead.shape[-1] % 16:
-            raise ValueError(f"W6A8 takes leading columns only in multiples of 16, and before one of {GATES}.")
-        lead = like_input(lead, x, (*x.shape[:-1], lead.shape[-1]), "leading columns")
-    return Fusion._make((act, weight, eps, residual, gate, None, None, lead, bias, scale, shift, in_place, index))
+    if prefix is not None:
+        if act not in GATES or not prefix.shape[-1] or prefix.shape[-1] % 16:
+            raise ValueError(f"W6A8 takes a prefix only of a multiple of 16 columns, and before one of {GATES}.")
+        prefix = like_input(prefix, x, (*x.shape[:-1], prefix.shape[-1]), "a prefix")
+    return Fusion._make((act, weight, eps, residual, gate, prefix, bias, scale, shift, in_place, index))

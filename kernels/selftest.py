@@ -75,7 +75,7 @@ def _operands(key: DispatchKey) -> Iterator[tuple[str, Tensor, list[Layer], Fusi
             yield "gated residual", x, [plain], Fusion(residual=residual, residual_scale=gate)
         for act in ("gelu_tanh", *HALVING):
             yield act, normal(key, 2, tokens, k * (2 if act in HALVING else 1)), [plain], Fusion(act)
-        yield "joined input", x[..., 48:], [plain], Fusion("gelu_tanh", lead=normal(key, 2, tokens, 48))
+        yield "joined input", x[..., 48:], [plain], Fusion("gelu_tanh", prefix=normal(key, 2, tokens, 48))
         scale, shift = normal(key, 2, 1, k, seed=4), normal(key, 2, tokens, k, seed=5)
         for act in NORMS:
             norm = Fusion(act, normal(key, k, seed=2), 1e-6, act_bias=normal(key, k), scale=scale, shift=shift)

@@ -1,4 +1,4 @@
-"""Every private part of torch that the kernels call. The public ways cost microseconds of host time at each layer.
+"""Every private part of torch that the kernels call. The public ways cost microseconds of CPU time at each layer.
 
 They are looked up by name, because a torch without CUDA lacks them.
 """

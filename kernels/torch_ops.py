@@ -50,19 +50,21 @@ def linear(
     bias: Tensor | None = None,
     fusion: Fusion | None = None,
     tally: Counter[str] | None = None,
+    down: Tensor | None = None,
+    up: Tensor | None = None,
     down_int8: Packed | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias` with INT8 activations, in the dtype of x. `tally` counts the kernel that ran.
 
-    `down_int8` is the fusion's `down` as a weight of 8 bits. With it, a branch costs no pass over x.
+    `down` and `up` are a LoRA branch. With `down_int8`, which is `down` at 8 bits, it costs no pass over x.
     """
     fusion = fusion or PLAIN
-    # The custom op costs more host time than a small layer takes, so only tracers go through it.
+    # The custom op costs more CPU time than a small layer takes, so only tracers go through it.
     if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
         quantized = (down_int8.codes, down_int8.row_scales) if down_int8 else (None, None)
-        out = _linear_op(unfused.activate(x, fusion), *weight, bias, fusion.down, fusion.up, *quantized)
+        out = _linear_op(unfused.activate(x, fusion), *weight, bias, down, up, *quantized)
         return unfused.add_residual(out, fusion)
-    layer = operands.layer(x, weight, bias, fusion.down, fusion.up, down_int8)
+    layer = operands.layer(x, weight, bias, down, up, down_int8)
     return joined_linear(x, (layer,), fusion, () if tally is None else (tally,))
 
 

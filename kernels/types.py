@@ -17,7 +17,7 @@ ROTATIONS = (64, 256)  # that the GPU backends have kernels for
 MAX_INT8_RANK = 128  # of `Layer.down_int8`. Above it, torch's GEMM is the faster way to `down`'s product
 HEAD_WIDTHS = (32, 64, 128, 256)  # that `head_norm` and `qk_rope` have kernels for
 
-GATES = ("gelu_tanh", "swiglu")  # the activations that may follow a lead
+GATES = ("gelu_tanh", "swiglu")  # the activations that may go with a `Fusion.prefix`
 HALVING = ("swiglu", "geglu")  # those whose input is twice as wide as their output
 NORMS = ("rms_norm", "layer_norm")
 ACTIVATIONS = (*GATES, "geglu", "silu", *NORMS)
@@ -68,7 +68,7 @@ class Packed(NamedTuple):
 class Fusion(NamedTuple):
     """Work around a linear layer that a kernel may absorb.
 
-    With `a = cat(lead, act(x))`, the result is `residual + residual_scale * (linear(a) + a @ down.T @ up.T)`.
+    With `a = cat(prefix, act(x))`, the result is `residual + residual_scale * linear(a)`.
     After a norm, `a` is `(norm(x) * act_weight + act_bias) * (1 + scale) + shift`.
 
     `scale`, `shift` and `residual_scale` each hold one vector, or one for each of some equal runs of
@@ -80,9 +80,7 @@ class Fusion(NamedTuple):
     eps: float = 0.0
     residual: Tensor | None = None
     residual_scale: Tensor | None = None
-    down: Tensor | None = None  # [rank, K]
-    up: Tensor | None = None  # [N, rank]
-    lead: Tensor | None = None  # the first columns of the input, a multiple of 16; with one of GATES only
+    prefix: Tensor | None = None  # input columns that skip the activation, in multiples of 16; with GATES only
     act_bias: Tensor | None = None  # [K]
     scale: Tensor | None = None
     shift: Tensor | None = None
@@ -101,8 +99,8 @@ class Layer(NamedTuple):
 
     weight: Packed
     bias: Tensor | None
-    down: Tensor | None
-    up: Tensor | None
+    down: Tensor | None  # [rank, K]. A LoRA branch adds `x @ down.T @ up.T`
+    up: Tensor | None  # [N, rank]
     down_int8: Packed | None  # `down` again, for kernels that multiply it by the quantized input
     spec: LayerSpec
 
@@ -115,13 +113,15 @@ class Call(NamedTuple):
     shape: tuple[int, ...]  # of x
     layers: tuple[LayerSpec, ...]
     act: str | None = None
-    has_lead: bool = False
+    has_prefix: bool = False
     has_residual: bool = False
 
     @classmethod
     def of(cls, x: Tensor, layers: Sequence[Layer], fusion: Fusion) -> Call:
         specs = tuple(layer.spec for layer in layers)
-        return cls(x.device, x.dtype, x.shape, specs, fusion.act, fusion.lead is not None, fusion.residual is not None)
+        return cls(
+            x.device, x.dtype, x.shape, specs, fusion.act, fusion.prefix is not None, fusion.residual is not None
+        )
 
     @property
     def m(self) -> int:
@@ -142,7 +142,7 @@ class Call(NamedTuple):
     @property
     def fusions(self) -> set[str]:
         """Those that it asks for, as a `Kernel` declares them."""
-        flags = {"lead": self.has_lead, "residual": self.has_residual, "branch": self.has_branch}
+        flags = {"prefix": self.has_prefix, "residual": self.has_residual, "branch": self.has_branch}
         return {name for name, is_set in flags.items() if is_set} | ({self.act} if self.act else set())
 
 
@@ -197,7 +197,7 @@ class WrongResultError(UnavailableError):
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)  # on the host, triton.cdiv costs microseconds
+    return -(-a // b)  # on the CPU, triton.cdiv costs microseconds
 
 
 def row_stride(x: Tensor) -> int:

@@ -41,8 +41,8 @@ def _normed(x: Tensor, fusion: Fusion) -> Tensor:
 
 def activate(x: Tensor, fusion: Fusion) -> Tensor:
     """The input of the linear layer itself."""
-    if fusion.lead is not None:
-        return torch.cat((fusion.lead, activate(x, Fusion(fusion.act))), dim=-1)
+    if fusion.prefix is not None:
+        return torch.cat((fusion.prefix, activate(x, Fusion(fusion.act))), dim=-1)
     if fusion.act in NORMS:
         return _normed(x, fusion)
     if fusion.act == "gelu_tanh":
@@ -92,12 +92,12 @@ def bind(kernel: Kernel, call: Call) -> Run:
     residual_after = call.has_residual and not absorbs_residual(kernel, call)
     # A branch without an INT8 `down` reads the layer's input itself, so that must exist.
     needs_input = branch_after or any(layer.rank and not layer.has_int8_down for layer in call.layers)
-    act_before = call.act is not None and (needs_input or bool(missing & {call.act, "lead"}))
+    act_before = call.act is not None and (needs_input or bool(missing & {call.act, "prefix"}))
     if not (act_before or branch_after or residual_after):
         return kernel.bind(call)
 
     if act_before:
-        call = call._replace(shape=(*call.shape[:-1], call.k), act=None, has_lead=False)
+        call = call._replace(shape=(*call.shape[:-1], call.k), act=None, has_prefix=False)
     if branch_after:
         call = call._replace(layers=tuple(LayerSpec(layer.weight, 0, False) for layer in call.layers))
     inner = kernel.bind(call._replace(has_residual=call.has_residual and not residual_after))
@@ -105,7 +105,7 @@ def bind(kernel: Kernel, call: Call) -> Run:
     def run(x: Tensor, layers: Sequence[Layer], fusion: Fusion) -> Tensor:
         absorbed = fusion._replace(residual=None, residual_scale=None) if residual_after else fusion
         if act_before:
-            x, absorbed = activate(x, fusion).contiguous(), absorbed._replace(act=None, lead=None)
+            x, absorbed = activate(x, fusion).contiguous(), absorbed._replace(act=None, prefix=None)
         if not branch_after:
             out = inner(x, layers, absorbed)
         else:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..kernels.log import printable
+
 DOWNLOAD = "Download the file again"
 USE_ORIGINAL = "Convert the BF16, FP16 or FP32 original instead"
-
-
-def printable(text: str) -> str:
-    """`text` without the control characters that a name in a file could send to a terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def listed(names: Sequence[str], most: int = 5) -> str:

@@ -11,7 +11,7 @@ from ..devices import is_zluda
 from ..types import ROTATIONS, Call, DispatchKey, UnavailableError
 from . import gemms, nvrtc, programs, rows
 from .linear import Gemv, Linears, is_one_slab
-from .prepare import decode, quantize_activations
+from .prepare import decode
 
 _FEW_ROWS = 768  # above this, decoding in registers cannot win: each block of tokens decodes the weight again
 
@@ -100,7 +100,6 @@ BACKEND = Backend(
     _linear_kernels,
     {
         "decode": decode,
-        "quantize_activations": quantize_activations,
         "fit_groups": rows.fit_groups,
         "head_norm": rows.head_norm,
         "qk_rope": rows.qk_rope,

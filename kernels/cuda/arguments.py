@@ -99,7 +99,7 @@ class PrepareArguments(Structure):
     __slots__ = ()
     decodings: Annotated[Any, "array", Decoding * MAX_JOINED]
     x: Scalars
-    lead: Scalars  # columns that go before those of x, and are not activated
+    prefix: Scalars  # columns that go before those of x, and are not activated
     norm_weight: Scalars  # or null
     norm_bias: Scalars  # or null
     scale: RowVectors  # after a norm: times 1 + scale, plus shift
@@ -109,7 +109,7 @@ class PrepareArguments(Structure):
     m: Int
     k: Int
     x_stride: Int
-    lead_columns: Int
+    prefix_columns: Int
     activation: Int
     eps: Float
     rotation: Int

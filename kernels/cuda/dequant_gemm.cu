@@ -12,6 +12,12 @@
 constexpr int ROWS = 16 * ROW_TILES, TOKENS = 8 * TOKEN_TILES;
 constexpr int STEP = 128;  // columns that a quad takes at a time
 
+static_assert(BITS == 4 || BITS == 6 || BITS == 8, "the widths that a Chunk decodes");
+static_assert(LAUNCH_THREADS == 32 * WARPS && RESIDENT * 32 * WARPS <= 1024, "Turing keeps 1024 threads on an SM");
+static_assert(STEP == 4 * 32, "each thread of a quad takes one Chunk; K is a multiple of 32");
+static_assert(32 * WARPS % ROWS == 0, "a thread stays on one weight row in the epilogue");
+static_assert(TOKENS * (ROWS + 4) * sizeof(int) <= 40 << 10, "the sums fit static shared memory, beside the level table");
+
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) dequant_gemm(const __grid_constant__ DequantGemmArguments a) {
     __shared__ int totals[TOKENS][ROWS + 4];
     __shared__ float2 terms[ROWS];

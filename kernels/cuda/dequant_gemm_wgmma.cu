@@ -15,6 +15,15 @@ constexpr int ROWS = 128, SPAN = 256;  // of the weight in one stage; K is a mul
 constexpr int PAIRS_AT = ROWS * 128, SCALES_AT = PAIRS_AT + ROWS * 64, WEIGHT_BYTES = SCALES_AT + ROWS * 16;
 constexpr int TOKEN_BYTES = TILE_N * 128;  // half a span
 
+static_assert(LAUNCH_THREADS == 3 * 128 && ROWS == 2 * 64, "a producer warpgroup, and two consumers of 64 rows");
+static_assert(TILE_N % 32 == 0 && TILE_N <= 256, "the accumulator goes by 32 columns, and wgmma takes at most 256");
+static_assert(CLUSTER == 1 || CLUSTER == 2, "the tokens are copied whole or in halves");
+static_assert(SPAN == 2 * 128, "a span's nibbles are one row of the 128-byte swizzle, and its tokens two stages");
+static_assert(TOKEN_BYTES / CLUSTER % 1024 == 0 && WEIGHT_BYTES % 1024 == 0, "each box starts where the swizzle does");
+static_assert(STAGES >= 2 && WEIGHT_STAGES >= 1, "tokens are released only once the next product has begun");
+static_assert(LAUNCH_SHARED_BYTES >= STAGES * TOKEN_BYTES + WEIGHT_STAGES * WEIGHT_BYTES + 1023, "room to align both rings");
+static_assert(TILE_N * (ROWS + 8) * sizeof(Scalar) <= STAGES * TOKEN_BYTES + WEIGHT_STAGES * WEIGHT_BYTES, "the result is turned in them");
+
 using TokenRing = Ring<STAGES, CLUSTER, TOKEN_BYTES>;
 using WeightRing = Ring<WEIGHT_STAGES, 1, WEIGHT_BYTES>;
 

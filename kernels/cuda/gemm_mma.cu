@@ -13,6 +13,14 @@ constexpr int TILE_M = 128, TILE_K = 64, THREADS = TILE_N;
 constexpr int STAGE_BYTES = (TILE_M + TILE_N) * TILE_K;
 constexpr int COPY_ROWS = THREADS / 4;  // rows that the block copies with one instruction
 
+static_assert(LAUNCH_THREADS == THREADS && TILE_M == 2 * 64, "warps of 64 x 64 cover the tile, two to a column");
+static_assert(TILE_N == 128 || TILE_N == 256, "a thread holds the terms of one column, and of at most one row");
+static_assert(TILE_K == 4 * 16, "the swizzle permutes four chunks of 16 bytes; K is a multiple of TILE_K");
+static_assert(TILE_M % COPY_ROWS == 0 && COPY_ROWS % 8 == 0, "a thread's copies all have the same swizzle");
+static_assert(STAGES >= 2, "one stage is filled while another is read");
+static_assert(STAGE_BYTES % 128 == 0, "every stage starts at the first bank");
+static_assert(LAUNCH_SHARED_BYTES >= STAGES * STAGE_BYTES, "the launch has room for the ring");
+
 // Rows are 64 bytes. Permuting their four chunks spreads the 8 rows of an ldmatrix over all banks.
 INLINE u32 swizzled(int row, int chunk) { return row * TILE_K + (chunk ^ (row >> 1 & 3)) * 16; }
 
@@ -76,6 +84,7 @@ struct Terms {
     float2 columns[TILE_N];
     float rows[TILE_M];
 };
+static_assert(sizeof(Terms) <= STAGE_BYTES, "the terms fit a stage");
 
 // Scale a warp's sums, whose first output is at (top, left), and store them.
 INLINE void finish(const int (&sums)[4][8][4], const Terms& terms, const GemmMmaArguments& arguments, int top, int left) {

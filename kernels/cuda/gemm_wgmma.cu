@@ -15,6 +15,14 @@ constexpr int A_BYTES = TILE_M * DEPTH, STAGE_BYTES = A_BYTES + TILE_N * DEPTH;
 constexpr int STRIPS = WaitingTile::STRIPS;
 constexpr bool WAITS = DTYPE != 2;  // FP32 has no registers for a tile to wait in
 
+static_assert(LAUNCH_THREADS == 3 * 128 && TILE_M == 2 * 64, "a producer warpgroup, and two consumers of 64 rows");
+static_assert(TILE_N % 32 == 0 && TILE_N <= 256, "a strip has 32 columns, and wgmma takes at most 256");
+static_assert(CLUSTER == 1 || CLUSTER == 2, "a weight tile is copied whole or in halves");
+static_assert(DEPTH == 128, "a row of a stage is one row of the 128-byte swizzle");
+static_assert(A_BYTES / 2 % 1024 == 0 && TILE_N / CLUSTER * DEPTH % 1024 == 0, "each box starts where the swizzle does");
+static_assert(STAGES >= 2, "a stage is released only once the next product has begun");
+static_assert(LAUNCH_SHARED_BYTES >= STAGES * STAGE_BYTES + 1023, "the launch has room to align the ring");
+
 using Stages = Ring<STAGES, CLUSTER, STAGE_BYTES>;
 
 using Arguments = GemmWgmmaArguments;

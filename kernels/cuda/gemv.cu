@@ -10,7 +10,13 @@
 #include "rotate.cuh"
 
 constexpr int SPAN = 32 * 32;
+
+static_assert(BITS == 4 || BITS == 6 || BITS == 8, "the widths that a Chunk decodes");
+static_assert(LAUNCH_THREADS == 32 * WARPS && WARPS <= 32, "one warp gathers the peaks of all");
 static_assert(MAX_COLUMNS == 512 * WARPS, "each thread quantizes one run of the token");
+static_assert(MAX_COLUMNS % SPAN == 0 && MAX_COLUMNS / SPAN <= WARPS, "the widest row takes whole warps of one block");
+static_assert(MAX_ROWS <= 32 * WARPS, "each thread stores one output");
+static_assert(DEPTH >= 1, "a row is in flight");
 
 INLINE int dot(uint4 a, uint4 b, int sum) {
     sum = __dp4a(int(a.y), int(b.y), __dp4a(int(a.x), int(b.x), sum));

@@ -5,6 +5,9 @@
 // Why:      Torch copies the heads out and gives each a whole block, which leaves most of the bandwidth unused.
 #include "arguments.cuh"
 
+static_assert(LAUNCH_THREADS == 256, "a block takes whole heads, of at most one warp each");
+static_assert(alignof(Run<8>) == 16, "heads and the weight are aligned to 16 bytes");
+
 extern "C" __global__ void __launch_bounds__(256) head_norm(const HeadNormArguments a) {
     const u64 thread = u64(blockIdx.x) * 256 + threadIdx.x;
     const u32 lanes = 1 << a.lanes_log2, head = thread >> a.lanes_log2, column = (threadIdx.x & lanes - 1) * 8;

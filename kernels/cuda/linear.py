@@ -1,6 +1,6 @@
 """Linear layers as launches: `prepare`, then a GEMM for each slab of weight rows.
 
-Host time matters as much as the kernels, so all that a `Call` decides is worked out once. A run then
+CPU time matters as much as the kernels, so all that a `Call` decides is worked out once. A run then
 sets addresses, as plain integers, and takes one block of scratch from torch's allocator.
 """
 

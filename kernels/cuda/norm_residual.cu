@@ -7,6 +7,9 @@
 #include "block_sum.cuh"
 #include "row_vectors.cuh"
 
+static_assert(LAUNCH_THREADS == THREADS && THREADS % 32 == 0, "block_sum adds whole warps");
+static_assert(alignof(Run<8>) == 16, "rows and vectors are aligned to 16 bytes");
+
 extern "C" __global__ void __launch_bounds__(THREADS) norm_residual(const __grid_constant__ NormResidualArguments a) {
     const u64 start = u64(blockIdx.x) * a.width;
     float squares = 0;

@@ -11,31 +11,37 @@
 #include "row_vectors.cuh"
 
 using Arguments = PrepareArguments;
-static_assert(SPAN == 32 * 2 * 16, "a thread holds two runs");
+
+static_assert(SPAN == 32 * 2 * 16, "a thread holds two runs; K is a multiple of 64");
+static_assert(alignof(Run<16>) == 16, "rows, prefixes and vectors are aligned to 16 bytes");
+static_assert(LAUNCH_THREADS == 32 * MAX_WARPS && MAX_WARPS <= 32, "one warp gathers the peaks of a team");
+static_assert(LAUNCH_THREADS <= RESIDENT_THREADS / 2, "the largest block is within the launch bounds");
+static_assert(!(NORMS && LONG_ROWS), "a build for long rows picks its norm at run time");
+static_assert(RMS_NORM > SILU && LAYER_NORM > RMS_NORM, "the norms are the last activations");
 
 // One row of the layer's input.
 template <int ACTIVATION>
 struct Row {
-    static constexpr bool HAS_LEAD = ACTIVATION == GELU_TANH || ACTIVATION == SWIGLU;
+    static constexpr bool HAS_PREFIX = ACTIVATION == GELU_TANH || ACTIVATION == SWIGLU;
     static constexpr bool IS_NORMED = ACTIVATION == LAYER_NORM;  // an RMSNorm is one whose mean is taken for 0
 
     const Arguments& a;
-    int k, lead_columns;
-    const Scalar *lead, *x, *scale, *shift;
+    int k, prefix_columns;
+    const Scalar *prefix, *x, *scale, *shift;
     float inverse_deviation = 0, offset = 0;
 
     INLINE Row(const Arguments& a, int row)
-        : a(a), k(row < a.m ? a.k : 0), lead_columns(HAS_LEAD ? a.lead_columns : 0),
-          lead(a.lead + u64(row) * lead_columns), x(a.x + u64(row) * a.x_stride - lead_columns),
+        : a(a), k(row < a.m ? a.k : 0), prefix_columns(HAS_PREFIX ? a.prefix_columns : 0),
+          prefix(a.prefix + u64(row) * prefix_columns), x(a.x + u64(row) * a.x_stride - prefix_columns),
           scale(IS_NORMED && k ? vector_of(a.scale, row) : nullptr), shift(IS_NORMED && k ? vector_of(a.shift, row) : nullptr) {}
 
     INLINE Run<16> load(int column) const {
-        return column < k ? load_run<16>((HAS_LEAD && column < lead_columns ? lead : x) + column) : Run<16>{};
+        return column < k ? load_run<16>((HAS_PREFIX && column < prefix_columns ? prefix : x) + column) : Run<16>{};
     }
 
     // Rounded to the activation type, as ComfyUI's own layers would pass it on.
     INLINE Run<16> activate(int column, Run<16> run) const {
-        if ((HAS_LEAD && column < lead_columns) || column >= k) return run;
+        if ((HAS_PREFIX && column < prefix_columns) || column >= k) return run;
         float v[16];
 #pragma unroll
         for (int i = 0; i < 16; ++i) v[i] = run[i];
@@ -49,7 +55,7 @@ struct Row {
 #pragma unroll
             for (int i = 0; i < 16; ++i) v[i] = step(v[i], other[i]);
         };
-        const Scalar* second_half = x + (k - lead_columns);
+        const Scalar* second_half = x + (k - prefix_columns);
         if (ACTIVATION == GELU_TANH) each([](float u) { return gelu_tanh(u); });
         if (ACTIVATION == SILU) each([](float u) { return silu(u); });
         if (ACTIVATION == SWIGLU) with(second_half, [](float gate, float u) { return silu(gate) * u; });

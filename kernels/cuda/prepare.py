@@ -48,25 +48,16 @@ class Prepare:
 
     def read(self, x: Tensor, fusion: Fusion, values: int, row_scales: int) -> None:
         """Point it at the activations and at where they go."""
-        fields, lead = self.arguments, fusion.lead
+        fields, prefix = self.arguments, fusion.prefix
         fields.x, fields.values, fields.row_scales = x.data_ptr(), values, row_scales
         fields.x_stride = x.shape[-1] if x.is_contiguous() else row_stride(x)
-        if lead is not None:
-            fields.lead, fields.lead_columns = lead.data_ptr(), lead.shape[-1]
+        if prefix is not None:
+            fields.prefix, fields.prefix_columns = prefix.data_ptr(), prefix.shape[-1]
         if self._is_norm:
             fields.norm_weight, fields.norm_bias = address(fusion.act_weight), address(fusion.act_bias)
             fields.eps = fusion.eps
             point_at_vectors(fields.scale, fusion.scale, fusion.vector_index, self._m)
             point_at_vectors(fields.shift, fusion.shift, fusion.vector_index, self._m)
-
-
-def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
-    (m, k), device = x.shape, x.get_device()
-    values, row_scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(m, dtype=torch.float32)
-    prepare = Prepare(device, x.dtype, m, k, rotation)
-    prepare.read(x, Fusion(), values.data_ptr(), row_scales.data_ptr())
-    prepare.launch(torch_internals.current_stream(device))
-    return values, row_scales
 
 
 def decode(weight: Packed) -> Tensor:

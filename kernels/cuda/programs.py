@@ -28,7 +28,8 @@ class Program(NamedTuple):
     pdl: bool = True  # it may start before the kernel before it ends, and waits for that itself
 
     def options(self, arch: int, dtype: torch.dtype) -> list[str]:
-        constants = self.constants | {"DTYPE": DTYPES.index(dtype)}
+        launch = {"LAUNCH_THREADS": self.threads, "LAUNCH_SHARED_BYTES": self.shared}  # for its static asserts
+        constants = self.constants | launch | {"DTYPE": DTYPES.index(dtype)}
         target = "sm_90a" if arch == 90 else f"sm_{arch}"
         return [f"--gpu-architecture={target}", *(f"-D{name}={value}" for name, value in constants.items())]
 

@@ -10,6 +10,10 @@
 
 using Arguments = QkRopeArguments;
 
+static_assert(LAUNCH_THREADS == THREADS && THREADS % 32 == 0, "whole warps, each of which covers whole heads of up to 256 columns");
+static_assert(1024 % THREADS == 0, "the launch bounds ask for 1024 threads on an SM");
+static_assert(alignof(Run<8>) == 16, "rows and norm weights are aligned to 16 bytes");
+
 // A thread's 8 results are own[i] * x[i] + partner[i] * (the other column of its pair).
 struct Rotation {
     float own[8], partner[8];

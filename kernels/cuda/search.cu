@@ -7,6 +7,10 @@
 
 constexpr int THREADS = 64;
 
+static_assert(LAUNCH_THREADS == THREADS && THREADS == 2 * 32, "the last step adds the sums of two warps");
+static_assert(TRIALS >= 1 && 0x48 + TRIALS <= 0x7f, "the trials of the highest peak, from 4.0 on, are finite in e4m3");
+static_assert(alignof(float4) == 16, "rows are aligned to 16 bytes, and a group is a multiple of 4 columns");
+
 // Adding and taking away 1.5 * 2^23 rounds without the slow conversion unit.
 INLINE float round_product(float a, float b, float shift = 0.f) { return __fadd_rn(fmaf(a, b, shift), 12582912.f) - 12582912.f; }
 INLINE float level(float step, float scale) { return fminf(fmaxf(fmaf(step, scale, 12582912.f) - 12582912.f, -127.f), 127.f); }

@@ -5,13 +5,14 @@ from .linear import decode, linear, quantize_activations
 from .rows import head_norm, norm_residual, qk_rope
 from .search import fit_groups
 
+__all__ = ["BACKEND", "KERNEL", "quantize_activations"]
+
 KERNEL = Kernel(lambda call: linear)
 BACKEND = Backend(
     lambda key: "",
     lambda key: {"eager": KERNEL},
     {
         "decode": decode,
-        "quantize_activations": quantize_activations,
         "fit_groups": fit_groups,
         "head_norm": head_norm,
         "qk_rope": qk_rope,

@@ -14,7 +14,7 @@ from ..backend import Backend, Kernel
 from ..devices import is_zluda
 from ..types import GATES, ROTATIONS, DispatchKey, Fusion, Layer, UnavailableError, slab_rows, spans
 from .gemm import GEMMS, Gemm
-from .prepare import decode, prepare, quantize_activations
+from .prepare import decode, prepare
 from .search import fit_groups
 
 # These AMD chips have matrix cores. On the others an INT8 dot hangs the GPU.
@@ -72,8 +72,4 @@ def _linear_kernels(key: DispatchKey) -> dict[str, Kernel]:
     return {f"triton/{name}": _kernel(gemm) for name, gemm in GEMMS.items() if hopper or name != "tma"}
 
 
-BACKEND = Backend(
-    _version,
-    _linear_kernels,
-    {"decode": decode, "quantize_activations": quantize_activations, "fit_groups": fit_groups},
-)
+BACKEND = Backend(_version, _linear_kernels, {"decode": decode, "fit_groups": fit_groups})

@@ -50,6 +50,8 @@ def portable_kernel(
     has_bias: tl.int32, m: tl.int32, n: tl.int32, k: tl.int32, out_stride: tl.int32,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
+    tl.static_assert(BM % 16 == 0 and BN % 16 == 0, "a tile is made of whole INT8 products")
+    tl.static_assert(BK % 64 == 0, "K is a multiple of 64, so only a deeper step needs a mask")
     top, left = _tile_origin(tl.program_id(0), m, n, BM, BN)
     rows, columns, depth = top + tl.arange(0, BM), left + tl.arange(0, BN), tl.arange(0, BK)
     # Rows past the edge read the last row again and are never stored.
@@ -76,6 +78,8 @@ def tma_kernel(
     has_bias: tl.int32, m: tl.int32, n: tl.int32, k: tl.int32,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
+    tl.static_assert(BM % 64 == 0 and BN % 16 == 0 and BK % 32 == 0, "a tile is made of whole wgmma products")
+    tl.static_assert(BM <= 256 and BN <= 256 and BK <= 256, "no side of a TMA box is longer than 256")
     for tile in tl.range(tl.program_id(0), tl.cdiv(m, BM) * tl.cdiv(n, BN), tl.num_programs(0), flatten=True):
         top, left = _tile_origin(tile, m, n, BM, BN)
         total = tl.zeros((BM, BN), tl.int32)

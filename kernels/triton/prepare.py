@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import cache
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -123,6 +122,10 @@ def prepare_kernel(
     codebook: tl.tensor, m: tl.int32, n: tl.int32, k: tl.int32, ACT: tl.constexpr, BITS: tl.constexpr,
     ROTATION: tl.constexpr, BLOCKS: tl.constexpr, LONG: tl.constexpr, GROUP: tl.constexpr, UNITS: tl.constexpr,
 ) -> None:  # fmt: skip
+    tl.static_assert(ROTATION == 64 or ROTATION == 256, "a rotation is two products of 16 x 16")
+    tl.static_assert(BITS == 4 or BITS == 6 or BITS == 8, "the widths that it decodes or passes by")
+    tl.static_assert(GROUP % 16 == 0, "a unit of 16 columns has one scale")
+    tl.static_assert(BLOCKS & (BLOCKS - 1) == 0 and UNITS & (UNITS - 1) == 0, "blocks are powers of 2")
     program = tl.program_id(0)
     if program < m:
         offset = program.to(tl.int64) * k
@@ -149,12 +152,6 @@ def prepare(x: Tensor, values: Tensor, scales: Tensor, weight: Packed, decoded: 
     options = settings(k, weight.rotation, weight.group_size, weight.bits, act)
     grid = (m + (0 if weight.bits == 8 else ceil_div(n * k // 16, int(options["UNITS"]))),)
     prepare_kernel[grid](x, values, scales, *weight[:2], decoded, weight.codebook, m, n, k, **options)
-
-
-def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
-    values, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
-    prepare(x, values, scales, Packed.of_int8(values, scales, rotation), values)
-    return values, scales
 
 
 def decode(weight: Packed) -> Tensor:

@@ -36,6 +36,9 @@ def search_kernel(
     GROUP: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr, TRIALS: tl.constexpr,
     EMIT: tl.constexpr, DITHER: tl.constexpr,
 ) -> None:  # fmt: skip
+    tl.static_assert(GROUP <= WIDTH, "a group lies in one row of the tile")
+    tl.static_assert(WIDTH & (WIDTH - 1) == 0 and GROUPS & (GROUPS - 1) == 0, "blocks are powers of 2")
+    tl.static_assert(0x48 + TRIALS <= 0x7F, "the trials of the highest peak, from 4.0 on, are finite in e4m3")
     row = tl.program_id(0).to(tl.int64)
     slot = tl.program_id(1) * n + row
     inverse = 1.0 / tl.load(row_scales + slot)

@@ -148,8 +148,7 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
         if factors.row_scales is not None:
             packed = packed._replace(row_scales=factors.row_scales)
         if factors.is_fusable:
-            with_branch = around._replace(down=factors.down, up=factors.up)
-            return kernels.linear(x, packed, bias, with_branch, self.calls, factors.down_int8)
+            return kernels.linear(x, packed, bias, around, self.calls, factors.down, factors.up, factors.down_int8)
         x = unfused.activate(x, around)
         scaled = x if factors.column_scales is None else x * factors.column_scales.to(x.dtype)
         out = kernels.linear(scaled, packed, bias, None, self.calls)

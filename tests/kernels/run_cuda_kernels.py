@@ -44,7 +44,9 @@ for m, n, k in (
             operands.layer(x, weight, normal(n)),
             operands.layer(x, weight, None, down, normal(n, 40), down_int8),
         )
-        gated = Fusion("swiglu", residual=normal(m, n), residual_scale=normal(m, n), lead=normal(m, 48), in_place=True)
+        gated = Fusion(
+            "swiglu", residual=normal(m, n), residual_scale=normal(m, n), prefix=normal(m, 48), in_place=True
+        )
         index = torch.zeros(m, dtype=torch.int32).cuda()
         norm = Fusion(
             "layer_norm", normal(k), 1e-6, act_bias=normal(k), scale=normal(k), shift=normal(k), vector_index=index

@@ -1,6 +1,8 @@
 """Every linear kernel that runs here against the definitions. `test_compile` runs it in Triton's interpreter too."""
 
+import importlib
 import os
+from itertools import product
 
 import pytest
 import torch
@@ -31,7 +33,7 @@ def kernel(request, monkeypatch):
     return request.param
 
 
-def written_out(x, weight, bias, fusion, down_int8=None):
+def written_out(x, weight, bias, fusion, down=None, up=None, down_int8=None):
     """The layer from the definitions in `Fusion`, in float64, sharing only the rounding of activations with eager."""
     shape = x.shape[:-1]
     x = x.double().reshape(-1, x.shape[-1])
@@ -59,8 +61,8 @@ def written_out(x, weight, bias, fusion, down_int8=None):
         )
         x = x if fusion.scale is None else x * (1 + for_each_row(fusion.scale))
         x = x if fusion.shift is None else x + for_each_row(fusion.shift)
-    if fusion.lead is not None:
-        x = torch.cat([fusion.lead.reshape(len(x), -1), x], dim=1)
+    if fusion.prefix is not None:
+        x = torch.cat([fusion.prefix.reshape(len(x), -1), x], dim=1)
 
     values, scales = eager.quantize_activations(x.float(), weight.rotation)
     slabs = (eager.decode(weight.rows(span)).double() for span in spans(weight.shape[0], 2048))  # to fit a full card
@@ -68,9 +70,9 @@ def written_out(x, weight, bias, fusion, down_int8=None):
     out = out if bias is None else out + bias
     if down_int8 is not None:
         low = (values.double() @ down_int8.codes.double().t()) * scales[:, None] * down_int8.row_scales
-        out = out + low @ fusion.up.double().t()
-    elif fusion.down is not None:
-        out = out + x @ fusion.down.double().t() @ fusion.up.double().t()
+        out = out + low @ up.double().t()
+    elif down is not None:
+        out = out + x @ down.double().t() @ up.double().t()
     out = out if fusion.residual_scale is None else out * for_each_row(fusion.residual_scale)
     out = out if fusion.residual is None else out + fusion.residual.reshape(out.shape)
     return out.view(*shape, weight.shape[0])
@@ -89,17 +91,18 @@ def assert_close_by_row(got, expected, tolerance):
     assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)).max() < tolerance
 
 
-def check(kernel, x, weight, bias=None, fusion=None, slack=1, down_int8=None):
+def check(kernel, x, weight, bias=None, fusion=None, slack=1, down=None, up=None, int8_down=False):
     require(kernel, weight, x.dtype)
+    down_int8 = quantized(down, weight) if int8_down else None
     before, around = kernels.calls[kernel], fusion or Fusion()
     # Only CUDA multiplies by the INT8 `down`, and only where tensor cores can take its rank.
-    takes_int8 = down_int8 is not None and kernel.startswith("cuda") and not len(around.down) % 8
-    expected = written_out(x, weight, bias, around, down_int8 if takes_int8 else None)
+    takes_int8 = down_int8 is not None and kernel.startswith("cuda") and not len(down) % 8
+    expected = written_out(x, weight, bias, around, down, up, down_int8 if takes_int8 else None)
     with kernels.use_backend(kernel):
-        got = kernels.linear(x, weight, bias, fusion, None, down_int8)
+        got = kernels.linear(x, weight, bias, fusion, None, down, up, down_int8)
     assert (got.shape, got.dtype) == (expected.shape, x.dtype)
     if x.numel():
-        call = Call.of(x, [operands.layer(x, weight, bias, around.down, around.up)], around)
+        call = Call.of(x, [operands.layer(x, weight, bias, down, up)], around)
         assert (kernels.calls[kernel] > before) == KERNELS[kernel].suits(call)  # the tally names what really ran
         assert_close_by_row(got, expected, slack * TOLERANCE[kernel.partition("/")[0]])
     return got
@@ -189,10 +192,10 @@ def test_a_nan_shows_in_its_row_only(kernel):
 def test_int8_and_4_bit_weights(kernel, form, n, k):
     weight = layer(n, k, 32, "float" in form, 8 if form == "int8" else 4)
     weight = weight._replace(codebook=None) if "uniform" in form else weight
-    branch = Fusion("gelu_tanh", down=normal(32, k) * 0.02, up=normal(n, 32) * 0.004)
+    down, up = normal(32, k) * 0.02, normal(n, 32) * 0.004
     for m in (5,) if INTERPRETED else (1, 19, 70, 259):
         check(kernel, normal(m, k), weight, normal(n) * 0.01)
-        check(kernel, normal(m, k), weight, None, branch, 3, quantized(branch.down, weight))
+        check(kernel, normal(m, k), weight, None, Fusion("gelu_tanh"), 3, down, up, int8_down=True)
 
 
 @pytest.mark.parametrize("act", [None, *ACTIVATIONS])
@@ -204,10 +207,10 @@ def test_fusions(kernel, act, m, n, rank):
     weight, norm = layer(n, 512), normal(512) if act in NORMS else None
     branch = {"down": normal(rank, 512) * 0.02, "up": normal(n, rank) * 0.02 / rank**0.5}
     residual = {"residual": normal(m, n) * 0.02, "residual_scale": normal(n)}
-    for extras in ({}, branch, residual, branch | residual):
+    for extras, lora in product(({}, residual), ({}, branch)):
         # An activation rounded to 16 bits moves many values by one INT8 step.
-        check(kernel, x, weight, normal(n) * 0.01, Fusion(act, norm, 1e-6, **extras), slack=3)
-    check(kernel, x, weight, None, Fusion(act, norm, 1e-6, **extras), 3, quantized(branch["down"], weight))
+        check(kernel, x, weight, normal(n) * 0.01, Fusion(act, norm, 1e-6, **extras), slack=3, **lora)
+    check(kernel, x, weight, None, Fusion(act, norm, 1e-6, **residual), 3, **branch, int8_down=True)
 
 
 @pytest.mark.parametrize("act", NORMS)
@@ -246,7 +249,7 @@ def test_layers_that_share_an_input(kernel, m, bits, rank):
         down, up = normal(rank, 512) * 0.02, normal(n, rank) * 0.01
         require(kernel, weight, x.dtype)
         layers.append(operands.layer(x, weight, bias, down, up, quantized(down, weight)))
-        expected.append(written_out(x, weight, bias, Fusion("silu", down=down, up=up)))
+        expected.append(written_out(x, weight, bias, Fusion("silu"), down, up))
     with kernels.use_backend(kernel):
         got = joined_linear(x, layers, Fusion("silu"))
     for part, wanted in zip(got.split([e.shape[1] for e in expected], dim=1), expected, strict=True):
@@ -258,26 +261,26 @@ def test_autocast_to_another_dtype_changes_nothing(kernel, quantize_down):
     if INTERPRETED:
         pytest.skip("the interpreter has no BF16")
     x, weight = normal(200, 512), layer(136, 512)
-    fusion = Fusion("layer_norm", eps=1e-6, down=normal(16, 512) * 0.05, up=normal(136, 16) * 0.01)
-    down_int8 = quantized(fusion.down, weight) if quantize_down else None
+    down, up = normal(16, 512) * 0.05, normal(136, 16) * 0.01
     with torch.autocast(DEVICE.type, torch.float16):
-        check(kernel, x, weight, None, fusion, 3, down_int8)
+        check(kernel, x, weight, None, Fusion("layer_norm", eps=1e-6), 3, down, up, quantize_down)
 
 
 @pytest.mark.parametrize("act", ["gelu_tanh", "swiglu"])
-def test_leading_columns_skip_the_activation(kernel, act):
-    for m, led in ((3, 48),) if INTERPRETED else ((1, 16), (3, 48), (150, 512)):
-        weight, width = layer(72, 768), (768 - led) * (2 if act == "swiglu" else 1)
+def test_a_prefix_skips_the_activation(kernel, act):
+    for m, columns in ((3, 48),) if INTERPRETED else ((1, 16), (3, 48), (150, 512)):
+        weight, width = layer(72, 768), (768 - columns) * (2 if act == "swiglu" else 1)
         branch = {"down": normal(8, 768) * 0.02, "up": normal(72, 8) * 0.01}
         wide = normal(2, m, 2048)
         for x, extras in ((wide[..., -width:], {}), (wide[..., 1 : width + 1], {}), (wide[..., :width], branch)):
-            check(kernel, x, weight, None, Fusion(act, lead=normal(2, m, led), **extras), slack=3)
+            check(kernel, x, weight, None, Fusion(act, prefix=normal(2, m, columns)), slack=3, **extras)
 
 
 @needs_gpu
 def test_a_branch_reads_a_long_activated_row(kernel):
-    fusion = Fusion("gelu_tanh", down=normal(32, 15360) * 0.02, up=normal(264, 32) * 0.1, lead=normal(300, 3072))
-    check(kernel, normal(300, 21504)[:, 9216:], layer(264, 15360), None, fusion, slack=3)
+    fusion = Fusion("gelu_tanh", prefix=normal(300, 3072))
+    down, up = normal(32, 15360) * 0.02, normal(264, 32) * 0.1
+    check(kernel, normal(300, 21504)[:, 9216:], layer(264, 15360), None, fusion, 3, down, up)
 
 
 @needs_gpu
@@ -292,9 +295,9 @@ def test_one_row_on_a_large_weight(kernel, shape):
 def test_a_weight_larger_than_the_scratch_goes_in_slabs(kernel, monkeypatch):
     monkeypatch.setattr("comfy_w6a8.kernels.types.SCRATCH_BYTES", 256 * 320)
     dispatch._thread.choices.clear()
-    extras = Fusion(None, None, 0.0, normal(40, 600) * 0.02, normal(600), normal(8, 320) * 0.02, normal(600, 8) * 0.01)
-    for fusion in (None, extras):
-        check(kernel, normal(40, 320), layer(600, 320), normal(600) * 0.01, fusion, slack=2)
+    gated = Fusion(residual=normal(40, 600) * 0.02, residual_scale=normal(600))
+    for fusion, branch in ((None, ()), (gated, (normal(8, 320) * 0.02, normal(600, 8) * 0.01))):
+        check(kernel, normal(40, 320), layer(600, 320), normal(600) * 0.01, fusion, 2, *branch)
 
 
 @needs_gpu
@@ -323,11 +326,24 @@ def test_decoding_is_exact_for_every_code_and_scale(backend):
         assert torch.equal(BACKENDS[backend].operations["decode"](weight), eager.decode(weight))
 
 
+def prepared(backend, x, rotation):
+    """The INT8 activations and their row scales, from the backend's first launch."""
+    values, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
+    module = importlib.import_module(f"comfy_w6a8.kernels.{backend}.prepare")
+    if backend == "triton":
+        module.prepare(x, values, scales, Packed.of_int8(values, scales, rotation), values)
+    else:
+        prepare = module.Prepare(DEVICE.index, x.dtype, *x.shape, rotation)
+        prepare.read(x, Fusion(), values.data_ptr(), scales.data_ptr())
+        prepare.launch(torch.cuda.current_stream().cuda_stream)
+    return values, scales
+
+
 @pytest.mark.parametrize("backend", OWN)
 @pytest.mark.parametrize(("k", "rotation"), [(64, 64), (2688, 64), (3072, 256), (16640, 256)])
 def test_activations_are_within_one_step(backend, k, rotation):
     x = normal(3, k)
-    values, scales = BACKENDS[backend].operations["quantize_activations"](x, rotation)
+    values, scales = prepared(backend, x, rotation)
     expected, expected_scales = eager.quantize_activations(x, rotation)
     assert (values.int() - expected.int()).abs().max() <= 1
     assert (values != expected).float().mean() < 0.05

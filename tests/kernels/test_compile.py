@@ -61,6 +61,16 @@ def test_the_compiler_notices_a_struct_that_python_lays_out_differently(monkeypa
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NVRTC")
+@pytest.mark.parametrize("program", {p.source: p for s in programs.SETS.values() for p in s.values()}.values())
+def test_a_kernel_refuses_a_launch_that_it_was_not_written_for(program):
+    faults = [program._replace(threads=program.threads + 32)]
+    faults += [program._replace(shared=program.shared - 16)] if program.shared else []
+    for fault in faults:
+        with pytest.raises(UnavailableError, match="static assertion failed"):
+            nvrtc.compile_source(fault.source, fault.options(90, torch.bfloat16))
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NVRTC")
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_cuda_sources_compile_and_fit(arch):
     def build(program, dtype):

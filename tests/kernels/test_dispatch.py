@@ -105,7 +105,7 @@ def test_a_kernel_gets_only_the_calls_and_the_fusions_that_it_declares(backends)
     assert seen and not any(seen)
 
 
-@pytest.mark.parametrize("fusion", sorted(ALL_FUSIONS - {"lead"}))
+@pytest.mark.parametrize("fusion", sorted(ALL_FUSIONS - {"prefix"}))
 def test_a_kernel_that_gets_any_fusion_wrong_is_rejected(fusion):
     def ignores_it(x, layers, fusion):
         return REFERENCE(x[..., : layers[0].spec.weight.k], layers, fusion)
@@ -228,6 +228,13 @@ def test_a_damaged_cache_entry_is_a_miss(monkeypatch, tmp_path, damage):
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(damage)
     assert cache.load("key") is None
+
+
+def test_the_cache_folder_may_begin_with_a_tilde(monkeypatch, tmp_path):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("COMFY_W6A8_CACHE", "~/kernels")
+    assert cache.folder() == tmp_path / "kernels"
 
 
 def test_an_unwritable_cache_is_said_once(monkeypatch, tmp_path, warnings_said):

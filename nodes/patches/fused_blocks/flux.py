@@ -99,4 +99,4 @@ def single_block(
     qk_rope(heads_of(q, block.norm.query_norm), heads_of(k, block.norm.key_norm), None, head_width, rope)
     qkv = (by_head(part, head_width) for part in (q, k, v))
     attended = _attend(block, qkv, attn_mask, transformer_options)
-    return clamp_fp16(linear(block.linear2, mlp, added_to(x, modulation, act=act, lead=attended)))
+    return clamp_fp16(linear(block.linear2, mlp, added_to(x, modulation, act=act, prefix=attended)))

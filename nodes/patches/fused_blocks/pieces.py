@@ -72,12 +72,12 @@ def added_to(
     modulation: Modulation = UNMODULATED,
     in_place: bool = True,
     act: str | None = None,
-    lead: Tensor | None = None,
+    prefix: Tensor | None = None,
 ) -> Fusion:
     """The work around a layer whose output is gated and added to the stream x."""
     in_place = in_place and x.is_contiguous()
     return Fusion(
-        act, None, 0.0, x, modulation.gate, lead=lead, in_place=in_place, vector_index=modulation.vector_index
+        act, None, 0.0, x, modulation.gate, prefix=prefix, in_place=in_place, vector_index=modulation.vector_index
     )
 
 
