@@ -62,7 +62,8 @@ def _contestants(weight: Tensor, m: int, wanted: list[str]) -> dict[str, peers.L
     packed = quantize_weight(weight)
     layers: dict[str, peers.Layer] = {OURS: partial(functional.linear, weight=packed)}
     kind = DispatchKey(weight.device, weight.dtype, packed.params.convrot_groupsize)
-    names = [name for name in dispatch.route(kind, "").ranking.kernels if "/" in name]
+    backends = [name for name in dispatch.survey(kind)[0] if name in ("cuda", "triton")]
+    names = [name for backend in backends for name in dispatch.route(kind, backend).ranking.kernels]
     layers |= {name: partial(_forced, name, weight=packed) for name in sorted(names) if name.startswith(tuple(wanted))}
     for name, make in (peers.PEERS | {"ceiling": partial(peers.ceiling, m=m)}).items():
         if name.startswith(tuple(wanted)):

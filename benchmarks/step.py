@@ -133,7 +133,7 @@ def _enter(family: Family, results: list[Result], flags: argparse.Namespace) -> 
         rows = [result for result in results if result.contestant == name]
         with _as_gap(*rows):
             patcher = contestants.load(name)
-            if name in OURS or choice != attention.HOST:
+            if name in OURS or choice != attention.COMFYUI:
                 attention.choose_attention(patcher, choice)
             comfyui.load_together([*resident, patcher])
             resident.append(patcher)

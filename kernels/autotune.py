@@ -1,137 +1,145 @@
-"""Which linear kernels are sound on this card, and which is the fastest for each class of call. It is kept on disk."""
+"""Check kernels, time the sound ones, and remember both on disk. It serves linear layers, row kernels and attention."""
 
 from __future__ import annotations
 
 import json
-import math
-from bisect import bisect_left
-from collections.abc import Callable
-from contextvars import ContextVar
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from . import cache, devices, selftest, timing
-from .backend import Kernel
-from .log import cause, log, warn_once
-from .types import Call, DispatchKey, LayerSpec, WeightSpec, WrongResultError
+from . import cache, devices, torch_internals
+from .log import cause, warn_once
+from .types import WrongResultError
 
-ROW_LIMITS = (1, 8, 32, 80, 160, 320, 768)  # the last class has no limit
-_TIMED_ROWS = (1, 4, 24, 80, 128, 256, 512, 4096)
-# N, and K for rotation 256 and for any other.
-_SHAPES = {"square": (4096, 4096, 1344), "wide": (10240, 4096, 1344), "deep": (3072, 8192, 5184)}
-_WIDE = 7000  # weight rows from which a kernel that does not split K fills a big card
-_FEW_ROWS = 128  # up to which kernels made for few rows go first, where nothing was timed
-NEEDED_BYTES = 400 << 20  # of VRAM, for checking and timing
+_TURNS = 5
 
-# A host sets this while it is safe to move models. It is given the bytes that are needed, and the device.
-make_room: ContextVar[Callable[[int, torch.device], object] | None] = ContextVar("make_room", default=None)
-
-Costs = dict[str, dict[str, float]]  # microseconds, by class and kernel name
+Work = Callable[[], object]
+Costs = dict[str, dict[str, float]]  # by class of call, and then by the kernel's name
 
 
-def _class_of(call: Call) -> str:
-    n, k = call.layers[0].weight[:2]
-    shape = "wide" if n >= _WIDE else "deep" if k >= 2 * n and k > 5000 else "square"
-    return f"{shape} {_TIMED_ROWS[bisect_left(ROW_LIMITS, call.m)]}"
+class Times(NamedTuple):
+    """Of one class of call."""
+
+    costs: dict[str, float]
+    is_disturbed: bool
 
 
-def _typical_call(key: DispatchKey, shape: str, m: int) -> Call:
-    n, *depths = _SHAPES[shape]
-    weight = WeightSpec(n, depths[key.rotation != 256], key.bits, 16 * (key.bits != 8), key.rotation, key.float_scales)
-    return Call(key.device, key.dtype, (m, weight.k), (LayerSpec(weight, 0, False),))
+def _is_scattered(samples: Sequence[float]) -> bool:
+    """Whether microseconds differ by more than clocks and caches explain."""
+    return statistics.median(samples) > 1.5 * min(samples) + 20
 
 
-class Ranking(NamedTuple):
-    kernels: dict[str, Kernel]  # the sound ones
-    rejected: dict[str, str]  # kernel name to reason
-    costs: Costs  # empty where nothing was timed
-
-    def order(self, call: Call) -> list[str]:
-        """The kernels that can run `call`, from the fastest. One that lacks a fusion pays for the extra pass.
-
-        Costs are those of one layer. Each further layer that a kernel joins to the first spares it two launches.
-        """
-        costs = self.costs.get(_class_of(call), {})
-        spared = 0 if call.has_branch else 2 * (len(call.layers) - 1) / len(call.layers)
-
-        def cost(name: str) -> tuple[float, bool, bool]:
-            kernel = self.kernels[name]
-            passes = len(call.fusions - kernel.fuses - {"prefix"}) - spared * kernel.joins
-            misplaced = (kernel.timed_rows < math.inf) != (call.m <= _FEW_ROWS)
-            return costs.get(name, math.inf) + passes * costs.get(timing.EXTRA_PASS, 0), name == "eager", misplaced
-
-        return sorted((name for name, kernel in self.kernels.items() if kernel.suits(call)), key=cost)
-
-    def winners(self, key: DispatchKey) -> dict[int, str]:
-        """The first choice for a plain layer, by its count of rows."""
-        return {m: self.order(_typical_call(key, "square", m))[0] for m in _TIMED_ROWS}
+def _wall_time(work: Work, device: torch.device) -> tuple[float, float]:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    began = time.perf_counter()
+    work()
+    synchronize()
+    return (time.perf_counter() - began) * 1e6, 0
 
 
-def _begin_work(key: DispatchKey) -> None:
-    if key.device.type != "cuda":
-        return
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("W6A8 must check its kernels first. Run the layer once before capturing a CUDA graph.")
-    if free := make_room.get():
-        free(NEEDED_BYTES, key.device)
+def _gpu_time(work: Work, device: torch.device) -> tuple[float, float]:
+    """Microseconds of the GPU, and of the CPU that launches the work."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    with torch.cuda.device(device):
+        torch_internals.sleep(1_000_000)  # lets the CPU run ahead, so that the events time the GPU alone
+        start.record()
+        began = time.perf_counter()
+        work()
+        launching = time.perf_counter() - began
+        end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3, launching * 1e6
 
 
-def rejections(kernels: dict[str, Kernel], key: DispatchKey, stored_as: str | None) -> dict[str, str]:
-    """A verdict is kept only if the kernel ran. After any other failure, the next start tries again."""
-    verdicts: dict[str, str] = json.loads((stored_as and cache.load(stored_as)) or "{}")
-    failures = {}
-    if unchecked := [name for name in kernels if name not in verdicts and name != "eager"]:
-        _begin_work(key)
-        log.info("W6A8: checking %s on %s.", ", ".join(unchecked), key.device)
-        cases = selftest.linear_cases(key)
-        for name in reversed(unchecked):  # the first backend compiles in the background meanwhile
+def race(works: Mapping[str, Work], device: torch.device, cpu_share: float = 0, before: Work = lambda: None) -> Times:
+    """Run each by turns. A cost is the median of the device's microseconds, and `cpu_share` of the CPU's least."""
+    stopwatch = _gpu_time if device.type == "cuda" else _wall_time
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in works}
+    for _ in range(_TURNS):
+        for name, work in works.items():
+            before()
+            samples[name].append(stopwatch(work, device))
+
+    costs, is_disturbed = {}, False
+    for name, turns in samples.items():
+        on_device, on_cpu = zip(*turns, strict=True)
+        costs[name] = statistics.median(on_device) + cpu_share * min(on_cpu)
+        is_disturbed |= _is_scattered(on_device)
+    return Times(costs, is_disturbed)
+
+
+def key_on(device: torch.device, *facts: object) -> str:
+    """What results are stored under: this card, this torch, and whatever else they depend on."""
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} {platform.machine()}"
+    return repr((card, torch.__version__, *facts))
+
+
+class Tuner:
+    """What is known of some kernels.
+
+    Only the verdict on a kernel that ran, and undisturbed times, are stored. The next start tries all else again.
+    """
+
+    def __init__(self, subject: str, stored_as: str | None) -> None:
+        """`subject` names the kernels in warnings. Without `stored_as`, nothing is read or written."""
+        self._subject, self._stored_as = subject, stored_as
+        stored = json.loads((stored_as and cache.load(stored_as)) or "{}")
+        self.verdicts: dict[str, str] = stored.get("verdicts", {})  # why a result is wrong, or "" where it is right
+        self.failures: dict[str, str] = {}  # of kernels that raised
+        self.costs: Costs = stored.get("costs", {})
+        self._timed: list[str] = stored.get("timed", [])
+        self._are_costs_lasting = True
+
+    @property
+    def rejected(self) -> dict[str, str]:
+        return {name: reason for name, reason in self.verdicts.items() if reason} | self.failures
+
+    def unchecked(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name not in self.verdicts and name not in self.failures]
+
+    def check(self, comparisons: Mapping[str, Work]) -> None:
+        """Each runs the kernel that it is named for, and raises WrongResultError if it differs from the reference."""
+        for name, compare in comparisons.items():
             try:
-                selftest.check_linear(kernels[name], cases)
-                verdicts[name] = ""
+                compare()
+                self.verdicts[name] = ""
             except WrongResultError as error:
-                verdicts[name] = cause(error)
+                self.verdicts[name] = cause(error)
             except Exception as error:  # compilers and drivers raise every type there is
                 if devices.is_out_of_memory(error):
-                    raise  # ComfyUI then unloads its models, and the next run checks again
-                failures[name] = cause(error)
-        if stored_as:
-            cache.store(stored_as, json.dumps(verdicts).encode())
-    return {name: reason for name, reason in verdicts.items() if reason} | failures
+                    raise  # which says nothing about the kernel
+                self.failures[name] = cause(error)
+        self._store()
 
+    def must_time(self, names: Sequence[str]) -> bool:
+        """Times compare only within one trial, so a newcomer means timing all again."""
+        return not set(names) <= set(self._timed)
 
-def timed_costs(kernels: dict[str, Kernel], key: DispatchKey, stored_as: str) -> Costs:
-    if stored := cache.load(stored_as):
-        return json.loads(stored)
-    _begin_work(key)
-    untimed = "so they run in their default order until the next start"
-    if devices.free_memory(key.device) < NEEDED_BYTES:
-        warn_once(f"too little VRAM is free to time the kernels, {untimed}.")
-        return {}
+    def time(self, names: Sequence[str], measure: Callable[[], dict[str, Times]]) -> None:
+        """`measure` times `names` in each class of call. They are sound, so its failure ends no workflow."""
+        self._timed, self._are_costs_lasting = list(names), False
+        try:
+            measured = measure()
+        except Exception as error:
+            self.warn_untimed(cause(error))
+            return
 
-    measured = {}
-    try:
-        for call in [_typical_call(key, shape, m) for shape in _SHAPES for m in _TIMED_ROWS]:
-            contenders = {name: k for name, k in kernels.items() if call.m <= k.timed_rows and k.suits(call)}
-            measured[_class_of(call)] = timing.time_linear(contenders, key, call)
-    except Exception as error:  # the kernels are sound, so the workflow can go on
-        warn_once(f"timing the kernels failed ({cause(error)}), {untimed}.")
-        return {}
+        self.costs = {name: times.costs for name, times in measured.items()}
+        if 4 * sum(times.is_disturbed for times in measured.values()) > len(measured):
+            warn_once(f"something else used the GPU while {self._subject} were timed, so the next start does it again.")
+        else:
+            self._are_costs_lasting = True
+            self._store()
 
-    costs = {name: times.costs for name, times in measured.items()}
-    if 4 * sum(times.is_disturbed for times in measured.values()) > len(measured):
-        warn_once("something else used the GPU while the kernels were timed, so the next start times them again.")
-    else:
-        cache.store(stored_as, json.dumps(costs).encode())
-    return costs
+    def warn_untimed(self, reason: str) -> None:
+        warn_once(f"{self._subject} could not be timed ({reason}), so the default ones run until the next start.")
 
-
-def rank(kernels: dict[str, Kernel], key: DispatchKey, versions: dict[str, str]) -> Ranking:
-    """Eager is the reference, so it is not checked. It is timed only where it could win."""
-    on_gpu = key.device.type == "cuda"
-    setting = repr((torch.cuda.get_device_name(key.device), torch.__version__, key[1:], versions)) if on_gpu else None
-    rejected = rejections(kernels, key, setting)
-    sound = {name: kernel for name, kernel in kernels.items() if name not in rejected}
-    timed = {name: k for name, k in sound.items() if name != "eager" or devices.may_lack_tensor_cores(key.device)}
-    costs = timed_costs(timed, key, f"{setting} {list(timed)}") if on_gpu and len(timed) > 1 else {}
-    return Ranking(sound, rejected, costs)
+    def _store(self) -> None:
+        if self._stored_as:
+            times = {"costs": self.costs, "timed": self._timed} if self._are_costs_lasting else {}
+            cache.store(self._stored_as, json.dumps({"verdicts": self.verdicts, **times}).encode())

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from . import autotune, eager, selftest, torch_internals, unfused
 from .backend import Backend, Kernel
 from .devices import is_out_of_memory
 from .log import cause, log, warn_once
+from .ranking import Ranking, rank, rejections
 from .tally import Tally
 from .types import Call, DispatchKey, Fit, Fusion, Layer, Packed, Run, UnavailableError, WeightSpec
 
@@ -26,7 +28,7 @@ _MAX_CHOICES = 4096
 
 calls: Counter[str] = Counter()  # linear layers run so far, by kernel name
 
-# Around first-use checks and timing. A host that records the allocations of a forward puts its pause here.
+# Around first-use checks and timing. A caller that records the allocations of a forward puts its pause here.
 unrecorded: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
@@ -77,19 +79,27 @@ def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def survey(key: DispatchKey, only: str = "") -> tuple[dict[str, Backend], dict[str, str]]:
-    """The backends that accept `key`, and the reason of each that does not."""
+def _accepting(key: DispatchKey, forced: str, declined: dict[str, str]) -> Iterator[tuple[str, Backend]]:
+    """Each backend that accepts `key`, imported only once it is reached. The others' reasons go into `declined`."""
+    only = forced.partition("/")[0]
     if only and only not in BACKENDS:
         raise UnavailableError(f"There is no W6A8 backend {only!r}. Set COMFY_W6A8_BACKEND to one of {BACKENDS}.")
-    accepted, declined = {}, {}
     for name in (only,) if only else BACKENDS:
+        if name in declined:
+            continue
         try:
             backend = importlib.import_module(f".{name}", __package__).BACKEND
             backend.version(key)
-            accepted[name] = backend
         except Exception as error:  # a broken Triton install raises every type there is
             declined[name] = cause(error)
-    return accepted, declined
+        else:
+            yield name, backend
+
+
+def survey(key: DispatchKey, only: str = "") -> tuple[dict[str, Backend], dict[str, str]]:
+    """The backends that accept `key`, and the reason of each that does not."""
+    declined: dict[str, str] = {}
+    return dict(_accepting(key, only, declined)), declined
 
 
 def _listed(reasons: dict[str, str]) -> str:
@@ -102,18 +112,37 @@ def _listed(reasons: dict[str, str]) -> str:
 class Route(NamedTuple):
     """What can run the layers of one `DispatchKey`."""
 
-    ranking: autotune.Ranking
+    ranking: Ranking
     declined: dict[str, str]  # backend name to reason
     notice: str  # what the user should be told, if this is not the fastest path that the card could have
+
+
+def _stored_as(key: DispatchKey, *facts: object) -> str | None:
+    """Off a GPU, checking is quick or there is nothing to check."""
+    return autotune.key_on(key.device, key[1:], *facts) if key.device.type == "cuda" else None
+
+
+def _rank(key: DispatchKey, forced: str, declined: dict[str, str]) -> Ranking:
+    kernels: dict[str, Kernel] = {}
+    rejected: dict[str, str] = {}
+    versions = {}
+    for name, backend in _accepting(key, forced, declined):
+        offered, versions[name] = backend.linear_kernels(key), backend.version(key)
+        kernels |= offered
+        rejected |= rejections(offered, key, _stored_as(key, name, versions[name]))
+        takes_any_rows = any(kernels[each].timed_rows == math.inf for each in offered.keys() - rejected)
+        if name == "cuda" and takes_any_rows and not forced:
+            # It takes seconds to compile for each format, and has lost wherever both were timed.
+            declined["triton"] = "it is tried only where the CUDA kernels do not work"
+    return rank(kernels, rejected, key, versions)
 
 
 @cache
 def route(key: DispatchKey, forced: str) -> Route:
     """The first call for a key checks and times the kernels, unless that is on disk."""
-    backends, declined = survey(key, forced.partition("/")[0])
-    kernels = {name: kernel for backend in backends.values() for name, kernel in backend.linear_kernels(key).items()}
+    declined: dict[str, str] = {}
     with _tuning_lock, _on(key.device), unrecorded():
-        ranking = autotune.rank(kernels, key, {name: backend.version(key) for name, backend in backends.items()})
+        ranking = _rank(key, forced, declined)
 
     reasons = _listed(declined | ranking.rejected)
     if not ranking.kernels or ("/" in forced and forced not in ranking.kernels):
@@ -198,18 +227,17 @@ def linear(x: Tensor, layers: Sequence[Layer], fusion: Fusion, tallies: Sequence
 @cache
 def _provider(operation: str, key: DispatchKey, forced: str) -> Callable[..., Any]:
     """From the first sound backend that has `operation`. These are not worth timing."""
-    backends, declined = survey(key, forced.partition("/")[0])
-    for name, backend in backends.items():
+    declined: dict[str, str] = {}
+    for name, backend in _accepting(key, forced, declined):
         if name != "eager" and (function := backend.operations.get(operation)):
-            try:
+            tuner = autotune.Tuner(operation, _stored_as(key, operation, name, backend.version(key)))
+            if tuner.unchecked([name]):
                 with _on(key.device), unrecorded():
-                    selftest.OPERATIONS[operation](function, key)
+                    tuner.check({name: partial(selftest.OPERATIONS[operation], function, key)})
+            if name not in tuner.rejected:
                 return function
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                declined[name] = cause(error)
-                warn_once(f"{name} cannot run {operation} ({declined[name]}), so the next backend does.")
+            declined |= tuner.rejected
+            warn_once(f"{name} cannot run {operation} ({declined[name]}), so the next backend does.")
     if key.device.type != "cpu" and not forced:
         warn_once(f"{operation} takes the slow reference path on {key.device} ({_listed(declined)}).")
     return eager.BACKEND.operations[operation]

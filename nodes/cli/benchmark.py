@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels import Packed, autotune, devices, dispatch, linear, selftest
+from ...kernels import Packed, devices, dispatch, linear, ranking, selftest
 from ...kernels.log import cause
 from ...kernels.types import DispatchKey, UnavailableError
 from ..host import patch_switches
@@ -80,7 +80,7 @@ def _check_linears(key: DispatchKey) -> list[str]:
     """No stored verdict is read or changed."""
     backends, _ = dispatch.survey(key)
     kernels = {name: kernel for backend in backends.values() for name, kernel in backend.linear_kernels(key).items()}
-    failed = autotune.rejections(kernels, key, None)
+    failed = ranking.rejections(kernels, key, None)
     return [_verdict([name for name in kernels if name != "eager" and name not in failed], failed)]
 
 

@@ -25,7 +25,7 @@ from ..loading.in_memory import compute_dtype
 from ..loading.model_copy import rebuild
 from ..loading.model_source import HEADER, header_of
 from ..lora import bypass
-from ..patches.attention import HOST, attention_input, choose_attention
+from ..patches.attention import DEFAULT, attention_input, choose_attention
 from . import common
 
 _FORMATS = tuple(layout.FORMAT_NAMES.values())
@@ -131,7 +131,7 @@ class W6A8Apply(io.ComfyNode):
         clip: Any = None,
         file: str = common.NONE,
         weight_only: bool = False,
-        attention: str = HOST,
+        attention: str = DEFAULT,
     ) -> io.NodeOutput:
         common.require_input("Apply W6A8", model, clip)
         source = (

@@ -19,7 +19,7 @@ from ..host.model_origin import HEADER
 from ..loading import conversions, fit, ltx_projection, reading, recognition, text_encoder_check
 from ..loading.model_copy import take_over
 from ..loading.reading import Read, model_files
-from ..patches.attention import HOST, attention_input, choose_attention
+from ..patches.attention import DEFAULT, attention_input, choose_attention
 from . import common
 
 
@@ -101,7 +101,7 @@ class W6A8ModelLoader(io.ComfyNode):
 
     @classmethod
     @notices.shown
-    def execute(cls, unet_name: str, attention: str = HOST, **settings: Any) -> io.NodeOutput:
+    def execute(cls, unet_name: str, attention: str = DEFAULT, **settings: Any) -> io.NodeOutput:
         file, result = _read_model("diffusion_models", unet_name, **settings)
         model = comfy.sd.load_diffusion_model_state_dict(file.state, metadata=file.origin.metadata)
         if model is None:
@@ -196,7 +196,7 @@ class W6A8CheckpointLoader(io.ComfyNode):
     @classmethod
     @notices.shown
     def execute(
-        cls, ckpt_name: str, weight_only: bool = False, attention: str = HOST, **settings: Any
+        cls, ckpt_name: str, weight_only: bool = False, attention: str = DEFAULT, **settings: Any
     ) -> io.NodeOutput:
         file, result = _read_model("checkpoints", ckpt_name, **settings)
         bundled = any(key.endswith(MARKER) and not key.startswith("model.") for key in file.state)

@@ -18,7 +18,7 @@ from ..host import compat, execution_order, notices
 from ..loading import conversions, fit
 from ..loading.in_memory import quantize
 from ..lora import bypass
-from ..patches.attention import HOST, attention_input, choose_attention
+from ..patches.attention import DEFAULT, attention_input, choose_attention
 from . import calibrate, common
 
 ON_A_GPU, ALWAYS, NEVER = "on a GPU", "always", "never"
@@ -124,7 +124,7 @@ class W6A8QuantizeModel(io.ComfyNode):
     @classmethod
     @notices.shown
     def execute(
-        cls, model: Any, attention: str = HOST, clip: Any = None, latent: Any = None, calibration_steps: int = 8,
+        cls, model: Any, attention: str = DEFAULT, clip: Any = None, latent: Any = None, calibration_steps: int = 8,
         **settings: Any,
     ) -> io.NodeOutput:  # fmt: skip
         if (clip is None) != (latent is None):

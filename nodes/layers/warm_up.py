@@ -12,7 +12,7 @@ import comfy.model_management
 import torch
 from torch import nn
 
-from ...kernels import autotune, codec, dispatch
+from ...kernels import codec, dispatch, ranking
 from ...kernels.log import warn_once
 from ...kernels.types import DispatchKey
 from ...ops.tensor import layout
@@ -66,8 +66,8 @@ def warm_up(patcher: Any) -> None:
         return
     _make_tables([layer for layer in patcher.model.modules() if isinstance(layer, PackedLayer)], patcher.load_device)
 
-    token = autotune.make_room.set(comfy.model_management.free_memory)
+    token = ranking.make_room.set(comfy.model_management.free_memory)
     try:
         _check(dispatch_keys(patcher))
     finally:
-        autotune.make_room.reset(token)
+        ranking.make_room.reset(token)

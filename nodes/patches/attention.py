@@ -1,4 +1,4 @@
-"""Run a model's attention on the fastest installed kernel, where the user asks for that.
+"""Run a model's attention on the fastest installed kernel.
 
 A wrapper of `apply_model` sets ComfyUI's attention override for one pass, and only if no other node has set one.
 So the order of the nodes does not matter, and ControlNets and other models never see it.
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from comfy.ldm.modules import attention as host
+from comfy.ldm.modules import attention as comfy_attention
 from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 from torch import Tensor, nn
@@ -24,12 +24,20 @@ from ..host.patch_switches import why_off
 from . import attention_ranking
 from .attention_kernels import Call, Kernel, describe
 
-HOST, EXACT, FASTEST = CHOICES = ("ComfyUI's choice", "fastest exact", "fastest")
+COMFYUI, EXACT, FASTEST = CHOICES = ("ComfyUI's choice", "fastest exact", "fastest")
+DEFAULT = EXACT
 OVERRIDE = "optimized_attention_override"
 OTHER_NODE = "another node has set the attention"
 
 _WRAPPER = "w6a8_attention"
 _COMPILE_WRAPPER = "torch.compile"  # the key of TorchCompileModel's
+# What ComfyUI picks by itself. It runs another kernel only at the user's wish, or where it does not trust these.
+_REPLACEABLE = ("pytorch", "xformers")
+# A call with any other argument may mean something that only ComfyUI's own function knows.
+_KNOWN_OPTIONS = (
+    "mask", "attn_precision", "skip_reshape", "skip_output_reshape", "scale", "enable_gqa", "low_precision_attention",
+    "transformer_options", "preferred_attention", "_inside_attn_wrapper",
+)  # fmt: skip
 
 
 class Use(NamedTuple):
@@ -42,10 +50,19 @@ _with_settings: WeakKeyDictionary[nn.Module, list[nn.Module]] = WeakKeyDictionar
 
 
 def _names_its_kernels(model: nn.Module) -> bool:
-    """On newer hosts a file or a LoRA may, block by block. Any override would displace that."""
+    """In newer versions of ComfyUI a file or a LoRA may, block by block. Any override would displace that."""
     if model not in _with_settings:
         _with_settings[model] = [module for module in model.modules() if ATTENTION_SETTING in module._modules]
     return any(getattr(module._modules[ATTENTION_SETTING], "function", None) for module in _with_settings[model])
+
+
+def _started_with() -> str:
+    return getattr(comfy_attention.optimized_attention, "__name__", "").removeprefix("attention_")
+
+
+def replaces(choice: str, comfy_kernel: str) -> bool:
+    """Whether a choice may run another kernel than this one of ComfyUI's."""
+    return choice == FASTEST or (choice == EXACT and comfy_kernel in _REPLACEABLE)
 
 
 class Chooser:
@@ -65,7 +82,7 @@ class Chooser:
         options = transformer_options or {}
         self.stood_aside = self._why_stand_aside(executor.class_obj, options)
         # ComfyUI's own choice is only watched, and one pass of each size tells all.
-        if self.stood_aside or (self.choice == HOST and x.shape in self._watched):
+        if self.stood_aside or (self._only_watches() and x.shape in self._watched):
             self.uses = Counter() if self.stood_aside else self._watched[x.shape]
             return executor(x, t, c_concat, c_crossattn, control, options, **conditions)
 
@@ -83,30 +100,33 @@ class Chooser:
             return OTHER_NODE
         if _names_its_kernels(model):
             return "the model or a LoRA names its own attention kernels"
-        if self.choice == HOST:  # watching must cost no second compilation, and no VRAM
+        if self._only_watches():  # which must cost no second compilation, and no VRAM
             if _COMPILE_WRAPPER in options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}):
                 return "the model is compiled with ComfyUI's own kernel"
-            if getattr(host.optimized_attention, "container_function", None):
-                return f"ComfyUI was started with {host.optimized_attention.__name__.removeprefix('attention_')}"
+            if getattr(comfy_attention.optimized_attention, "container_function", None):
+                return f"ComfyUI was started with {_started_with()}"
         return ""
+
+    def _only_watches(self) -> bool:
+        return not replaces(self.choice, _started_with())
 
     def pick(self, call: Call, needs_exact: bool) -> tuple[str, Kernel | None]:
         """None stands for ComfyUI's own function."""
-        if self.choice == HOST:
-            return call.host_kernel, None
+        if self._only_watches() or not replaces(self.choice, call.comfy_kernel):
+            return call.comfy_kernel, None
         key = (call, needs_exact or self.choice == EXACT)
         if key not in self._picked:
             if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                return call.host_kernel, None  # nothing can be timed inside a CUDA graph
+                return call.comfy_kernel, None  # nothing can be timed inside a CUDA graph
             self._picked[key] = attention_ranking.fastest(*key)
         name, kernel = self._picked[key]
-        return name, None if name == call.host_kernel else kernel
+        return name, None if name == call.comfy_kernel else kernel
 
     def give_up(self, call: Call, name: str, error: Exception) -> None:
         attention_ranking.give_up(call, name, error)
         for key, (picked, _) in self._picked.items():
             if picked == name and key[0].shape_class() == call.shape_class():
-                self._picked[key] = (call.host_kernel, getattr(host, call.host))
+                self._picked[key] = (call.comfy_kernel, getattr(comfy_attention, call.comfy_function))
 
 
 _running: ContextVar[tuple[Chooser, Counter[Use]] | None] = ContextVar("w6a8_attention", default=None)
@@ -129,7 +149,7 @@ def _attend(own: Kernel, q: Tensor, k: Tensor, v: Tensor, heads: int, options: d
         else:
             uses[Use(call, needs_exact, name)] += 1
             return out
-    uses[Use(call, needs_exact, call.host_kernel)] += 1
+    uses[Use(call, needs_exact, call.comfy_kernel)] += 1
     return own(q, k, v, heads, **options)
 
 
@@ -141,7 +161,7 @@ def _attend_op(
     """Opaque to torch.compile, so that kernels are timed and chosen when the graph runs."""
     options = {"mask": mask, "skip_reshape": heads_first, "low_precision_attention": low_precision}
     extras = {"enable_gqa": grouped} | ({} if scale is None else {"scale": scale})
-    return _attend(getattr(host, own), q, k, v, heads, options | extras).contiguous()
+    return _attend(getattr(comfy_attention, own), q, k, v, heads, options | extras).contiguous()
 
 
 @_attend_op.register_fake
@@ -157,8 +177,9 @@ def _override(
         mask=mask, attn_precision=attn_precision, skip_reshape=skip_reshape, skip_output_reshape=skip_output_reshape
     )
     usual = q.dim() == k.dim() == (4 if skip_reshape else 3) and k.shape == v.shape and q.shape[0] == k.shape[0]
-    upcast = q.dtype != torch.float32 and host.get_attn_precision(attn_precision, q.dtype) == torch.float32
-    if own.__module__ != host.__name__ or not usual or upcast or q.requires_grad or 0 in (q.numel(), k.numel()):
+    upcast = q.dtype != torch.float32 and comfy_attention.get_attn_precision(attn_precision, q.dtype) == torch.float32
+    known = own.__module__ == comfy_attention.__name__ and all(name in _KNOWN_OPTIONS for name in options)
+    if not (known and usual) or upcast or q.requires_grad or 0 in (q.numel(), k.numel()):
         return own(q, k, v, heads, **options)
     if not torch.compiler.is_compiling():
         return _attend(own, q, k, v, heads, options)
@@ -174,21 +195,22 @@ def chooser_of(patcher: Any) -> Chooser | None:
 
 def attention_input() -> Any:
     return io.Combo.Input(
-        "attention", list(CHOICES), default=HOST, optional=True,
+        "attention", list(CHOICES), default=DEFAULT, optional=True,
         tooltip="fastest exact times the attention kernels that you have, once, and uses the best. fastest also "
-        "allows INT8 and SageAttention, which change the picture slightly. Another node's attention setting wins.",
+        "allows INT8 and SageAttention, which change the picture slightly. Another node's attention setting "
+        "wins, and so does a flag such as --use-sage-attention, unless this is fastest.",
     )  # fmt: skip
 
 
-def choose_attention(patcher: Any, choice: str = HOST) -> None:
+def choose_attention(patcher: Any, choice: str = DEFAULT) -> None:
     """Changes `patcher`, a MODEL that nobody else holds. The default leaves an earlier node's choice in force."""
     if choice not in CHOICES:
         raise W6A8Error(f"there is no attention choice {choice!r}", f"Use one of: {', '.join(CHOICES)}")
     if reason := why_off("attention"):
-        if choice != HOST:
+        if choice == FASTEST:
             warn_once(f"attention stays ComfyUI's choice. The patch attention is off, because {reason}.")
         return
-    if choice == HOST and (earlier := chooser_of(patcher)):
+    if choice == DEFAULT and (earlier := chooser_of(patcher)):
         choice = earlier.choice
     patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, _WRAPPER)
     patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _WRAPPER, Chooser(choice))

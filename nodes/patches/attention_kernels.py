@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from comfy.ldm.modules import attention as host
+from comfy.ldm.modules import attention as comfy_attention
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Kernel = Callable[..., Tensor]
 
-LONGEST = 32768  # tokens. Longer sequences rank the kernels as this does
+LONGEST = 8192  # tokens. Longer sequences rank the kernels as this does
 
 _SDPA = {
     "torch_flash": SDPBackend.FLASH_ATTENTION,
@@ -28,7 +28,7 @@ _REGISTERED = {"xformers": True, "flash": False, "comfy_kitchen_int8": True, "sa
 class Call(NamedTuple):
     """What decides which kernel is the fastest."""
 
-    host: str  # the name of the function that ComfyUI would run
+    comfy_function: str  # the name of the function that ComfyUI would run
     device: torch.device
     dtype: torch.dtype
     batch: int
@@ -46,8 +46,8 @@ class Call(NamedTuple):
         return self.batch * self.heads * self.queries * self.keys
 
     @property
-    def host_kernel(self) -> str:
-        return self.host.removeprefix("attention_")
+    def comfy_kernel(self) -> str:
+        return self.comfy_function.removeprefix("attention_")
 
     def shape_class(self) -> Call:
         """Calls of one class share a ranking."""
@@ -101,10 +101,10 @@ def is_exact(name: str) -> bool:
 
 def candidates(call: Call) -> dict[str, Kernel]:
     """By name, with ComfyUI's own first."""
-    found = {call.host_kernel: getattr(host, call.host)}
+    found = {call.comfy_kernel: getattr(comfy_attention, call.comfy_function)}
     found |= {name: partial(_sdpa, backend) for name, backend in _SDPA.items()}
     for name, takes_mask in _REGISTERED.items():
-        function = host.get_attention_function(name, None)
+        function = comfy_attention.get_attention_function(name, None)
         if function is not None and (takes_mask or call.mask_dtype is None):
             found.setdefault(name, function)
     return found

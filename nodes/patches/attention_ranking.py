@@ -3,44 +3,30 @@
 from __future__ import annotations
 
 import importlib.metadata
-import json
-import math
-import platform
 import threading
-import time
 import warnings
-from dataclasses import dataclass, field
-from functools import cache as memoized
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from ...kernels import cache
-from ...kernels.devices import is_out_of_memory
+from ...kernels.autotune import Times, Tuner, key_on, race
 from ...kernels.log import cause, warn_once
-from ...kernels.timing import Times, is_scattered
+from ...kernels.types import WrongResultError
 from ..host import compat
 from .attention_kernels import LONGEST, Call, Kernel, candidates, is_exact
 
 # Relative L2 error on normal noise. Rounding to BF16 gives under 1%, 8 bits a few percent, a wrong index far more.
 _EXACT_TOLERANCE, _TOLERANCE = 0.02, 0.1
 _MARGIN = 1.05  # by which a kernel must beat ComfyUI's own, so that noise in the timing changes nothing
-_TRIAL_ELEMENTS = 1 << 24  # of each of q, k and v. A trial keeps the call's lengths, and has fewer heads
-_LONGEST_MASKED = 4096  # with a mask for each query, whose size is the product of the lengths
+_FEWEST_FLOPS = 1 << 33  # of a call that is worth timing. A smaller one takes under half a millisecond on any RTX
+_TRIAL_ELEMENTS = 1 << 23  # of each of q, k and v. A trial has fewer heads than its call
+_LONGEST_MASKED = 2048  # with a mask for each query, whose size is the product of the lengths
 _CHECKED_QUERIES = 64
 _PACKAGES = ("comfy-kitchen", "xformers", "flash-attn", "sageattention")
+_CLASS = "trial"  # each class of call has a tuner of its own, because a kernel's soundness depends on it too
 
-
-@dataclass
-class Ranking:
-    costs: dict[str, float] = field(default_factory=dict)  # milliseconds for one query and key of one head
-    wrong: dict[str, str] = field(default_factory=dict)  # kernels that gave a wrong result. This is final
-    failed: dict[str, str] = field(default_factory=dict)  # kernels that raised. They are tried at the next start
-    is_disturbed: bool = False  # then `costs` serve until the next start only
-
-
-_rankings: dict[Call, Ranking] = {}
+_tuners: dict[Call, Tuner] = {}
 _lock = threading.Lock()
 
 
@@ -74,7 +60,7 @@ class _Trial:
         grouped = {"enable_gqa": True} if call.heads != call.kv_heads else {}
         return kernel(q, k, v, call.heads, mask=self.mask, skip_reshape=call.heads_first, **grouped)
 
-    def error(self, kernel: Kernel) -> float:
+    def check(self, name: str, kernel: Kernel) -> None:
         """Against float32, on queries from the first to the last, one head at a time."""
         call = self.call
         rows = torch.linspace(0, call.queries - 1, _CHECKED_QUERIES, dtype=torch.float32, device=call.device).long()
@@ -89,105 +75,72 @@ class _Trial:
             k, v = (t[:, :, head * call.kv_heads // call.heads].float() for t in (self.k, self.v))
             scores = self.q[:, rows, head].float() @ k.mT * call.width**-0.5
             expected[:, :, head] = (scores + bias).softmax(dim=-1) @ v
-        return float((got - expected).norm() / expected.norm())
-
-    def _ms(self, kernel: Kernel, repeats: int) -> float:
-        """Wall time, which counts the launches where they are what a model would wait for."""
-        one = self.q[0, 0, 0, 0]
-        one.item()  # waits for the device, of whatever make
-        began = time.perf_counter()
-        for _ in range(repeats):
-            self.run(kernel)
-        one.item()
-        return (time.perf_counter() - began) * 1e3 / repeats
+        error = float((got - expected).norm() / expected.norm())
+        if not error <= (_EXACT_TOLERANCE if is_exact(name) else _TOLERANCE):
+            warn_once(f"the attention kernel {name} gives wrong results on this card, so the pack does not choose it.")
+            raise WrongResultError(f"it differs from the reference on this card (relative error {error:.3g})")
 
     def costs(self, kernels: dict[str, Kernel]) -> Times:
-        """The best of three turns, each of about 3 ms or one call."""
-        repeats = {name: min(math.ceil(3 / self._ms(kernel, 1)), 30) for name, kernel in kernels.items()}
-        turns = [{name: self._ms(kernel, repeats[name]) for name, kernel in kernels.items()} for _ in range(3)]
-        costs = {name: min(turn[name] for turn in turns) / self.call.scores for name in kernels}
-        scattered = sum(is_scattered([turn[name] * 1e3 for turn in turns]) for name in kernels)
-        return Times(costs, is_disturbed=2 * scattered >= len(kernels))
+        """Milliseconds for one query and key of one head. Launching is left out, as it does not grow with the call."""
+        times = race({name: partial(self.run, kernel) for name, kernel in kernels.items()}, self.call.device)
+        return times._replace(costs={name: cost / 1e3 / self.call.scores for name, cost in times.costs.items()})
 
 
-@memoized
-def _machine(device: torch.device) -> str:
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} {platform.machine()}"
-    versions = [found.version for name in _PACKAGES for found in importlib.metadata.distributions(name=name)]
-    return repr((card, torch.__version__, torch.backends.cudnn.version(), versions))
+@cache
+def _versions() -> list[str]:
+    return [found.version for name in _PACKAGES for found in importlib.metadata.distributions(name=name)]
 
 
-def _cache_key(call: Call) -> str:
-    return f"attention 1 {_machine(call.device)} {call.shape_class()}"
+def _tune(tuner: Tuner, call: Call, kernels: dict[str, Kernel]) -> None:
+    trial = cache(partial(_Trial, call))  # made only if something is not on disk
+    if unchecked := tuner.unchecked(kernels):
+        tuner.check({name: partial(trial().check, name, kernels[name]) for name in unchecked})
+    sound = {name: kernel for name, kernel in kernels.items() if name not in tuner.rejected}
+    if tuner.must_time(list(sound)):
+        tuner.time(list(sound), lambda: {_CLASS: trial().costs(sound)})
 
 
-def _measure(call: Call, kernels: dict[str, Kernel], untried: list[str], ranking: Ranking) -> None:
-    trial, sound = _Trial(call), []
-    for name in untried:
-        try:
-            error = trial.error(kernels[name])
-        except Exception as failure:  # mostly a kernel that is not for this card, dtype or mask
-            if is_out_of_memory(failure):
-                raise
-            ranking.failed[name] = cause(failure)
-            continue
-        if error <= (_EXACT_TOLERANCE if is_exact(name) else _TOLERANCE):
-            sound.append(name)
-        else:
-            ranking.wrong[name] = f"it differs from the reference on this card (relative error {error:.3g})"
-            warn_once(f"the attention kernel {name} gives wrong results on this card, so the pack does not choose it.")
-
-    if sound:  # times compare only within one trial, so the others run again too
-        timed = {name: kernels[name] for name in kernels if name in (*ranking.costs, *sound)}
-        ranking.costs, ranking.is_disturbed = trial.costs(timed)
-    if ranking.is_disturbed:
-        warn_once("something else used the GPU while attention was timed, so the next start times it again.")
-    kept_costs = {} if ranking.is_disturbed else ranking.costs
-    cache.store(_cache_key(call), json.dumps([kept_costs, ranking.wrong]).encode())
-
-
-def rank(call: Call, exact: bool) -> Ranking:
+def tuned(call: Call, exact: bool) -> Tuner:
     """With `exact`, no other kernel is so much as tried."""
     kernels = {name: kernel for name, kernel in candidates(call).items() if is_exact(name) or not exact}
+    kind = call.shape_class()
     with _lock:
-        ranking = _rankings.get(call.shape_class())
-        if ranking is None:
-            stored = cache.load(_cache_key(call))
-            ranking = _rankings[call.shape_class()] = Ranking(*json.loads(stored)) if stored else Ranking()
+        if kind not in _tuners:
+            _tuners[kind] = Tuner("attention kernels", key_on(call.device, "attention", _versions(), kind))
+        tuner = _tuners[kind]
+        try:
+            with compat.outliving_the_block(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # torch explains each backend that it turns down
+                _tune(tuner, call, kernels)
+        except Exception as error:  # mostly a full card, on which ComfyUI's kernel may still run
+            tuner.failures |= dict.fromkeys(tuner.unchecked(kernels), cause(error))
+            tuner.warn_untimed(type(error).__name__)
+    return tuner
 
-        untried = [name for name in kernels if name not in (*ranking.costs, *ranking.wrong, *ranking.failed)]
-        if untried:
-            try:
-                with compat.outliving_the_block(), warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # torch explains each backend that it turns down
-                    _measure(call, kernels, untried, ranking)
-            except Exception as error:
-                ranking.failed |= {name: cause(error) for name in untried if name not in ranking.wrong}
-                warn_once(
-                    f"attention kernels could not be timed ({type(error).__name__}), "
-                    "so the untimed ones are not used until the next start."
-                )
-    return ranking
+
+def costs(call: Call, exact: bool) -> dict[str, float]:
+    """Of the sound kernels, in milliseconds for one query and key of one head."""
+    tuner = tuned(call, exact)
+    return {name: cost for name, cost in tuner.costs.get(_CLASS, {}).items() if name not in tuner.rejected}
 
 
 def fastest(call: Call, exact: bool) -> tuple[str, Kernel]:
-    """ComfyUI's own kernel where no other is sound."""
-    kernels, own = candidates(call), call.host_kernel
-    costs = {
-        name: cost / (_MARGIN if name == own else 1)
-        for name, cost in rank(call, exact).costs.items()
-        if name in kernels and (is_exact(name) or not exact)
-    }
-    name = min(costs, key=costs.__getitem__, default=own)
-    if exact and not is_exact(name):
+    """ComfyUI's own kernel for a small call that it may run, and where no other is sound."""
+    kernels, own = candidates(call), call.comfy_kernel
+    allowed = [name for name in kernels if is_exact(name) or not exact]
+    if own in allowed and 4 * call.scores * call.width < _FEWEST_FLOPS:
+        return own, kernels[own]
+
+    timed = {name: cost for name, cost in costs(call, exact).items() if name in allowed}
+    name = min(timed, key=lambda name: timed[name] / (_MARGIN if name == own else 1), default=own)
+    if name not in allowed:
         warn_once(f"no exact attention kernel works here, so ComfyUI's {own} runs, which is not exact.")
     return name, kernels[name]
 
 
 def give_up(call: Call, name: str, error: Exception) -> None:
     """For a kernel that passed its trial and then failed in a model. It holds until the next start."""
-    ranking = _rankings[call.shape_class()]
-    if name not in ranking.failed:
-        ranking.failed[name] = cause(error)
-        ranking.costs.pop(name, None)
-        warn_once(f"the attention kernel {name} failed ({cause(error)}), so ComfyUI's {call.host_kernel} runs instead.")
+    failures, own = _tuners[call.shape_class()].failures, call.comfy_kernel
+    if name not in failures:
+        failures[name] = cause(error)
+        warn_once(f"the attention kernel {name} failed ({cause(error)}), so ComfyUI's {own} runs instead.")

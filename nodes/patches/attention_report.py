@@ -7,7 +7,7 @@ from typing import Any
 
 from ..host.patch_switches import why_off
 from . import attention_ranking
-from .attention import CHOICES, EXACT, FASTEST, HOST, OTHER_NODE, OVERRIDE, Use, chooser_of
+from .attention import CHOICES, COMFYUI, EXACT, FASTEST, OTHER_NODE, OVERRIDE, Use, chooser_of, replaces
 
 _MUCH_FASTER = 1.2
 
@@ -16,11 +16,11 @@ def _pass_ms(uses: Counter[Use], choice: str | None) -> float | None:
     """Attention's time in one pass, scaled from the trials: under `choice`, or as it ran. None if one is untimed."""
     total = 0.0
     for (call, needs_exact, name), count in uses.items():
-        if choice == HOST:
-            name = call.host_kernel
+        if choice is not None and not replaces(choice, call.comfy_kernel):
+            name = call.comfy_kernel
         elif choice is not None:
             name, _kernel = attention_ranking.fastest(call, needs_exact or choice == EXACT)
-        cost = attention_ranking.rank(call, needs_exact).costs.get(name)
+        cost = attention_ranking.costs(call, needs_exact).get(name)
         if cost is None:
             return None
         total += cost * call.scores * count
@@ -58,7 +58,7 @@ def _why_unknown(patcher: Any) -> str:
 def attention_report(patcher: Any) -> dict[str, Any]:
     """Plain data for a MODEL, with one sentence as "text". Shapes that have no ranking yet are timed now."""
     chooser = chooser_of(patcher)
-    choice, unknown = chooser.choice if chooser else HOST, _why_unknown(patcher)
+    choice, unknown = chooser.choice if chooser else COMFYUI, _why_unknown(patcher)
     result = {"choice": choice, "ran": {}, "ms": {}, "rejected": {}, "advice": "", "text": unknown}
     if unknown or chooser is None:
         return result
@@ -68,11 +68,11 @@ def attention_report(patcher: Any) -> dict[str, Any]:
     rejected: dict[str, str] = {}
     for use, count in uses.items():
         ran[use.kernel] += count
-        ranking = attention_ranking.rank(use.call, use.needs_exact)
-        rejected |= ranking.failed | ranking.wrong
+        rejected |= attention_ranking.tuned(use.call, use.needs_exact).rejected
 
     ms = {option: _pass_ms(uses, None if option == choice else option) for option in CHOICES}
     better = advice(choice, ms)
-    text = f"Attention ran on {' and '.join(name for name, _ in ran.most_common())} ({choice})"
+    chosen_by = choice if any(replaces(choice, use.call.comfy_kernel) for use in uses) else COMFYUI
+    text = f"Attention ran on {' and '.join(name for name, _ in ran.most_common())} ({chosen_by})"
     text += f"; {better}." if better else "."
     return result | {"ran": dict(ran), "ms": ms, "rejected": rejected, "advice": better, "text": text}

@@ -9,7 +9,7 @@ from dispatch_support import KEY, REFERENCE, as_kernel, forget_choices
 from support import DEVICE, needs_gpu
 
 from comfy_w6a8 import kernels
-from comfy_w6a8.kernels import Fusion, autotune, cache, devices, dispatch, eager, operands, selftest, timing
+from comfy_w6a8.kernels import Fusion, autotune, cache, devices, dispatch, eager, operands, ranking, selftest
 from comfy_w6a8.kernels.backend import ALL_FUSIONS
 from comfy_w6a8.kernels.types import Call, DispatchKey, UnavailableError
 from comfy_w6a8.ops.quantize.quantizer import in_pieces
@@ -58,6 +58,31 @@ def test_a_kernel_that_fails_on_one_shape_keeps_the_others(backends, warnings_sa
     assert [run_layer(n=33), run_layer(n=33), run_layer(n=72)] == ["eager", "eager", "first"]
     (warning,) = warnings_said()
     assert "first failed (Failed to find C compiler)" in warning
+
+
+@pytest.mark.parametrize(
+    ("cuda", "tries_triton"),
+    [(REFERENCE, False), (cannot_compile, True), (None, True), (as_kernel(REFERENCE, timed_rows=768), True)],
+)
+def test_triton_is_tried_only_where_no_cuda_kernel_takes_many_rows(backends, cuda, tries_triton):
+    tried = []
+    backends(cuda=cuda, triton=lambda *operands: tried.append(True) or REFERENCE(*operands))
+    run_layer(2000)
+    assert bool(tried) == tries_triton
+    with kernels.use_backend("triton"):
+        assert run_layer(2000) == "triton"
+
+
+def test_a_row_kernel_is_checked_at_the_first_start_only(backends, monkeypatch):
+    norms = []
+    backends(first=REFERENCE)
+    operations = sys.modules["comfy_w6a8.kernels.first"].BACKEND.operations
+    operations["head_norm"] = lambda *operands: norms.append(operands) or eager.head_norm(*operands)
+    monkeypatch.setattr(dispatch, "_stored_as", lambda key, *facts: repr(facts))  # as on a GPU
+    for expected in (2, 3):
+        forget_choices()
+        kernels.head_norm(torch.randn(1, 2, 3, 64, device=DEVICE), torch.ones(64, device=DEVICE), 1e-6)
+        assert len(norms) == expected
 
 
 def test_eager_says_that_it_is_slow_and_why(backends, warnings_said):
@@ -110,15 +135,15 @@ def test_a_kernel_that_gets_any_fusion_wrong_is_rejected(fusion):
     def ignores_it(x, layers, fusion):
         return REFERENCE(x[..., : layers[0].spec.weight.k], layers, fusion)
 
-    rejected = autotune.rejections({"kernel": as_kernel(ignores_it, fuses=frozenset({fusion}))}, KEY, None)
+    rejected = ranking.rejections({"kernel": as_kernel(ignores_it, fuses=frozenset({fusion}))}, KEY, None)
     assert "differs from the reference" in rejected["kernel"]
 
 
 def test_only_a_wrong_result_is_kept_for_the_next_start(monkeypatch, tmp_path):
     monkeypatch.setenv("COMFY_W6A8_CACHE", str(tmp_path))
     first = {"unlucky": as_kernel(cannot_compile), "wrong": as_kernel(lambda *a: -REFERENCE(*a))}
-    assert autotune.rejections(first, KEY, "card").keys() == {"unlucky", "wrong"}
-    assert autotune.rejections(dict.fromkeys(first, eager.KERNEL), KEY, "card").keys() == {"wrong"}
+    assert ranking.rejections(first, KEY, "card").keys() == {"unlucky", "wrong"}
+    assert ranking.rejections(dict.fromkeys(first, eager.KERNEL), KEY, "card").keys() == {"wrong"}
 
 
 @pytest.mark.parametrize("message", ["CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory"])
@@ -150,8 +175,8 @@ def failing_timer(*_):
 @pytest.mark.parametrize(
     ("free", "timer", "warning", "kept"),
     [
-        (1 << 30, lambda *_: timing.Times({"a": 1.0}, False), None, True),
-        (1 << 30, lambda *_: timing.Times({"a": 1.0}, True), "something else used the GPU", False),
+        (1 << 30, lambda *_: autotune.Times({"a": 1.0}, False), None, True),
+        (1 << 30, lambda *_: autotune.Times({"a": 1.0}, True), "something else used the GPU", False),
         (1 << 30, failing_timer, "unspecified launch failure", False),
         (100 << 20, None, "too little VRAM", False),
     ],
@@ -161,34 +186,33 @@ def test_only_calm_timings_are_kept_and_none_fails_the_run(
 ):
     monkeypatch.setenv("COMFY_W6A8_CACHE", str(tmp_path))
     monkeypatch.setattr(devices, "free_memory", lambda device: free)
-    monkeypatch.setattr(timing, "time_linear", timer)
-    autotune.timed_costs({"a": eager.KERNEL}, KEY, "card")
+    monkeypatch.setattr(ranking, "_time_class", timer)
+    ranking.timed_costs({"a": eager.KERNEL}, KEY, "card")
     assert (cache.load("card") is not None) == kept
     assert [warning in said for said in warnings_said()] == ([True] if warning else [])
 
 
 def test_scattered_samples_count_as_disturbed():
-    assert timing.is_scattered([100, 400, 380, 105, 900]) and not timing.is_scattered([4000, 100, 104, 99, 101])
+    assert autotune._is_scattered([100, 400, 380, 105, 900]) and not autotune._is_scattered([4000, 100, 104, 99, 101])
 
 
 def test_a_faster_gemm_that_lacks_the_fusions_wins_only_plain_calls():
     x = torch.empty(4096, 256, dtype=torch.bfloat16, device=DEVICE)
     layers = [operands.layer(x, selftest.random_weight(KEY, 256, 256))]
     table = {"ours": as_kernel(None, fuses=ALL_FUSIONS), "theirs": as_kernel(None)}
-    ranking = autotune.Ranking(table, {}, {"square 4096": {"ours": 110, "theirs": 100, timing.EXTRA_PASS: 30}})
-    assert ranking.order(Call.of(x, layers, Fusion())) == ["theirs", "ours"]
-    assert ranking.order(Call.of(x, layers, Fusion("layer_norm"))) == ["ours", "theirs"]
+    ranked = ranking.Ranking(table, {}, {"square 4096": {"ours": 110, "theirs": 100, ranking.EXTRA_PASS: 30}})
+    assert ranked.order(Call.of(x, layers, Fusion())) == ["theirs", "ours"]
+    assert ranked.order(Call.of(x, layers, Fusion("layer_norm"))) == ["ours", "theirs"]
 
 
 def test_eager_is_timed_only_on_cards_that_may_lack_tensor_cores(monkeypatch):
     timed = []
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA GeForce")
-    monkeypatch.setattr(autotune, "rejections", lambda *_: {})
-    monkeypatch.setattr(autotune, "timed_costs", lambda kernels, *_: timed.append(list(kernels)) or {})
+    monkeypatch.setattr(ranking, "timed_costs", lambda kernels, *_: timed.append(list(kernels)) or {})
     for capability in ((7, 5), (8, 6)):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device, c=capability: c)
-        autotune.rank(
-            dict.fromkeys(["a", "b", "eager"], eager.KERNEL), KEY._replace(device=torch.device("cuda", 0)), {}
+        ranking.rank(
+            dict.fromkeys(["a", "b", "eager"], eager.KERNEL), {}, KEY._replace(device=torch.device("cuda", 0)), {}
         )
     assert timed == [["a", "b", "eager"], ["a", "b"]]
 
@@ -267,11 +291,13 @@ def test_the_fastest_wins_in_each_class_and_is_remembered(backends, monkeypatch)
 
         return kernel
 
-    monkeypatch.setattr(timing, "is_scattered", lambda samples: False)  # or parallel tests would keep it off the disk
+    monkeypatch.setattr(
+        autotune, "_is_scattered", lambda samples: False
+    )  # or parallel tests would keep it off the disk
     backends(few=slow_when(lambda m: m > 32), many=slow_when(lambda m: m <= 32))
     assert [run_layer(4), run_layer(2000)] == ["few", "many"]
     forget_choices()
-    monkeypatch.setattr(timing, "time_linear", None)
+    monkeypatch.setattr(ranking, "_time_class", None)
     assert [run_layer(4), run_layer(2000)] == ["few", "many"]
 
 
@@ -316,7 +342,7 @@ def test_new_row_counts_compile_nothing_and_never_wait_for_the_gpu(monkeypatch, 
 def test_every_kernel_follows_the_stream_and_can_be_captured():
     torch.cuda.empty_cache()  # on a full card, a new stream needs what torch has kept
     weight, x = selftest.random_weight(KEY, 264, 512), torch.randn(200, 512, device=DEVICE).bfloat16()
-    for name in dispatch.route(KEY, "").ranking.kernels:
+    for name in [name for backend in dispatch.survey(KEY)[0] for name in dispatch.route(KEY, backend).ranking.kernels]:
         graph = torch.cuda.CUDAGraph()
 
         def kernel(name=name):

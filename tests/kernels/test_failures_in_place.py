@@ -6,7 +6,7 @@ from dispatch_support import KEY, REFERENCE, as_kernel
 from support import DEVICE
 
 from comfy_w6a8 import kernels
-from comfy_w6a8.kernels import Fusion, autotune, selftest, unfused
+from comfy_w6a8.kernels import Fusion, ranking, selftest, unfused
 from comfy_w6a8.kernels.cuda import gemms
 from comfy_w6a8.kernels.cuda.linear import is_one_slab
 from comfy_w6a8.kernels.types import Call, LayerSpec, WeightSpec
@@ -53,7 +53,7 @@ def add_a_layer(in_place):
 @pytest.fixture
 def first(backends, monkeypatch):
     """Puts one kernel before eager, whatever their times."""
-    monkeypatch.setattr(autotune, "timed_costs", lambda *arguments: {})
+    monkeypatch.setattr(ranking, "timed_costs", lambda *arguments: {})
     return lambda kernel: backends(first=kernel)
 
 
@@ -104,7 +104,7 @@ def never_writes_in_place(x, layers, fusion):
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_self_check_rejects_a_kernel_that_writes_in_the_wrong_place_and_no_other(faulty, order):
     table = [("sound", as_kernel(sound, fuses=RESIDUAL)), ("faulty", as_kernel(faulty, fuses=RESIDUAL))]
-    assert autotune.rejections(dict(table[::order]), KEY, None).keys() == {"faulty"}
+    assert ranking.rejections(dict(table[::order]), KEY, None).keys() == {"faulty"}
 
 
 def test_a_cuda_gemm_writes_once_unless_its_weight_is_decoded_slab_by_slab():

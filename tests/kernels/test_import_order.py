@@ -6,10 +6,10 @@ from testbed import ROOT
 
 # A part imports only those of earlier rows. Modules at the top may also import those of their own row.
 ORDER = [
-    "backend cache codec devices log operands tally torch_internals types unfused",
+    "autotune backend cache codec devices log operands tally torch_internals types unfused",
     "eager",
     "cuda triton kitchen",
-    "__init__ autotune dispatch gptq selftest timing torch_ops",
+    "__init__ dispatch gptq ranking selftest torch_ops",
 ]
 ROWS = {part: index for index, row in enumerate(ORDER) for part in row.split()}
 

@@ -15,7 +15,7 @@ import comfy.model_management
 from family_support import packed, predict
 from host_support import encode, flux_lora, load, memory_compiler, mixed_model, run, six_bit_layers
 
-from comfy_w6a8.kernels import autotune, codec, dispatch
+from comfy_w6a8.kernels import codec, dispatch
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeTextEncoder
 from comfy_w6a8.nodes.host import compat, patch_switches
 from comfy_w6a8.nodes.layers import warm_up
@@ -112,8 +112,8 @@ def test_factors_that_are_kept_in_another_dtype_are_not_recorded(monkeypatch):
 
 
 def test_kernels_that_are_first_checked_during_a_pass_are_not_recorded(monkeypatch):
-    model, graph, rank, paused = packed("flux1", fused=False), memory_compiler(monkeypatch), autotune.rank, []
-    monkeypatch.setattr(autotune, "rank", lambda *arguments: paused.append(graph.paused) or rank(*arguments))
+    model, graph, rank, paused = packed("flux1", fused=False), memory_compiler(monkeypatch), dispatch.rank, []
+    monkeypatch.setattr(dispatch, "rank", lambda *arguments: paused.append(graph.paused) or rank(*arguments))
     monkeypatch.setattr(dispatch._thread, "choices", {})
     dispatch.route.cache_clear()
     predict("flux1", model)
