@@ -14,9 +14,10 @@ from torch import Tensor
 
 from comfy_w6a8.ops.calibration.stats_file import CalibrationFile
 from comfy_w6a8.ops.convert.pipeline import Conversion
+from comfy_w6a8.ops.formats import Entry
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.sources import Entry, Source
+from comfy_w6a8.ops.sources import Source
 from testbed import comfyui, random_models
 
 from .timing import machine, print_table, wall_time

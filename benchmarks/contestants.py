@@ -19,11 +19,11 @@ import torch
 from torch import Tensor
 
 from comfy_w6a8.nodes.host.patch_switches import SWITCH
-from comfy_w6a8.ops.formats import INT8, Format
+from comfy_w6a8.ops.formats import INT8, Entry, Format, OwnFormat
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.quantize.encoders import Task, encode
-from comfy_w6a8.ops.sources import Entry, Source
+from comfy_w6a8.ops.quantize.encoding import Task
+from comfy_w6a8.ops.sources import Source
 from testbed import comfyui, stored_weights
 from testbed.families import Family
 
@@ -54,8 +54,8 @@ def _gguf_ops(folder: Path) -> Any:
     return importlib.import_module("comfyui_gguf.ops")
 
 
-def _encoded(weight: Tensor, chosen: Format) -> State:
-    return encode(weight, Task("", chosen, Options().effort, weight.device, False, lambda weights: None)).tensors
+def _encoded(weight: Tensor, chosen: OwnFormat) -> State:
+    return chosen.encode(weight, Task("", Options().effort, weight.device)).tensors
 
 
 class Contestants:
@@ -71,7 +71,7 @@ class Contestants:
         loaders: dict[str, Callable[[], Any]] = {
             "bf16": lambda: self._stock(self.dense),
             "fp8": self._fp8,
-            "int8": lambda: self._stock(self._with(lambda w, planned: _encoded(w, Format(INT8, 0, planned.rotation)))),
+            "int8": lambda: self._stock(self._with(lambda w, planned: _encoded(w, INT8(0, planned.rotation)))),
             "w6a8": lambda: self._stock(self._packed),
             "gguf": self._q6_k,
             "unfused": lambda: self._pack("fused_blocks"),

@@ -11,11 +11,11 @@ import transformers
 from torch import Tensor, nn
 
 from comfy_w6a8.kernels import codec
-from comfy_w6a8.ops.formats import INT8, Format
+from comfy_w6a8.ops.formats import INT8, Entry
 from comfy_w6a8.ops.planning.options import Options
-from comfy_w6a8.ops.quantize.encoders import Task, encode
+from comfy_w6a8.ops.quantize.encoding import Task
 from comfy_w6a8.ops.quantize.quantizer import rotation_for
-from comfy_w6a8.ops.sources import Entry, Source
+from comfy_w6a8.ops.sources import Source
 from testbed.metrics import relative_error
 
 from .quality import Rounded, divergence, packed_weights, rounded_forward
@@ -30,8 +30,8 @@ MODELS = {
 
 
 def _int8(table: Tensor) -> Tensor:
-    chosen = Format(INT8, 0, rotation_for(table.shape[1]) or 0)
-    stored = encode(table, Task("table", chosen, "fast", table.device, False, lambda weights: None)).tensors
+    chosen = INT8(0, rotation_for(table.shape[1]) or 0)
+    stored = chosen.encode(table, Task("table", "fast", table.device)).tensors
     return codec.rotate(stored["weight"] * stored["weight_scale"], chosen.rotation)
 
 

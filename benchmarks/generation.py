@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from comfy_w6a8.ops.convert.pipeline import Conversion
+from comfy_w6a8.ops.formats import Entry
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.sources import Entry, Source
+from comfy_w6a8.ops.sources import Source
 from testbed import comfyui, random_encoders
 
 from .timing import machine, print_table

@@ -19,12 +19,12 @@ from comfy_w6a8.kernels import codec, eager
 from comfy_w6a8.ops.calibration import stats_file
 from comfy_w6a8.ops.calibration.recorder import Recorder
 from comfy_w6a8.ops.convert.pipeline import Conversion
-from comfy_w6a8.ops.formats import INT8, Format
+from comfy_w6a8.ops.formats import INT8, Entry, Format
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan, size_range
 from comfy_w6a8.ops.quantize.quantizer import rotation_for
 from comfy_w6a8.ops.reports import format_comparison
-from comfy_w6a8.ops.sources import Entry, Source
+from comfy_w6a8.ops.sources import Source
 from testbed.metrics import relative_error
 
 from .timing import machine, print_table
@@ -61,7 +61,7 @@ def _kitchen(layout: str, source: Source, **settings: object) -> dict[str, Round
 def _decoded(tensors: dict[str, Tensor], layer: str, chosen: Format, shape: tuple[int, ...]) -> Tensor:
     """By comfy-kitchen, as a stock ComfyUI would read the file."""
     codes = tensors[f"{layer}.weight"]
-    if chosen.name == INT8:
+    if isinstance(chosen, INT8):
         return codec.rotate(codes * tensors[f"{layer}.weight_scale"], chosen.rotation)
     params = AsymW4A8Int8Layout.Params(
         scale=tensors[f"{layer}.weight_s_rel"], s_channel=tensors[f"{layer}.weight_s_channel"],

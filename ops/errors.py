@@ -1,18 +1,27 @@
-"""The error that users see."""
+"""The errors and notes that users see."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..kernels.log import printable
 
 DOWNLOAD = "Download the file again"
+REDOWNLOAD = "Download the file again, or convert it again from the original model"
 USE_ORIGINAL = "Convert the BF16, FP16 or FP32 original instead"
 
 
 def listed(names: Sequence[str], most: int = 5) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+class Note(NamedTuple):
+    """What the user should know about a conversion that goes ahead."""
+
+    text: str
+    is_warning: bool = True  # False if it asks nothing of someone who runs the result here, with the pack
 
 
 class W6A8Error(ValueError):

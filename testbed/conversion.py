@@ -5,9 +5,10 @@ from __future__ import annotations
 from torch import Tensor
 
 from comfy_w6a8.ops.convert.pipeline import Conversion
+from comfy_w6a8.ops.formats import Entry
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.sources import Entry, Source
+from comfy_w6a8.ops.sources import Source
 
 
 def converted(state: dict[str, Tensor], options: Options | None = None) -> dict[str, Tensor]:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from comfy_w6a8.ops.formats import Spec
+from comfy_w6a8.ops.formats import Entry, Spec
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.sources import Entry, Source
+from comfy_w6a8.ops.sources import Source
 
 from .families import FAMILIES
 from .random_models import on_meta, t5_module
@@ -36,7 +36,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def _unread() -> torch.Tensor:
+def _unread(near: torch.device) -> torch.Tensor:
     raise RuntimeError("this source has only shapes")
 
 

@@ -16,10 +16,10 @@ from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.nodes.layers.linear import W6A8Linear
 from comfy_w6a8.nodes.loading import model_copy
 from comfy_w6a8.ops.convert.pipeline import Conversion
-from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, Format
+from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, Entry
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.sources import Entry, Source
+from comfy_w6a8.ops.sources import Source
 from testbed import random_models
 
 
@@ -51,7 +51,7 @@ def mixed_model():
     """The small Flux with W4A8, W6A8 and INT8 layers by turns."""
     source = Source("flux", {name: Entry.of(tensor) for name, tensor in small("flux").items()})
     plan = make_plan(source, Options())
-    formats = itertools.cycle([Format(W4A8, 16, 256), Format(W6A8, 32, 256), Format(INT8, 0, 256)])
+    formats = itertools.cycle([W4A8(16, 256), W6A8(32, 256), INT8(0, 256)])
     plan.layers = [replace(layer, format=next(formats)) if layer.format else layer for layer in plan.layers]
     model = comfy.sd.load_diffusion_model_state_dict(
         compat.relabel(dict(Conversion(source, plan, Options()).tensors()))

@@ -10,9 +10,38 @@ import pytest
 
 from comfy_w6a8.nodes.host import version_check
 from comfy_w6a8.nodes.host.patch_switches import PATCHES
+from comfy_w6a8.ops.formats import FORMATS
 from testbed import ROOT
 
 FLOORS = ["kernels", "ops", "nodes"]
+# A folder imports only those before it.
+FOLDERS = {
+    "ops": [
+        "quantize",
+        "formats",
+        "families",
+        "files",
+        "tensor",
+        "sources",
+        "calibration",
+        "planning",
+        "reports",
+        "convert",
+    ],
+    "nodes": [
+        "host",
+        "lora",
+        "layers",
+        "patches",
+        "loading",
+        "compare",
+        "calibration",
+        "inspection",
+        "cli",
+        "definitions",
+    ],
+}
+ENTRY_POINTS = ("ops/__init__.py", "nodes/extension.py", "nodes/quantize.py")
 COMFYUI = {
     "comfy",
     "comfy_api",
@@ -47,11 +76,40 @@ def test_imports_only_go_down(floor):
             if relative:
                 assert name[1] in allowed, f"{path} imports {'.'.join(name)}"
             else:
-                assert name[0] not in {"kernels", "ops", "comfy_w6a8", "benchmarks"}, (
+                assert name[0] not in {"kernels", "ops", "comfy_w6a8", "benchmarks", "testbed"}, (
                     f"{path} must import {name} relatively"
                 )
                 assert floor == "nodes" or name[0] not in COMFYUI, f"{path} imports ComfyUI"
     assert seen
+
+
+def place(floor, parts):
+    """Of a module in its floor's order. The floor's own modules, which are in no folder, are below all."""
+    return FOLDERS[floor].index(parts[0]) if parts[0] in FOLDERS[floor] else -1
+
+
+@pytest.mark.parametrize("floor", FOLDERS)
+def test_no_two_folders_import_each_other(floor):
+    assert {path.parent.name for path in (ROOT / floor).glob("*/__init__.py")} == set(FOLDERS[floor])
+    upward = [
+        f"{path.relative_to(ROOT)} imports {'.'.join(name)}"
+        for path in (ROOT / floor).rglob("*.py")
+        if path.relative_to(ROOT).as_posix() not in ENTRY_POINTS
+        for name, relative in imports(path)
+        if relative and name[1] == floor and place(floor, name[2:]) > place(floor, path.relative_to(ROOT / floor).parts)
+    ]
+    assert not upward
+
+
+def test_tests_import_no_benchmark():
+    tests = (path for path in (ROOT / "tests").rglob("*.py") if "released" not in path.parts)  # those run in a release
+    assert not [path for path in tests for name, _ in imports(path) if name[0] == "benchmarks"]
+
+
+def test_only_a_format_knows_its_name():
+    names = "|".join(FORMATS)
+    others = (path for floor in FLOORS for path in (ROOT / floor).rglob("*.py") if path.parent.name != "formats")
+    assert not [path for path in others if re.search(f'"({names})"', path.read_text(encoding="utf-8"))]
 
 
 def test_no_module_of_nodes_hides_the_standard_library():

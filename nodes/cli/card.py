@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...ops.convert import batch
-from ...ops.errors import W6A8Error
+from ...ops.errors import Note, W6A8Error
 from ...ops.formats import AUTO
 from ...ops.planning import card_fit, working_memory
 from ...ops.planning.options import Options
@@ -49,5 +49,5 @@ class Card(NamedTuple):
             if fit.budget is not None:
                 prepared = batch.prepare(job, replace(options, budget=fit.budget))
             if not fit.fits:
-                prepared.plan.notes.append(card_report.about_misfit(fit))
+                prepared.plan.notes.append(Note(card_report.about_misfit(fit)))
         return prepared, card_report.describe(prepared.source, prepared.plan, options, room)

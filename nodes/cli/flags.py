@@ -9,9 +9,7 @@ from typing import Any
 
 from ...ops.calibration.stats_file import CalibrationFile, Statistics
 from ...ops.errors import W6A8Error, printable
-from ...ops.formats import AUTO, TARGETS
-from ...ops.planning.options import Options
-from ...ops.quantize.quantizer import EFFORTS, GROUP_SIZES
+from ...ops.planning.options import SETTINGS, Options, Setting
 from ...ops.reports import format_comparison, report, report_file
 from ...ops.sizes import is_auto, parse_size
 from ...ops.sources import open_source
@@ -22,18 +20,19 @@ def path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def _kind_of_flag(setting: Setting) -> dict[str, Any]:
+    if setting.is_pattern:
+        return {"action": "append", "default": [], "metavar": "REGEX"}
+    if isinstance(setting.default, bool):
+        return {"action": "store_true"}
+    return {"type": type(setting.default), "choices": setting.choices or None, "default": setting.default}
+
+
 def add_to(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--format", choices=TARGETS, default=AUTO,
-        help="one format for all layers; auto is w6a8, but leaves a finished file as it is",
-    )  # fmt: skip
-    add("--group-size", type=int, choices=GROUP_SIZES, default=16, help="weights per scale; 16 has the least error")
-    add("--effort", choices=EFFORTS, default="auto", help="auto is best on a GPU and fast on the CPU")
+    for name, setting in SETTINGS.items():
+        add(f"--{name.replace('_', '-')}", help=setting.help.replace("%", "%%"), **_kind_of_flag(setting))
     add("--device", default="auto", help="where to quantize: auto, cpu, cuda, cuda:1, mps")
-    add("--keep", action="append", default=[], metavar="REGEX", help="leave matching layers as they are")
-    add("--include", action="append", default=[], metavar="REGEX", help="also quantize matching layers")
-    add("--portable", action="store_true", help="store as INT8 the layers that stock ComfyUI runs slowly at fewer bits")
     add(
         "--budget", metavar="SIZE",
         help="choose each layer's format so that a file fits a size such as 11GB, or with auto, the card",
@@ -52,16 +51,13 @@ def options_from(arguments: argparse.Namespace) -> Options:
     """Also refuses bad flags, before any work is done."""
     for file in arguments.calibration:
         Statistics(file)
+    given = {name: getattr(arguments, name) for name in SETTINGS}
+    given |= {name: "|".join(given[name]) for name, setting in SETTINGS.items() if setting.is_pattern}
     options = Options(
-        arguments.group_size,
-        arguments.effort,
-        arguments.device,
-        "|".join(arguments.keep),
-        "|".join(arguments.include),
-        arguments.portable,
-        None if arguments.budget is None or is_auto(arguments.budget) else parse_size(arguments.budget),
-        tuple(map(CalibrationFile.at, arguments.calibration)),
-        arguments.format,
+        **given,
+        device=arguments.device,
+        budget=None if arguments.budget is None or is_auto(arguments.budget) else parse_size(arguments.budget),
+        calibration=tuple(map(CalibrationFile.at, arguments.calibration)),
     )
     options.work_device()
     if arguments.report:

@@ -102,7 +102,7 @@ def _convert(job: batch.Job, options: Options, card: Card | None, arguments: arg
         _say(f"{job.output}: finished earlier, skipped")
         return head | {"status": "skipped", "file_bytes": job.output.stat().st_size} | earlier
     for note in prepared.plan.notes:
-        _say(f"note: {job.source}: {note}")
+        _say(f"note: {job.source}: {note.text}")
     if arguments.dry_run:
         result = prepared.preview()
         print(report.table(result))

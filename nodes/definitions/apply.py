@@ -11,24 +11,21 @@ from comfy_api.latest import io
 from torch import nn
 
 from ...ops.errors import W6A8Error
-from ...ops.formats import Format
+from ...ops.formats import INT8, Format, OwnFormat
 from ...ops.layer_kinds import is_bank, is_vocabulary
 from ...ops.layer_names import match_layers
 from ...ops.sources import Source, open_source
-from ...ops.tensor import layout
 from ..host import compat, notices, text_encoder_names
 from ..host.likeness import Likeness, likeness
-from ..host.model_origin import Origin
+from ..host.model_origin import HEADER, Origin, header_of
 from ..layers.kinds import adopted, dense_shape, in_place_of
 from ..loading import conversions
 from ..loading.in_memory import compute_dtype
 from ..loading.model_copy import rebuild
-from ..loading.model_source import HEADER, header_of
 from ..lora import bypass
 from ..patches.attention import DEFAULT, attention_input, choose_attention
 from . import common
 
-_FORMATS = tuple(layout.FORMAT_NAMES.values())
 _FOLDERS = ("diffusion_models", "text_encoders", "checkpoints")
 _SAME_MODEL = "Choose the file made from this model"
 
@@ -46,7 +43,7 @@ def _match(stored: dict[str, tuple[int, ...]], network: nn.Module) -> dict[str, 
 
 def _runs(layer: str, held: Format) -> bool:
     """The pack has no module for an embedding or a bank that is not rotated."""
-    return held.name in _FORMATS and bool(held.rotation or not (is_vocabulary(layer) or is_bank(layer)))
+    return isinstance(held, OwnFormat) and bool(held.rotation or not (is_vocabulary(layer) or is_bank(layer)))
 
 
 def _file_layers(source: Source, patcher: Any, weight_only: bool) -> dict[str, nn.Module]:
@@ -137,7 +134,7 @@ class W6A8Apply(io.ComfyNode):
         source = (
             None
             if file == common.NONE
-            else open_source(Path(folder_paths.get_full_path_or_raise(*file.split("/", 1))), target="int8")
+            else open_source(Path(folder_paths.get_full_path_or_raise(*file.split("/", 1))), target=INT8.option)
         )
         if source:
             conversions.require_sound(source.files)

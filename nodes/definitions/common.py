@@ -7,41 +7,31 @@ from typing import Any
 from comfy_api.latest import io
 
 from ...ops.errors import W6A8Error
-from ...ops.formats import AUTO, TARGETS
-from ...ops.quantize.quantizer import EFFORTS, GROUP_SIZES
+from ...ops.planning.options import SETTINGS
 
 CATEGORY = "W6A8"
 NONE = "(none)"
+# Saved workflows hold widget values by position, so these have places of their own.
+FIRST_SETTINGS = ("group_size", "effort", "keep", "include", "portable")
 
 
-def quantize_inputs() -> list[Any]:
-    def text(name: str, tooltip: str) -> Any:
-        return io.String.Input(name, default="", optional=True, advanced=True, tooltip=tooltip)
-
-    return [
-        io.Combo.Input(
-            "group_size", [str(size) for size in GROUP_SIZES], default="16", optional=True, advanced=True,
-            tooltip="Weights per scale. 16 has the least error; 32 and 64 are 4% and 6% smaller.",
-        ),
-        io.Combo.Input(
-            "effort", list(EFFORTS), default="auto", optional=True, advanced=True,
-            tooltip="How hard to search for scales. auto is best on a GPU and fast on the CPU.",
-        ),
-        text("keep", "A regular expression. Layers whose names match stay as they are."),
-        text("include", "A regular expression. Layers whose names match are quantized although they are usually kept."),
-        io.Boolean.Input(
-            "portable", default=False, optional=True, advanced=True,
-            tooltip="Store as INT8 the layers that ComfyUI without this pack runs slowly at fewer bits.",
-        ),
-    ]  # fmt: skip
+def setting_input(name: str, tooltip: str = "") -> Any:
+    setting = SETTINGS[name]
+    shared: dict[str, Any] = {
+        "optional": True,
+        "advanced": setting.is_advanced or None,
+        "tooltip": tooltip or setting.help,
+    }
+    if setting.choices:
+        return io.Combo.Input(name, list(map(str, setting.choices)), default=str(setting.default), **shared)
+    kind: Any = {bool: io.Boolean, int: io.Int, str: io.String}[type(setting.default)]
+    return kind.Input(name, default=setting.default, **shared)
 
 
-def format_input() -> Any:
-    return io.Combo.Input(
-        "format", list(TARGETS), default=AUTO, optional=True,
-        tooltip="auto gives 6 bits, and leaves a W6A8 model or one made by this pack as it is. int8 is the largest, "
-        "fastest and most exact, and leaves an INT8 convrot or W4A8 model as it is. w4a8 is the smallest.",
-    )  # fmt: skip
+def with_settings(*inputs: Any) -> list[Any]:
+    """The inputs of a node that quantizes. A name stands for that setting, and those that are not placed go last."""
+    placed = [setting_input(one) if isinstance(one, str) else one for one in inputs]
+    return placed + [setting_input(name) for name in SETTINGS if all(one.id != name for one in placed)]
 
 
 def budget_input() -> Any:

@@ -11,6 +11,7 @@ from comfy_api.latest import io
 
 from ...ops.errors import printable
 from ...ops.reports import report, report_file
+from ...ops.sizes import human_size
 from ..compare import names
 from ..host import notices
 from ..inspection import loras
@@ -29,7 +30,7 @@ def _remarks(result: dict[str, Any]) -> list[str]:
 def as_text(result: dict[str, Any]) -> str:
     cells = [
         (
-            printable(row["layer"]), row["label"], report.human_size(row["bytes"]),
+            printable(row["layer"]), row["label"], human_size(row["bytes"]),
             report.error_of(row), row["backend"], row["reason"],
         )
         for row in result["layers"]

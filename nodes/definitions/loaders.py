@@ -87,15 +87,15 @@ class W6A8ModelLoader(io.ComfyNode):
             display_name="Load Diffusion Model (W6A8)",
             category=common.CATEGORY,
             description="Loads a W6A8 diffusion model, or quantizes any other while it loads.",
-            inputs=[
+            inputs=common.with_settings(
                 io.Combo.Input("unet_name", files, tooltip="The model file."),
-                *common.quantize_inputs(),
-                common.format_input(),
+                *common.FIRST_SETTINGS,
+                "format",
                 attention_input(),
                 common.budget_input(),
                 common.output_size_input(),
                 _cache_input(),
-            ],
+            ),
             outputs=[io.Model.Output()],
         )
 
@@ -123,7 +123,7 @@ class W6A8TextEncoderLoader(io.ComfyNode):
             display_name="Load Text Encoder (W6A8)",
             category=common.CATEGORY,
             description="Loads one to four text encoders as W6A8, quantizing those that are not yet.",
-            inputs=[
+            inputs=common.with_settings(
                 io.Combo.Input("clip_name", files, tooltip="The text encoder file."),
                 io.Combo.Input(
                     "type", [kind.name.lower() for kind in comfy.sd.CLIPType], tooltip="The model that it encodes for."
@@ -135,15 +135,15 @@ class W6A8TextEncoderLoader(io.ComfyNode):
                     for i in (2, 3, 4)
                 ),
                 common.weight_only_input(),
-                *common.quantize_inputs(),
-                common.format_input(),
+                *common.FIRST_SETTINGS,
+                "format",
                 io.Combo.Input(
                     "ckpt_name", [common.NONE, *model_files("checkpoints")], optional=True,
                     tooltip="Only for LTX-2: its checkpoint, which holds a part of the text encoder.",
                 ),
                 common.budget_input(),
                 _cache_input(),
-            ],
+            ),
             outputs=[io.Clip.Output()],
         )  # fmt: skip
 
@@ -180,16 +180,16 @@ class W6A8CheckpointLoader(io.ComfyNode):
             display_name="Load Checkpoint (W6A8)",
             category=common.CATEGORY,
             description="Loads an all-in-one checkpoint as W6A8, quantizing it while it loads if need be.",
-            inputs=[
+            inputs=common.with_settings(
                 io.Combo.Input("ckpt_name", model_files("checkpoints"), tooltip="The checkpoint."),
                 common.weight_only_input(),
-                *common.quantize_inputs(),
-                common.format_input(),
+                *common.FIRST_SETTINGS,
+                "format",
                 attention_input(),
                 common.budget_input(),
                 common.output_size_input(),
                 _cache_input(),
-            ],
+            ),
             outputs=[io.Model.Output(), io.Clip.Output(), io.Vae.Output()],
         )
 

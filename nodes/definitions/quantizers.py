@@ -53,7 +53,7 @@ def _further_inputs() -> list[Any]:
             tooltip="The name that you gave to Calibrate (W6A8). It takes the place of the built-in prompts.",
         ),
         common.after_input("Only when Calibrate is in this workflow: the output of the last sampler that it records."),
-        common.format_input(),
+        "format",
     ]  # fmt: skip
 
 
@@ -96,9 +96,9 @@ class W6A8QuantizeModel(io.ComfyNode):
             display_name="Quantize Model (W6A8)",
             category=common.CATEGORY,
             description="Makes a quantized copy of a model. LoRAs on it are merged first, in full precision.",
-            inputs=[
+            inputs=common.with_settings(
                 io.Model.Input("model", tooltip="It stays as it is."),
-                *common.quantize_inputs(),
+                *common.FIRST_SETTINGS,
                 *_further_inputs(),
                 attention_input(),
                 common.output_size_input(),
@@ -112,7 +112,7 @@ class W6A8QuantizeModel(io.ComfyNode):
                     "calibration_steps", default=8, min=1, max=100, optional=True, advanced=True,
                     tooltip="Sampling steps for each built-in prompt.",
                 ),
-            ],
+            ),
             outputs=[io.Model.Output()],
             hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )  # fmt: skip
@@ -146,17 +146,17 @@ class W6A8QuantizeTextEncoder(io.ComfyNode):
             display_name="Quantize Text Encoder (W6A8)",
             category=common.CATEGORY,
             description="Makes a quantized copy of a text encoder. LoRAs on it are merged first, in full precision.",
-            inputs=[
+            inputs=common.with_settings(
                 io.Clip.Input("clip", tooltip="It stays as it is."),
                 common.weight_only_input(),
-                *common.quantize_inputs(),
+                *common.FIRST_SETTINGS,
                 *_further_inputs(),
                 io.Combo.Input(
                     "auto_calibrate", [ON_A_GPU, ALWAYS, NEVER], default=ON_A_GPU, optional=True,
                     tooltip="Calibrate on built-in image and video prompts, for less error at the same size. "
                     "The gain is checked on other prompts, and shown.",
                 ),
-            ],
+            ),
             outputs=[io.Clip.Output()],
             hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )  # fmt: skip

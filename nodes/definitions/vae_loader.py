@@ -83,11 +83,11 @@ class W6A8VAELoader(io.ComfyNode):
             category=common.CATEGORY,
             description="Loads a transformer VAE, such as MiniMax-H3's, as W6A8, quantizing it while it loads if need "
             "be. Any other VAE loads as it is.",
-            inputs=[
+            inputs=common.with_settings(
                 io.Combo.Input("vae_name", reading.model_files("vae"), tooltip="The VAE file."),
-                *common.quantize_inputs(),
-                common.format_input(),
-            ],
+                *common.FIRST_SETTINGS,
+                "format",
+            ),
             outputs=[io.Vae.Output()],
         )
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.errors import W6A8Error
-from ...ops.formats import MARKER, W4A8, W6A8, Format, marker_tensor, parse_marker
+from ...ops.formats import MARKER, Format, from_marker, marker_tensor, parse_marker
 
 # Every call of mixed_precision_ops makes new classes. The pack's layers share these.
 MixedLinear: Any = comfy.ops.mixed_precision_ops().Linear
@@ -25,9 +25,6 @@ MixedExperts: Any = comfy.ops.mixed_precision_ops().MoEExperts
 
 # On newer hosts, a child module by which a model's file or a LoRA names the kernel of its parent's attention.
 ATTENTION_SETTING = "comfy_attention"
-
-# In a marker: the layer's activations must not be quantized.
-FULL_PRECISION = "full_precision_matrix_mult"
 
 _GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
@@ -43,15 +40,15 @@ def text_encoder_options() -> dict[str, Any]:
 def relabel(state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Give the 6-bit layers of a state dict the format that this host loads. All else that a marker says stays."""
     for key in [key for key in state if key.rpartition(".")[2] == MARKER]:
-        marker = parse_marker(state[key].numpy().tobytes())
-        if (stored := Format.from_marker(marker)).name == W6A8:
+        marker = parse_marker(state[key])
+        if (stored := from_marker(marker)).stand_in:
             state[key] = marker_tensor(marker | stored.marker() | {"format": loadable_name(stored)})
     return state
 
 
 def loadable_name(stored: Format) -> str:
     """What this host calls the format. Before 0.38 it has no 6-bit name, but its 4-bit one takes the same tensors."""
-    return W4A8 if stored.name == W6A8 and W6A8 not in comfy.quant_ops.QUANT_ALGOS else stored.name
+    return stored.name if stored.name in comfy.quant_ops.QUANT_ALGOS else stored.stand_in or stored.name
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -12,16 +12,13 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from ...ops.calibration.stats_file import SAME_WEIGHTS
-from ...ops.formats import INT8, W6A8
-from ...ops.sources.decoding import FP8
-from ...ops.sources.finished import bits
+from ...ops.formats import FORMATS, Format
+from ...ops.formats.decoding import FP8
 from ...ops.tensor import layout
 from . import compat
 from .weight_rows import first_rows
 
 _LAYERS, _ROWS = 9, 64
-# The relative error of a weight in each format, with room for calibration, which raises it.
-_INT8_ERROR, _SIX_BIT_ERROR, _FP8_ERROR, _FOUR_BIT_ERROR = 0.025, 0.05, 0.04, 0.16
 
 
 class Likeness(NamedTuple):
@@ -43,10 +40,10 @@ class Likeness(NamedTuple):
 def _rounding(layer: Any) -> float:
     weight = layer.weight
     if not isinstance(weight, QuantizedTensor):
-        return _FP8_ERROR if weight.dtype in FP8 else 0.0
-    name = layout.format_of(weight).name if layout.is_packed(weight) else layer.quant_format
-    by_width = _FOUR_BIT_ERROR if bits(name) == 4 else _FP8_ERROR
-    return {INT8: _INT8_ERROR, W6A8: _SIX_BIT_ERROR}.get(name, by_width)
+        return Format.most_error if weight.dtype in FP8 else 0.0
+    return (
+        layout.format_of(weight) if layout.is_packed(weight) else FORMATS.get(layer.quant_format, Format)
+    ).most_error
 
 
 def likeness(layers: Mapping[str, nn.Module], other_of: Callable[[str, nn.Module], nn.Module]) -> Likeness | None:

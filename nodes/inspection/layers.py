@@ -10,7 +10,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from ...ops.files.record import Record
-from ...ops.formats import MARKER, Format, parse_marker
+from ...ops.formats import MARKER, Dense, Format, from_marker, parse_marker
 from ...ops.layer_names import match_layers
 from ...ops.planning.plan import LayerPlan
 from ...ops.reports import report
@@ -28,8 +28,8 @@ def _format(module: Any, dtype: torch.dtype) -> Format:
     if layout.is_packed(module.weight):
         return layout.format_of(module.weight)
     if isinstance(module.weight, QuantizedTensor):
-        return Format.from_marker(parse_marker(module.state_dict()[MARKER].numpy().tobytes()))
-    return Format.dense(module.weight.dtype if module.weight.dtype.itemsize == 1 else dtype)
+        return from_marker(parse_marker(module.state_dict()[MARKER]))
+    return Dense.of(module.weight.dtype if module.weight.dtype.itemsize == 1 else dtype)
 
 
 def _history(patcher: Any, shapes: dict[str, Any]) -> dict[str, Any]:

@@ -96,9 +96,7 @@ def inspect_loaded(
         "source": "CLIP" if patcher.is_clip else "MODEL",
         "status": "inspected",
         "families": list(dict.fromkeys(families)),
-        "notes": list(
-            dict.fromkeys(note for made in earlier for note in made["notes"] if conversions.is_warning(note))
-        ),
+        "notes": list(dict.fromkeys(note for made in earlier for note in made["notes"])),
         "bytes_before": before,
         "bytes": size,
         "mean_error": errors[0],

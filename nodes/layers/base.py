@@ -8,7 +8,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from ...kernels.tally import Tally
-from ...ops.formats import MARKER, Format, marker_tensor
+from ...ops.formats import MARKER, WEIGHT_ONLY, Format, marker_tensor
 from ...ops.tensor import layout
 from ..host import compat
 
@@ -84,6 +84,6 @@ class PackedLayer(nn.Module):
 
     def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
         state = super().state_dict(*args, prefix=prefix, **kwargs)
-        marker = self.marker() | ({compat.FULL_PRECISION: True} if self.marked_full_precision else {})
+        marker = self.marker() | ({WEIGHT_ONLY: True} if self.marked_full_precision else {})
         state[prefix + MARKER] = marker_tensor(marker)  # the label of ComfyUI 0.33 would call 6 bits 4
         return state

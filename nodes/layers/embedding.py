@@ -34,7 +34,9 @@ class W6A8Embedding(PackedLayer):
 
     @classmethod
     def replaces(cls, module: Any) -> bool:
-        return is_table(module) and layout.is_packed(module.weight) and layout.format_of(module.weight).name == INT8
+        return (
+            is_table(module) and layout.is_packed(module.weight) and isinstance(layout.format_of(module.weight), INT8)
+        )
 
     @classmethod
     def like(cls, module: Any, weight_only: bool) -> PackedLayer:

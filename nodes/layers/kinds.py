@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ops.formats import MARKER, Format, parse_marker
+from ...ops.formats import MARKER, from_marker, parse_marker
 from ...ops.layer_kinds import is_bank
 from ...ops.sources.base import group_by_layer
-from ...ops.sources.finished import bits
 from ...ops.tensor import layout
 from ..host import compat
 from .base import PackedLayer, is_marked_full_precision
@@ -82,12 +81,12 @@ def with_loadable_banks(state: dict[str, Tensor]) -> dict[str, Tensor]:
     for layer, parts in group_by_layer(state.items()).items():
         if not (is_bank(layer) and MARKER in parts):
             continue
-        stored = Format.from_marker(parse_marker(parts[MARKER].numpy().tobytes()))
-        if not (stored.rotation and stored.name in layout.FORMAT_NAMES.values()):
+        stored = from_marker(parse_marker(parts[MARKER]))
+        if not stored.is_own:
             continue
         tensors = flattened({part: tensor for part, tensor in parts.items() if part != "bias"})
         rows, width = tensors["weight"].shape
-        tall: Any = from_tensors(tensors, (rows, width * 8 // bits(stored.name)), None, torch.bfloat16, False)
+        tall: Any = from_tensors(tensors, (rows, width * 8 // stored.bits), None, torch.bfloat16, False)
         if layout.is_packed(weight := tall.weight):
             if is_marked_full_precision(tall):
                 weight = layout.wrap(layout.unwrap(weight), weight.dtype, weight_only=True)

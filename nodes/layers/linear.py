@@ -19,7 +19,6 @@ from ...kernels import Fusion, operands, unfused
 from ...kernels.log import warn_once
 from ...kernels.torch_ops import PLAIN, joined_linear
 from ...kernels.types import Layer
-from ...ops.formats import W6A8
 from ...ops.tensor import layout
 from ...ops.tensor.change import Factors
 from ..host import compat, linear_groups, patch_switches
@@ -47,9 +46,9 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
     def replaces(cls, module: Any) -> bool:
         if not (compat.is_linear(module) and layout.is_packed(module.weight)):
             return False
-        # Stock ComfyUI runs the other formats, so a layer whose file asks for more than a product stays with it.
+        # Any ComfyUI runs a format that needs no stand-in, so it keeps a layer that asks for more than a product.
         special = hasattr(module, "pre_quant_scale") or getattr(module, "_full_precision_mm_config", False)
-        return isinstance(module, cls) or not special or layout.format_of(module.weight).name == W6A8
+        return isinstance(module, cls) or not special or bool(layout.format_of(module.weight).stand_in)
 
     @classmethod
     def like(cls, module: Any, weight_only: bool) -> W6A8Linear:

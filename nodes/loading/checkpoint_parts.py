@@ -12,9 +12,8 @@ from torch import nn
 
 from ...kernels.log import warn_once
 from ...ops.bounded_json import parse_object
-from ...ops.errors import W6A8Error
+from ...ops.errors import REDOWNLOAD, W6A8Error
 from ...ops.files import integrity
-from ...ops.formats import REDOWNLOAD
 from ...ops.sources import Source, open_source
 from ..host import sampling_markers
 from ..host.model_origin import header_of, origin_of

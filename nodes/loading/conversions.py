@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,10 @@ import comfy.utils
 
 from ...kernels.log import log
 from ...ops.convert.pipeline import Conversion
-from ...ops.errors import W6A8Error
+from ...ops.errors import Note, W6A8Error
 from ...ops.files import integrity, record
-from ...ops.formats import TARGETS
-from ...ops.planning.options import Options
+from ...ops.formats import AUTO, TARGETS
+from ...ops.planning.options import SETTINGS, Options
 from ...ops.planning.plan import Plan
 from ...ops.planning.planner import make_plan
 from ...ops.reports import report
@@ -25,9 +24,6 @@ from ..host.model_origin import Origin, header_of
 
 REPORTS = "w6a8_reports"  # the attachment that holds `report.describe` of each network that was quantized
 _WORK_VRAM = 1 << 30
-_SETTINGS = ("group_size", "effort", "keep", "include", "portable")
-# Notes that are about another ComfyUI, or that ask nothing of the user.
-_NO_WARNING = re.compile("without this pack|Stock loaders|pass through unchanged|become ComfyUI's|tower is read from")
 
 
 def require_sound(paths: Sequence[Path]) -> None:
@@ -47,23 +43,20 @@ def no_network() -> W6A8Error:
     return W6A8Error("the input has no network that the pack knows", "Connect a diffusion model or a text encoder")
 
 
-def options_from(group_size: str | int = 16, effort: str = "auto", **rest: Any) -> Options:
-    return Options(int(group_size), effort, str(comfy.model_management.get_torch_device()), **rest)
+def options_from(**inputs: Any) -> Options:
+    return Options.from_inputs(device=str(comfy.model_management.get_torch_device()), **inputs)
 
 
-def is_warning(note: str) -> bool:
-    return not _NO_WARNING.search(note)
-
-
-def _unused_settings(source: Source, plan: Plan, options: Options) -> list[str]:
+def _unused_settings(source: Source, plan: Plan, options: Options) -> list[Note]:
     """A note on those that cannot act, because the layers are quantized already."""
-    defaults, held = Options(), {stored.format.name for stored in source.stored.values()}
-    unused = [name for name in _SETTINGS if getattr(options, name) != getattr(defaults, name)]
-    if options.format == "w4a8" and TARGETS[options.format] not in held:
-        unused.append("format")
-    if plan.conversions() or not (held and unused):
+    if plan.conversions() or not source.stored:
         return []
-    return [f"It is quantized already, so {' and '.join(unused)} changed nothing. Start from the original model."]
+    defaults, wanted = Options(), TARGETS[options.format]
+    unused = [name for name in SETTINGS if name != "format" and getattr(options, name) != getattr(defaults, name)]
+    if wanted.bits < TARGETS[AUTO].bits and not any(isinstance(held.format, wanted) for held in source.stored.values()):
+        unused.append("format")
+    advice = f"It is quantized already, so {' and '.join(unused)} changed nothing. Start from the original model."
+    return [Note(advice)] if unused else []
 
 
 def start_conversion(source: Source, options: Options) -> Conversion:
@@ -72,10 +65,10 @@ def start_conversion(source: Source, options: Options) -> Conversion:
         comfy.model_management.free_memory(_WORK_VRAM, options.work_device())
     plan = make_plan(source, options, comfy.model_management.throw_exception_if_processing_interrupted)
     for note in (*plan.notes, *_unused_settings(source, plan, options)):
-        if not is_warning(note):
-            log.info("W6A8: %s: %s", source.name, note)
+        if not note.is_warning:
+            log.info("W6A8: %s: %s", source.name, note.text)
         else:
-            notices.warn(f"{Path(source.name).name}: {note}" if source.files else note)
+            notices.warn(f"{Path(source.name).name}: {note.text}" if source.files else note.text)
     if plan.conversions():
         comfy.model_management.free_memory(_WORK_VRAM, options.work_device())
     bar = comfy.utils.ProgressBar(1000)
@@ -99,4 +92,4 @@ def origin_after(conversion: Conversion, chosen: bool = False) -> Origin:
 def finish(conversion: Conversion) -> dict[str, Any]:
     result = report.describe(conversion.source, conversion.plan, conversion.errors)
     log.info("W6A8: %s: %s", conversion.source.name, report.summary(result))
-    return result
+    return result | {"notes": [note.text for note in conversion.plan.notes if note.is_warning]}

@@ -12,7 +12,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...ops.calibration.stats_file import CalibrationFile
-from ...ops.errors import W6A8Error
+from ...ops.errors import Note, W6A8Error
 from ...ops.planning.options import Options
 from ...ops.planning.planner import make_plan
 from ...ops.sources.base import Source, group_by_layer
@@ -69,7 +69,9 @@ def quantize(subject: Any, options: Options, weight_only: bool, files: Mapping[s
     for prefix, source in sources.items():
         network, recorded = networks[prefix], (CalibrationFile.at(files[prefix]),) if prefix in files else ()
         if files and not recorded:
-            source.notes.append(f"The calibration has nothing of {prefix.partition('.')[0]}: it gets the plain search.")
+            source.notes.append(
+                Note(f"The calibration has nothing of {prefix.partition('.')[0]}: it gets the plain search.")
+            )
         own = replace(options, budget=shared.share(prefix) if shared else None, calibration=recorded)
         conversion = conversions.start_conversion(source, own)
         if shared:

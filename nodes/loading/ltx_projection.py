@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...ops.errors import W6A8Error
 from ...ops.sources.base import Source
+from . import conversions
 
 _PROJECTION = "text_embedding_projection."
 _CONNECTORS = "_embeddings_connector."  # ComfyUI runs those of the first checkpoints in the text encoder
@@ -31,6 +32,7 @@ def projection_of(source: Source) -> Source:
 
 
 def read(source: Source) -> dict[str, Tensor]:
+    conversions.require_sound(source.files)
     state = {name: entry.read() for name, entry in source.tensors.items()}
     source.require_unchanged()
     return state

@@ -13,10 +13,8 @@ from ...kernels.log import warn_once
 from ...ops.convert.pipeline import Conversion
 from ...ops.families.table import identify
 from ...ops.files.record import Record
-from ...ops.formats import MARKER
-from ...ops.sources import markers
-from ...ops.sources.base import Entry, Source, StoredLayer, group_by_layer
-from ...ops.tensor import layout
+from ...ops.formats import MARKER, Entry, dense_weight
+from ...ops.sources.base import Source, StoredLayer, group_by_layer
 from ..host import compat, sampling_markers, text_encoder_names
 from ..host.model_origin import narrowest_type
 from ..patches.model_patcher import BAKING
@@ -31,13 +29,8 @@ def _conversion(start: Start, patcher: Any, prefix: str, network: nn.Module, as_
     source, _ = source_and_origin(patcher, prefix, network, saving=True, as_it_is=as_it_is)
     conversion = start(source)
     plan = conversion.plan
-    for index, planned in enumerate(plan.layers):
-        if source.tensors[
-            f"{planned.name}.weight"
-        ].patched:  # quantized again just as it was, whatever the defaults say
-            warn_once(BAKING)
-            layer: Any = network.get_submodule(planned.name)
-            plan.layers[index] = replace(planned, format=layout.format_of(layer.weight))
+    if any(source.tensors[name].patched for name in plan.conversions()):
+        warn_once(BAKING)
     if source.finished and source.record:  # the record stays that of the conversion that chose the formats
         merged = plan.provenance.merged_patches
         hashes = [] if source.merged_patches else source.record.source_sha256
@@ -104,7 +97,7 @@ def _unpacked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             warn_once("ComfyUI cannot load a quantized CLIP from a checkpoint, so it is saved there in 16 bits.")
             for part in parts.keys() - {"bias"}:
                 del tensors[f"{layer}.{part}"]
-            tensors[f"{layer}.weight"] = markers.dense_weight(layer, parts).read()
+            tensors[f"{layer}.weight"] = dense_weight(layer, parts).read()
     return tensors
 
 

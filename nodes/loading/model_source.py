@@ -13,22 +13,20 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from ...ops.files import record
-from ...ops.formats import AUTO, MARKER, W6A8, Format, Spec, marker_tensor, parse_marker
+from ...ops.formats import AUTO, MARKER, Entry, Format, Spec, from_marker, marker_tensor, parse_marker
+from ...ops.formats.decoding import DECODED, DENSE, FP8
 from ...ops.layer_kinds import is_embedding, is_in_tower
 from ...ops.sources import embeddings
-from ...ops.sources.base import Entry, Source, StoredLayer, group_by_layer
-from ...ops.sources.decoding import DECODED, DENSE, FP8
+from ...ops.sources.base import Source, StoredLayer, group_by_layer
 from ...ops.sources.finished import is_finished, passes_through
 from ...ops.tensor import layout
-from ..host.model_origin import HEADER as HEADER
-from ..host.model_origin import Origin, narrowest_type, origin_of
-from ..host.model_origin import header_of as header_of
-from ..layers.base import PackedLayer
+from ..host.model_origin import Origin, header_of, narrowest_type, origin_of
+from ..layers.base import PackedLayer, is_marked_full_precision
 from ..layers.embedding import is_table
 from ..layers.kinds import dense_shape, kind_of
 
 
-def _dense_weight(patcher: Any, key: str, module: Any) -> Tensor:
+def _dense_weight(patcher: Any, key: str, module: Any, near: torch.device) -> Tensor:
     """The weight of a layer, decoded and patched in float32."""
     weight, patches = module.weight.detach(), patcher.patches.get(key, [])
     if not isinstance(weight, QuantizedTensor) and not patches:
@@ -41,15 +39,15 @@ def _dense_weight(patcher: Any, key: str, module: Any) -> Tensor:
     return comfy.lora.calculate_weight(patches, weight, key)
 
 
-def _cast(read: Any, dtype: torch.dtype) -> Tensor:
+def _cast(read: Any, dtype: torch.dtype, near: torch.device) -> Tensor:
     return read().to(dtype)
 
 
 def _stored_format(module: nn.Module, state: dict[str, Tensor], layer: str) -> Format | None:
     if kind_of(module):
-        return layout.format_of(module.weight)
+        return replace(layout.format_of(module.weight), weight_only=is_marked_full_precision(module))
     marker = state.get(f"{layer}.{MARKER}")
-    return None if marker is None else Format.from_marker(parse_marker(marker.numpy().tobytes()))
+    return None if marker is None else from_marker(parse_marker(marker))
 
 
 def _as_in_its_file(tensor: Tensor, in_file: Spec | None) -> Entry:
@@ -69,11 +67,11 @@ def _dense_entry(
     """The weight of a layer that is not packed, or cannot stay as it is packed."""
     unpatched = torch.empty(dense_shape(module) or (), device="meta")
     shape = tuple(comfy.lora.calculate_shape(patcher.patches.get(key, []), unpatched, key))
-    read = partial(_dense_weight, patcher, key, module)
+    load = partial(_dense_weight, patcher, key, module)
     if not stored:
-        return replace(parts["weight"], spec=Spec(shape, parts["weight"].spec.dtype), read=read)
+        return replace(parts["weight"], spec=Spec(shape, parts["weight"].spec.dtype), load=load)
     spec, packed = Spec(shape, DECODED), sum(entry.spec.nbytes for name, entry in parts.items() if name != "bias")
-    return Entry(spec, read, stored.name, stays and bool(kind_of(module)), packed_share=packed / spec.nbytes)
+    return Entry(spec, load, stored.name, stored, stays and bool(kind_of(module)), packed_share=packed / spec.nbytes)
 
 
 def _loaded_state(patcher: Any, network: nn.Module) -> dict[str, Tensor]:
@@ -119,7 +117,7 @@ def source_and_origin(
             stays = stored is not None and passes_through(layer, stored, source.finished, target)
             if stored and stays and key not in patcher.patches:
                 source.stored[layer] = StoredLayer(stored, shape)
-                if stored.name == W6A8:
+                if stored.stand_in:
                     parts[MARKER] = Entry.of(marker_tensor(stored.marker(*shape[:-2])))
             else:
                 weight = _dense_entry(patcher, key, module, parts, stored, stays)
@@ -147,4 +145,4 @@ def settle_copies(source: Source, patcher: Any, prefix: str, converted: set[str]
             shape = comfy.lora.calculate_shape(patcher.patches[key], torch.empty(spec.shape, device="meta"), key)
             spec = Spec(tuple(shape), spec.dtype)
             read = partial(patcher.patch_weight_to_device, key, device_to=patcher.load_device, return_weight=True)
-        source.tensors[name] = replace(entry, spec=spec, read=partial(_cast, read, spec.dtype))
+        source.tensors[name] = replace(entry, spec=spec, load=partial(_cast, read, spec.dtype))

@@ -11,8 +11,7 @@ import comfy.model_detection
 import comfy.sd
 import torch
 
-from ...ops.errors import W6A8Error
-from ...ops.formats import REDOWNLOAD
+from ...ops.errors import REDOWNLOAD, W6A8Error
 from ...ops.sources.base import Source
 from ...ops.sources.model_kinds import ModelKind, model_kind
 from ..host import stand_ins

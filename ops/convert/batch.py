@@ -6,7 +6,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import W6A8Error
+from ..errors import Note, W6A8Error
 from ..files import checksums, header_keys, integrity, output_file, record, safetensors_io
 from ..formats import AUTO
 from ..planning.options import Options
@@ -89,7 +89,7 @@ class Prepared:
         try:
             integrity.require_sound([self.job.output])
         except W6A8Error as error:
-            self.plan.notes.append(f"The earlier result is made again, because {error.problem}.")
+            self.plan.notes.append(Note(f"The earlier result is made again, because {error.problem}."))
             self.replaces_damage = True
             return None
         output_file.clear_leftovers(self.job.output)
@@ -127,5 +127,5 @@ def prepare(job: Job, options: Options) -> Prepared:
         calibration_sha256=[_NOT_HASHED_YET] * len(options.calibration),
     )
     safetensors_io.require_readable(job.source, plan.specs(source), plan.widest_header(source))
-    plan.notes += filter(None, [header_keys.note_on_the_rest(source.metadata)])
+    plan.notes += map(Note, filter(None, [header_keys.note_on_the_rest(source.metadata)]))
     return Prepared(job, options, source, plan)

@@ -18,7 +18,7 @@ from ..files import integrity, record, safetensors_io
 from ..planning.options import Options
 from ..planning.plan import Plan
 from ..planning.recordings import Hessians
-from ..quantize.encoders import Task, encode
+from ..quantize.encoding import Task
 from ..sources import guards
 from ..sources.base import Source
 
@@ -95,9 +95,8 @@ class Conversion:
                 stochastic = self.source.tensors[name].patched
                 inputs = hessians.read(planned.recording, device) if planned.recording else None
                 try:
-                    encoded = encode(
-                        tensor,
-                        Task(planned.name, chosen, self.options.effort, device, stochastic, self._advance, inputs),
+                    encoded = chosen.encode(
+                        tensor, Task(planned.name, self.options.effort, device, stochastic, self._advance, inputs)
                     )
                 except W6A8Error as error:
                     raise error.at(self.source.name, planned.name) from None

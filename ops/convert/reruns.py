@@ -21,7 +21,8 @@ def finished_record(output: Path, source: Source, plan: Plan, options: Options) 
     if made is None:
         return None
     same = (
-        (made.options, made.source_bytes) == (plan.provenance.options, plan.provenance.source_bytes)
+        options.match(made.options)
+        and made.source_bytes == plan.provenance.source_bytes
         and made.calibration_sha256 == [sha256(Path(file.path)) for file in options.calibration]
         and made.source_sha256 == [sha256(file) for file in source.files]
     )

@@ -11,14 +11,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..errors import W6A8Error
+from ..errors import REDOWNLOAD, W6A8Error
 from ..families.policy import unloadable
 from ..files import integrity, record, safetensors_io
 from ..files.integrity import file_state
-from ..formats import INT8, MARKER, REDOWNLOAD, W4A8, W6A8
-from ..sources import Entry, Source, markers, open_source, rename
+from ..formats import INT8, MARKER, W4A8, Entry, OwnFormat, dense_weight
+from ..sources import Source, open_source, rename
 from ..sources.embeddings import has_stray_head, loaded_name
-from ..sources.finished import bits
 from ..sources.packings import role
 from ..sources.side_files import refuse_stand_ins
 from .pipeline import Progress
@@ -55,7 +54,7 @@ def _values(source: Source) -> dict[str, Entry]:
     for layer, parts in source.by_layer().items():
         if MARKER in parts:
             bias = {"bias": parts["bias"]} if "bias" in parts else {}
-            parts = {"weight": markers.dense_weight(layer, parts)} | bias
+            parts = {"weight": dense_weight(layer, parts)} | bias
         values |= {f"{layer}.{part}" if layer else part: entry for part, entry in parts.items()}
     # Flux files call the weight of a norm its scale, and ComfyUI takes both.
     return {re.sub(r"_norm\.scale$", "_norm.weight", loaded_name(name)): entry for name, entry in values.items()}
@@ -94,7 +93,7 @@ def _check_bytes(path: Path, advance: Callable[[int], None]) -> record.Record | 
 def _check_structure(file: Source) -> list[str]:
     """Returns the packed layers."""
     layers = [layer for layer in file.stored if f"{layer}.{MARKER}" in file.tensors]
-    known = any(file.stored[layer].format.name in (W6A8, W4A8, INT8) for layer in layers)
+    known = any(isinstance(file.stored[layer].format, OwnFormat) for layer in layers)
     if not known and record.KEY not in file.metadata:  # a large budget leaves every layer as it is
         problem = "it has no W6A8 layer, and none in W4A8 or INT8 convrot"
         raise W6A8Error(problem, "Give --verify the converted file, and its source before that")
@@ -142,7 +141,7 @@ def _verify(path: Path, source: Path | None, progress: Progress) -> Verdict:
         progress(done, size)
 
     made = _check_bytes(path, lambda nbytes: advance(nbytes * _CHECKSUM_SHARE))
-    file = open_source(path, rename=False, target="int8")  # the widest, so that every packed layer stays as it is
+    file = open_source(path, rename=False, target=INT8.option)  # the widest, so that every packed layer stays as it is
     file.states[path] = state
     layers, held = _check_structure(file), _values(file)
     verdict = Verdict(Counter(file.stored[layer].format.label for layer in layers), made)
@@ -154,19 +153,19 @@ def _verify(path: Path, source: Path | None, progress: Progress) -> Verdict:
     verdict.notes += _unchecked(made, bool(origin))
     if file.mislabelled:
         verdict.notes.append(
-            f"{file.mislabelled} 6-bit layers are labelled {W4A8}, which ComfyUI 0.38 and later refuse without this "
-            "pack. Give the file to this converter as a source, which corrects the labels."
+            f"{file.mislabelled} 6-bit layers are labelled {W4A8.name}, which ComfyUI 0.38 and later refuse without "
+            "this pack. Give the file to this converter as a source, which corrects the labels."
         )
     share, far = (size - done) / max(sum(entry.spec.nbytes for entry in held.values()), 1), {}
     for name, entry in held.items():
         layer, _, part = name.rpartition(".")
-        stored = file.stored[layer].format.name if layer in file.stored and part == "weight" else ""
+        stored = file.stored[layer].format if layer in file.stored and part == "weight" else None
         tensor = entry.read()  # which checks that what is stored is finite
         if stored and not tensor.abs().max().isfinite():
             raise W6A8Error("its weight decodes to NaN or infinite values", REDOWNLOAD, layer=layer)
         if name in original and tensor.is_floating_point():
             shape = original[name].spec.shape
-            if stored in ("nvfp4", "mxfp8") and len(shape) == tensor.dim():
+            if stored and stored.padding and len(shape) == tensor.dim():
                 tensor = tensor[tuple(map(slice, shape))]  # without its padding
             if tensor.shape != shape:
                 problem = f"its {part} has shape {tuple(tensor.shape)}, and {shape} in the source"
@@ -174,7 +173,7 @@ def _verify(path: Path, source: Path | None, progress: Progress) -> Verdict:
             error = _distance(tensor, original[name].read())
             if stored and layer in layers:
                 verdict.errors[layer] = error
-            if error > (MAX_ERROR_4_BITS if bits(stored) == 4 else MAX_ERROR):
+            if error > (MAX_ERROR_4_BITS if stored and stored.bits <= 4 else MAX_ERROR):
                 far[name] = error
         advance(entry.spec.nbytes * share)
     for opened in filter(None, (file, origin)):

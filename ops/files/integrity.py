@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...kernels import cache
-from ..errors import W6A8Error, listed
-from ..formats import REDOWNLOAD
+from ..errors import REDOWNLOAD, W6A8Error, listed
 from . import record, safetensors_io
 
 _CHUNK = 1 << 22

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..bounded_json import parse_object
-from ..errors import W6A8Error
-from ..formats import REDOWNLOAD
+from ..errors import REDOWNLOAD, W6A8Error
 from . import header_keys
 
 KEY = header_keys.RECORD  # version 1 is only a digest of the job

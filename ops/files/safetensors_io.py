@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..bounded_json import PAST_LIMIT, parse_object
 from ..errors import DOWNLOAD, W6A8Error
-from ..formats import Spec
+from ..formats.entry import CPU, Spec
 from . import output_file
 
 MAX_HEADER_BYTES = 100_000_000
@@ -118,7 +118,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
-def read_tensor(path: Path, spec: Spec, offset: int) -> Tensor:
+def read_tensor(path: Path, spec: Spec, offset: int, near: torch.device = CPU) -> Tensor:
     tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
     with path.open("rb") as file:
         file.seek(offset)

@@ -9,17 +9,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..errors import W6A8Error
-from ..formats import INT8, W4A8, W6A8, Format
+from ..formats import INT8, OWN_FORMATS, OwnFormat
 from ..layer_kinds import is_vocabulary
 from ..quantize import hessian
 from ..quantize.quantizer import row_scales
 from ..sizes import human_size
 from .importance import importance
 
-# Relative weight error by format and group size. Rotated rows are close to Gaussian, so it hardly
-# depends on the layer, and a plan needs no trial runs.
-TYPICAL_ERROR = {(W4A8, 16): 0.071, (W6A8, 64): 0.0249, (W6A8, 32): 0.0226, (W6A8, 16): 0.0197, (INT8, 0): 0.0085}
-_ACTIVATION_ERROR = TYPICAL_ERROR[INT8, 0]  # only a layer in its original precision is spared this
+_ACTIVATION_ERROR = INT8.typical_errors[0]  # only a layer in its original precision is spared this
 WELL_USED = 0.95
 
 
@@ -31,7 +28,7 @@ class Exposure(NamedTuple):
 
 
 class Choice(NamedTuple):
-    format: Format | None  # None: the original precision
+    format: OwnFormat | None  # None: the original precision
     nbytes: int
     cost: float  # its part of the model's squared error. Rounding errors are independent, so these add up
 
@@ -51,17 +48,17 @@ def exposure(rows: Tensor, inputs: Tensor, rotation: int) -> Exposure:
 
 
 def candidates(
-    layer: str, shape: Sequence[int], original_bytes: int, rotation: int, portable: bool, exposed: Exposure,
+    layer: str, shape: Sequence[int], original_bytes: int, usual: OwnFormat, portable: bool, exposed: Exposure,
     depth: float | None = None,
 ) -> Candidates:  # fmt: skip
     share = importance(layer, shape, depth)
-    ruled_out = (W4A8, W6A8) if is_vocabulary(layer) or (portable and rotation != 256) else ()
     choices = [Choice(None, original_bytes, 0.0)]
-    for (name, group_size), error in TYPICAL_ERROR.items():
-        if name not in ruled_out:
-            chosen = Format(name, group_size, rotation)
-            cost = share * (exposed.weight * error**2 + exposed.activations * _ACTIVATION_ERROR**2)
-            choices.append(Choice(chosen, chosen.nbytes(*shape), cost))
+    for kind in (INT8,) if is_vocabulary(layer) else OWN_FORMATS:
+        for group_size, error in kind.typical_errors.items():
+            chosen = kind(group_size, usual.rotation, usual.weight_only)
+            if not (portable and chosen.is_slow_in_stock):
+                cost = share * (exposed.weight * error**2 + exposed.activations * _ACTIVATION_ERROR**2)
+                choices.append(Choice(chosen, chosen.nbytes(*shape), cost))
     useful: list[Choice] = []
     for choice in sorted(choices, key=lambda choice: choice[1:]):
         if not useful or choice.cost < useful[-1].cost:

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from ..errors import Note
 from ..sizes import human_size
 from ..sources.base import Source
 from . import budget, importance
@@ -30,7 +31,7 @@ def _candidates(
             exposed = budget.exposure(rows, hessians.read(planned.recording, device), chosen.rotation)
         original, depth = entry.spec.nbytes, depths.get(planned.name)
         by_layer[planned.name] = budget.candidates(
-            planned.name, planned.shape, original, chosen.rotation, options.portable, exposed, depth
+            planned.name, planned.shape, original, chosen, options.portable, exposed, depth
         )
         if tick:
             tick()
@@ -65,5 +66,5 @@ def fit_budget(plan: Plan, source: Source, options: Options, limit: int, tick: C
     if (size := plan.file_size(source)) < budget.WELL_USED * limit:
         why = "no better format fits in the rest" if plan.conversions() else "every layer is at its best"
         why = why if by_layer else "it is quantized already, and only the original model can gain from more"
-        plan.notes.append(f"It takes {human_size(size)} of the {human_size(limit)} budget: {why}.")
+        plan.notes.append(Note(f"It takes {human_size(size)} of the {human_size(limit)} budget: {why}."))
     return plan

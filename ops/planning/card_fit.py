@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..formats import AUTO
+from ..formats import AUTO, INT8
 from ..sources.base import Source
 from .options import Options
 from .plan import Plan
@@ -81,7 +81,7 @@ def choose(sources: Sequence[Source], options: Options, room: Room, overhead: in
         return Fit(room, None, sum(map(resident_bytes, sources, plans)) <= room.weights(), finished=True)
 
     # Past the size of INT8, whole blocks may stay unquantized, and those are not fused.
-    int8 = sum(_resident_with(source, options, target="int8") for source in sources)
+    int8 = sum(_resident_with(source, options, target=INT8.option) for source in sources)
     weights = min(room.weights(), max(int8, room.weights(fused=False)))
     least, most = (overhead + sum(ends) for ends in zip(*(size_range(s, options) for s in sources), strict=True))
     if len(sources) == 1 and _is_checkpoint(sources[0]):

@@ -1,52 +1,97 @@
-"""What the user asks of a conversion."""
+"""What the user asks of a conversion. Flags, node inputs, the record and the cache's key follow from these fields."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 import torch
 
 from ..calibration.stats_file import CalibrationFile
 from ..errors import W6A8Error
 from ..formats import AUTO, TARGETS
-from ..quantize.quantizer import GROUP_SIZES, resolve_effort
+from ..quantize.quantizer import EFFORTS
+
+
+class Setting(NamedTuple):
+    """An option that is a flag of the converter and an input of the nodes, under its own name."""
+
+    default: Any
+    help: str
+    choices: Sequence[Any] = ()
+    is_pattern: bool = False  # a regular expression, whose flag may be repeated
+    is_advanced: bool = True
+
+
+def _setting(default: Any, help: str, **rest: Any) -> Any:
+    """A new default must give the result of before: a file whose record lacks the setting counts as made with it."""
+    return field(default=default, metadata={"setting": Setting(default, help, **rest)})
+
+
+def _check(name: str, setting: Setting, value: Any) -> None:
+    if setting.choices and value not in setting.choices:
+        remedy = f"Use one of {', '.join(map(str, setting.choices))}"
+        raise W6A8Error(f"there is no {name.replace('_', ' ')} {value!r}", remedy)
+    if setting.is_pattern:
+        try:
+            re.compile(value)
+        except re.error as error:
+            problem = f"the {name} pattern {value!r} is not a regular expression ({error})"
+            raise W6A8Error(problem, r"Write .* for any text and \. for a dot") from None
 
 
 @dataclass(frozen=True)
 class Options:
-    group_size: int = 16
-    effort: str = "auto"
+    group_size: int = _setting(
+        16,
+        "Weights per scale. 16 has the least error; 32 and 64 are 4% and 6% smaller.",
+        choices=tuple(TARGETS[AUTO].typical_errors),
+    )
+    effort: str = _setting(
+        "auto", "How hard to search for scales. auto is best on a GPU and fast on the CPU.", choices=EFFORTS
+    )
     device: str = "auto"
-    keep: str = ""
-    include: str = ""
-    portable: bool = False
+    keep: str = _setting("", "A regular expression. Layers whose names match stay as they are.", is_pattern=True)
+    include: str = _setting(
+        "",
+        "A regular expression. Layers whose names match are quantized although they are usually kept.",
+        is_pattern=True,
+    )
+    portable: bool = _setting(
+        False, "Store as INT8 the layers that ComfyUI without this pack runs slowly at fewer bits."
+    )
     budget: int | None = None  # the most bytes that the file may have. It overrides `group_size`
     calibration: tuple[CalibrationFile, ...] = ()  # one for each network that was recorded
-    format: str = AUTO  # one of TARGETS
+    format: str = _setting(
+        AUTO,
+        "auto gives 6 bits, and leaves a W6A8 model or one made by this pack as it is. int8 is the largest, fastest "
+        "and most exact, and leaves an INT8 convrot or W4A8 model as it is. w4a8 is the smallest.",
+        choices=tuple(TARGETS),
+        is_advanced=False,
+    )
 
     def __post_init__(self) -> None:
-        if self.group_size not in GROUP_SIZES:
-            raise W6A8Error(f"the pack does not write group size {self.group_size}", "Use 16, 32 or 64")
-        if self.format not in TARGETS:
-            raise W6A8Error(f"there is no format {self.format!r}", f"Use one of {', '.join(TARGETS)}")
+        for name, setting in SETTINGS.items():
+            _check(name, setting, getattr(self, name))
         if self.format != AUTO and self.budget is not None:
             problem = f"a budget chooses each layer's format, so it cannot go with the format {self.format}"
             raise W6A8Error(problem, "Leave the format at auto, or give no budget")
-        resolve_effort(self.effort, torch.device("cpu"))
-        for name, pattern in (("keep", self.keep), ("include", self.include)):
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise W6A8Error(
-                    f"the {name} pattern {pattern!r} is not a regular expression ({error})",
-                    r"Write .* for any text and \. for a dot",
-                ) from None
+
+    @classmethod
+    def from_inputs(cls, **inputs: Any) -> Options:
+        """A node gives each choice as text."""
+        typed = {name: type(SETTINGS[name].default)(inputs[name]) for name in SETTINGS.keys() & inputs.keys()}
+        return cls(**inputs | typed)
 
     def recorded(self) -> dict[str, Any]:
         """Those that decide the result, for its header. Calibration files are recorded by their content."""
         return {name: value for name, value in vars(self).items() if name not in ("device", "calibration")}
+
+    def match(self, recorded: Mapping[str, Any]) -> bool:
+        """Whether a file with this record was made with these options. One that it does not name had its default."""
+        return bool(recorded) and Options().recorded() | dict(recorded) == self.recorded()
 
     def work_device(self) -> torch.device:
         if self.device == "auto":
@@ -58,3 +103,6 @@ class Options:
         except (RuntimeError, AssertionError, ImportError) as error:
             reason = str(error).partition("\n")[0]
             raise W6A8Error(f"torch cannot use device {self.device!r} ({reason})", "Use auto, cpu or cuda") from None
+
+
+SETTINGS: dict[str, Setting] = {one.name: one.metadata["setting"] for one in fields(Options) if one.metadata}

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..calibration.stats_file import CalibrationFile
+from ..errors import Note
 from ..files import record, safetensors_io
-from ..formats import MARKER, TARGETS, W6A8, Format, Spec
+from ..formats import MARKER, Format, OwnFormat, Spec
 from ..layer_kinds import is_bank
 from ..sources.base import Source
 from ..sources.guards import guard_spec
@@ -16,14 +17,13 @@ from .stock_loaders import guarded_tensors
 
 _SHA256_BYTES = 72  # in a header
 _SPARE_BYTES = 128  # for the budget's own digits, and the padding of the header
-# The first ComfyUI that loads W6A8, and the first known to load the pack's banks of experts and its other formats.
-_SIX_BIT_HOST, _BANK_HOST, _OLDEST_HOST = "0.38.0", "0.42.0", "0.33.0"
+_LOADS_BANKS = (0, 42, 0)  # the first ComfyUI that is known to load the pack's banks of experts
 
 
-def _oldest_host(formats: Mapping[str, Format]) -> str:
-    if any(is_bank(layer) and held.rotation and held.name in TARGETS.values() for layer, held in formats.items()):
-        return _BANK_HOST
-    return _SIX_BIT_HOST if any(held.name == W6A8 for held in formats.values()) else _OLDEST_HOST
+def _oldest_comfyui(formats: Mapping[str, Format]) -> str:
+    needed = [held.oldest_comfyui for held in formats.values()]
+    needed += [_LOADS_BANKS for layer, held in formats.items() if is_bank(layer) and held.is_own]
+    return ".".join(map(str, max(needed, default=Format.oldest_comfyui)))
 
 
 class Recording(NamedTuple):
@@ -37,7 +37,7 @@ class Recording(NamedTuple):
 class LayerPlan:
     name: str
     shape: tuple[int, ...]
-    format: Format | None  # None: the layer is copied as it is
+    format: OwnFormat | None  # None: the layer is copied as it is
     reason: str
     recording: Recording | None = None
     why_uncalibrated: str = ""  # set only where calibration was asked for
@@ -55,7 +55,7 @@ class LayerPlan:
 class Plan:
     layers: list[LayerPlan]
     families: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     budget: int | None = None
     calibration_files: int = 0
     provenance: record.Record = field(default_factory=record.Record)  # what is known before any weight is read
@@ -65,7 +65,7 @@ class Plan:
     def calibrating(self) -> bool:
         return bool(self.calibration_files)
 
-    def conversions(self) -> dict[str, tuple[LayerPlan, Format]]:
+    def conversions(self) -> dict[str, tuple[LayerPlan, OwnFormat]]:
         """The layers to quantize, by the name of their weight."""
         return {f"{planned.name}.weight": (planned, planned.format) for planned in self.layers if planned.format}
 
@@ -104,7 +104,7 @@ class Plan:
             weight_errors=measured(earlier.weight_errors, False),
             output_errors=measured(earlier.output_errors, True),
             pack=record.PACK_VERSION,
-            oldest_comfyui="" if self.needs_pack else _oldest_host(self.formats(source)),
+            oldest_comfyui="" if self.needs_pack else _oldest_comfyui(self.formats(source)),
         )
 
     def widest_header(self, source: Source) -> dict[str, str]:

@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..errors import W6A8Error
+from ..errors import Note, W6A8Error
 from ..families.policy import Policy
 from ..files.record import Record
-from ..formats import AUTO, INT8, TARGETS, W4A8, W6A8, Format
+from ..formats import AUTO, INT8, TARGETS, Dense, Entry, OwnFormat
 from ..layer_kinds import is_bank, is_embedding, is_vocabulary
 from ..quantize.quantizer import rotation_for
-from ..sources.base import Entry, Source
+from ..sources.base import Source
 from ..sources.finished import is_finished, was_left_unquantized
 from ..sources.model_kinds import ModelKind
 from .budget_plan import fit_budget, size_limits
@@ -34,7 +34,7 @@ def _is_layer(layer: str, parts: dict[str, Entry]) -> bool:
     return len(parts["weight"].spec.shape) in ((2, 3) if is_bank(layer) else (2,))
 
 
-def _usual_format(layer: str, options: Options) -> tuple[str, str]:
+def _usual_format(layer: str, options: Options) -> tuple[type[OwnFormat], str]:
     if is_vocabulary(layer):  # ComfyUI looks up rows in no format with fewer bits
         return INT8, "token embedding" if is_embedding(layer) else "language model head"
     return TARGETS[options.format], "bank of experts" if is_bank(layer) else "Linear in a block"
@@ -56,16 +56,19 @@ def _plan_layer(layer: str, source: Source, policy: Policy, options: Options, fi
         return LayerPlan(layer, shape, None, reason)
     if finished and not (included or entry.origin):
         return LayerPlan(layer, shape, None, "left unquantized by the source")
+    if entry.patched and isinstance(entry.was, OwnFormat):  # only on its own levels does a small change survive
+        return LayerPlan(layer, shape, entry.was, f"already {entry.was.name}")
+
     rotation = rotation_for(shape[-1]) or 0
-    name, reason = _usual_format(layer, options)
+    kind, reason = _usual_format(layer, options)
     if included:
         reason = "matches the include pattern"
-    if entry.patched or (finished and entry.origin == INT8 and options.format == AUTO and not included):
-        name, reason = entry.origin, f"already {entry.origin}"
-    elif options.portable and rotation != 256 and name != INT8:
-        name, reason = INT8, "stock ComfyUI is slow on fewer bits at this width"
-    group_size = {W6A8: options.group_size, W4A8: 16, INT8: 0}[name]
-    return LayerPlan(layer, shape, Format(name, group_size, rotation), reason)
+    elif finished and options.format == AUTO and isinstance(entry.was, INT8):
+        kind, reason = INT8, f"already {INT8.name}"
+    chosen = kind.usual(rotation, options.group_size)
+    if options.portable and chosen.is_slow_in_stock:
+        chosen, reason = INT8.usual(rotation), "stock ComfyUI is slow on fewer bits at this width"
+    return LayerPlan(layer, shape, replace(chosen, weight_only=entry.weight_only), reason)
 
 
 def _precision(source: Source) -> str:
@@ -75,7 +78,7 @@ def _precision(source: Source) -> str:
         if stored := source.stored.get(name.removesuffix(".weight")):
             weights[stored.format.name] += math.prod(stored.shape)
         else:
-            weights[entry.origin or Format.dense(entry.spec.dtype).name] += math.prod(entry.spec.shape)
+            weights[entry.origin or Dense.of(entry.spec.dtype).name] += math.prod(entry.spec.shape)
     return weights.most_common(1)[0][0]
 
 
@@ -93,17 +96,26 @@ def _provenance(source: Source, options: Options) -> Record:
     )
 
 
-def _notes(plan: Plan, source: Source, options: Options, misread: list[Misread]) -> list[str]:
-    notes = list(pattern_notes(plan, source, options))
-    if narrow := sum(bool(f.format and f.format.name != INT8 and f.format.rotation != 256) for f in plan.layers):
-        notes.append(f"{narrow} layers are slow in ComfyUI without this pack. The portable option stores them as INT8.")
+def _notes(plan: Plan, source: Source, options: Options, misread: list[Misread]) -> list[Note]:
+    notes = list(map(Note, pattern_notes(plan, source, options)))
+    if narrow := sum(chosen.is_slow_in_stock for _, chosen in plan.conversions().values()):
+        notes.append(
+            Note(
+                f"{narrow} layers are slow in ComfyUI without this pack. The portable option stores them as INT8.",
+                is_warning=False,
+            )
+        )
     converted = plan.conversions()
     stacks = (name for name, entry in source.tensors.items() if entry.origin and len(entry.spec.shape) == 3)
     if widened := sum("experts" in name and name not in converted for name in stacks):
-        notes.append(f"{widened} stacked banks of experts are written as BF16, which is larger than they are now.")
+        notes.append(
+            Note(f"{widened} stacked banks of experts are written as BF16, which is larger than they are now.")
+        )
     if misread:
         part = "this VAE" if misread[0].kind is ModelKind.TRANSFORMER_VAE else "its text encoder"
-        notes.append(f"Stock loaders do not notice quantization in {part}. Load it with the W6A8 loader.")
+        notes.append(
+            Note(f"Stock loaders do not notice quantization in {part}. Load it with the W6A8 loader.", is_warning=False)
+        )
     return notes
 
 
@@ -145,7 +157,7 @@ def make_plan(source: Source, options: Options, tick: Callable[[], None] | None 
 
 def before_budget(source: Source, options: Options) -> Options:
     """The options whose plan quantizes the layers that a budget may choose for."""
-    target = "w6a8" if options.format == AUTO and was_left_unquantized(source) else options.format
+    target = TARGETS[AUTO].option if options.format == AUTO and was_left_unquantized(source) else options.format
     return replace(options, budget=None, calibration=(), format=target)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..calibration.coverage import coverage
 from ..calibration.stats_file import CalibrationFile, Statistics, probe
-from ..errors import W6A8Error
+from ..errors import Note, W6A8Error
 from ..layer_kinds import is_bank, is_vocabulary, needs_calibration
 from ..quantize import hessian
 from ..sources.base import Source
@@ -55,7 +55,7 @@ def _recordings(plan: Plan, source: Source, options: Options) -> dict[str, tuple
         raise W6A8Error(f"it does not fit {refusals[0].file}: {refusals[0].problem}", refusals[0].remedy).at(
             source.name
         )
-    plan.notes += [f"{error.file} is not used, because {error.problem}." for error in refusals]
+    plan.notes += [Note(f"{error.file} is not used, because {error.problem}.") for error in refusals]
     return found
 
 
@@ -92,6 +92,8 @@ def attach_recordings(plan: Plan, source: Source, options: Options) -> None:
     if starved and not any(planned.calibrated for planned in plan.layers):
         raise _too_little(next(iter(found.values()))[0])
     if short:
-        plan.notes.append(f"{short} layers get the plain search, for lack of calibration data. More runs add data.")
+        plan.notes.append(
+            Note(f"{short} layers get the plain search, for lack of calibration data. More runs add data.")
+        )
     if not plan.conversions():
-        plan.notes.append("The calibration is not used: the model is quantized already. Give the original one.")
+        plan.notes.append(Note("The calibration is not used: the model is quantized already. Give the original one."))

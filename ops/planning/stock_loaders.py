@@ -14,7 +14,6 @@ from ..families.table import identify
 from ..formats import Format
 from ..layer_kinds import is_vocabulary
 from ..sources.base import Source
-from ..sources.finished import bits
 from ..sources.model_kinds import ModelKind, model_kind
 
 _T5 = r"encoder\.block\.0\.layer\.0\.SelfAttention\.k"
@@ -71,7 +70,7 @@ def misread_networks(source: Source, formats: Mapping[str, Format]) -> list[Misr
 
 def _raises_unguarded(network: Misread) -> bool:
     """Under dynamic VRAM a narrow weight raises only when it runs, so every run that meets a wide one must meet one."""
-    wide = [layer for layer, held in network.formats.items() if bits(held.name) == 8]
+    wide = [layer for layer, held in network.formats.items() if held.bits == 8]
     narrow_in_encoder = any(layer not in wide and "encoder." in layer for layer in network.formats)
     return not wide or (narrow_in_encoder and all(map(is_vocabulary, wide)))
 

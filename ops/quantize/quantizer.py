@@ -16,7 +16,6 @@ from ...kernels.log import warn_once
 from ..errors import W6A8Error
 
 EFFORTS = ("auto", "fast", "best")
-GROUP_SIZES = (16, 32, 64)
 
 
 def row_scales(rotated: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from ..formats import TARGETS
-from ..planning.budget import TYPICAL_ERROR
 from ..planning.card_fit import Fit, Room, resident_bytes, resident_names
 from ..planning.options import Options
 from ..planning.plan import Plan
@@ -46,7 +45,7 @@ def about_misfit(fit: Fit) -> str:
 def expected_error(plan: Plan) -> float:
     """The mean weight error of the layers that could be quantized, as `report.mean_error` will measure it."""
     formats = [(chosen, math.prod(planned.shape)) for planned, chosen in plan.conversions().values()]
-    total = sum(TYPICAL_ERROR.get((chosen.name, chosen.group_size), 0) * size for chosen, size in formats)
+    total = sum((chosen.typical_error or 0) * size for chosen, size in formats)
     return total / max(sum(size for _, size in formats), 1)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,11 +16,11 @@ import torch
 from comfy_kitchen import tensor as kitchen
 from torch import Tensor
 
-from ..formats import INT8, W4A8, W6A8, Format
+from ..formats import OWN_FORMATS
 from ..layer_kinds import is_vocabulary
 from ..planning.options import Options
 from ..planning.planner import make_plan
-from ..quantize.encoders import Task, encode
+from ..quantize.encoding import Task
 from ..quantize.quantizer import row_scales
 from ..sources.base import Source
 from . import gguf_formats
@@ -71,7 +72,7 @@ RIVALS = {
     "INT4 group 32": Rival(4.5, partial(_integers, 4)),
     "MXFP4": Rival(4.25, _mxfp4),
 }
-OWN = {"INT8 convrot": (INT8, 0), **{f"W6A8 group {size}": (W6A8, size) for size in (16, 32, 64)}, "W4A8": (W4A8, 16)}
+OWN = {own.label: own for kind in OWN_FORMATS for own in (kind(size, 256) for size in kind.typical_errors)}
 
 
 def rank(source: Source, options: Options, tick: Callable[[], None] = lambda: None) -> list[dict[str, Any]]:
@@ -92,20 +93,16 @@ def rank(source: Source, options: Options, tick: Callable[[], None] = lambda: No
         rows = source.tensors[name].read().flatten(0, -2)
         rows = rows[:: -(-len(rows) // _ROWS)].to("cpu", torch.float32).contiguous()
         rows = rows / row_scales(rows).max()  # no format's error depends on it, and tiny squares would vanish
-        for label, (kind, group_size) in OWN.items():
-            chosen = Format(kind, group_size, usual.rotation)
-            errors[label] += encode(
-                rows, Task(planned.name, chosen, options.effort, device, False, lambda _: tick())
-            ).error
+        task = Task(planned.name, options.effort, device, tick=lambda weights: tick())
+        for label, own in OWN.items():
+            errors[label] += replace(own, rotation=usual.rotation).encode(rows, task).error
         for label, rival in RIVALS.items():
             errors[label] += float((rival.rounded(rows) - rows).norm() / rows.norm().clamp(min=_TINY))
     weights = sum(math.prod(planned.shape) for _, (planned, _) in layers)
     rest = sum(spec.nbytes for spec in plan.specs(source).values())
     rest -= sum(usual.nbytes(*planned.shape) for _, (planned, usual) in layers)
     sizes = {label: int(weights * rival.bits / 8) for label, rival in RIVALS.items()}
-    sizes |= {
-        label: sum(Format(*own, 256).nbytes(*planned.shape) for _, (planned, _) in layers) for label, own in OWN.items()
-    }
+    sizes |= {label: sum(own.nbytes(*planned.shape) for _, (planned, _) in layers) for label, own in OWN.items()}
     return [
         {
             "format": label,

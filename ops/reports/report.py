@@ -9,23 +9,27 @@ from typing import Any
 
 from ..errors import printable
 from ..files.record import Record
-from ..formats import Format
+from ..formats import FORMATS, Dense, Format
 from ..layer_kinds import needs_calibration
-from ..planning.budget import TYPICAL_ERROR, WELL_USED
+from ..planning.budget import WELL_USED
 from ..planning.plan import LayerPlan, Plan
 from ..planning.recordings import NEVER_RAN
 from ..sizes import human_size as human_size
 from ..sources.base import Source
-from ..sources.markers import FORMATS
 
 Rows = Sequence[Mapping[str, Any]]
 _LARGE = 0.002  # of the model's bytes. A tensor that is no layer gets its own line from there on
 _UNUSUAL = 2.0  # times a format's typical error. Stochastic rounding alone gives 1.5
 
 
+def _held(row: Mapping[str, Any]) -> Format:
+    kind = FORMATS.get(row["format"])
+    return kind(row.get("group_size") or 0, row.get("rotation") or 0) if kind else Dense(name=row["format"])
+
+
 def format_of(row: Mapping[str, Any]) -> str:
     """The short name of a layer row's format."""
-    return Format(row["format"], row["group_size"] or 0, row["rotation"] or 0).label
+    return _held(row).label
 
 
 def error_of(row: Mapping[str, Any]) -> str:
@@ -99,7 +103,7 @@ def _layer_rows(source: Source, plan: Plan, made: Record) -> list[dict[str, Any]
     for planned in plan.layers:
         entries = [entry for name, entry in parts[planned.name].items() if name != "bias"]
         stored = source.stored.get(planned.name)
-        held = planned.format or (stored.format if stored else Format.dense(parts[planned.name]["weight"].spec.dtype))
+        held = planned.format or (stored.format if stored else Dense.of(parts[planned.name]["weight"].spec.dtype))
         size = planned.format.nbytes(*planned.shape) if planned.format else sum(entry.spec.nbytes for entry in entries)
         before = sum(entry.source_bytes for entry in entries)
         rows.append(layer_row(planned, held, before, size, made, planned.format is not None))
@@ -111,7 +115,7 @@ def _other_tensors(source: Source, plan: Plan) -> list[dict[str, Any]]:
     layers, specs = {planned.name for planned in plan.layers}, plan.specs(source)
     least = _LARGE * sum(spec.nbytes for spec in specs.values())
     return [
-        {"tensor": name, "shape": list(spec.shape), "format": Format.dense(spec.dtype).name, "bytes": spec.nbytes}
+        {"tensor": name, "shape": list(spec.shape), "format": Dense.of(spec.dtype).name, "bytes": spec.nbytes}
         for name, spec in specs.items()
         if spec.nbytes >= least and (name.rpartition(".")[0] not in layers or name.endswith(".bias"))
     ]
@@ -138,7 +142,7 @@ def mean_error(rows: Rows, calibrated: bool) -> float | None:
 def _checks(source: Source, plan: Plan, rows: Rows) -> list[dict[str, Any]]:
     checks, quantized = [], [row for row in rows if row["quantized"]]
     if measured := [row for row in quantized if row["error"] is not None]:
-        usual = {row["layer"]: TYPICAL_ERROR.get((row["format"], row["group_size"] or 0), 1) for row in measured}
+        usual = {planned.name: chosen.typical_error or 1 for planned, chosen in plan.conversions().values()}
         odd = [printable(row["layer"]) for row in measured if not row["error"] <= _UNUSUAL * usual[row["layer"]]]
         detail = f"{len(odd)} of {len(measured)} layers have over twice the usual error of their format"
         checks.append(check("layer errors", not odd, detail + (f": {', '.join(odd[:5])}" if odd else "")))
@@ -160,7 +164,7 @@ def describe(source: Source, plan: Plan, errors: Mapping[str, float], made: Reco
     origins = Counter(source.tensors[name].origin for name in plan.conversions())
     return {
         "families": plan.families,
-        "notes": plan.notes,
+        "notes": [note.text for note in plan.notes],
         "record": (made or measured).summary(),
         "requantized": {origin: count for origin, count in origins.items() if origin},
         "bytes_before": sum(entry.source_bytes for entry in source.tensors.values()),
@@ -217,7 +221,7 @@ def table(report: Mapping[str, Any]) -> str:
     """One line for each layer and each other large tensor, and one for the rest: their sizes add up to the whole."""
 
     def line(name: str, row: Mapping[str, Any], reason: str) -> Sequence[str]:
-        held = Format(row["format"], row.get("group_size") or 0, row.get("rotation") or 0)
+        held = _held(row)
         return printable(name), "x".join(map(str, row["shape"])), str(held), human_size(row["bytes"]), reason
 
     layers, others = report["layers"], report["other_tensors"]

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..errors import W6A8Error
+from ..errors import Note, W6A8Error
 from ..files import record
 from ..formats import AUTO, TARGETS
 from . import checks, containers, embeddings, guards, missing, packings, tokenizers, unloadable
-from .base import Entry, Source, StoredLayer
+from .base import Source, StoredLayer
 from .decoding import growth_note
-from .finished import bits
 from .rename import to_comfy
 from .side_files import Scheme
 
-__all__ = ["Entry", "Source", "StoredLayer", "open_source"]
+__all__ = ["Source", "StoredLayer", "open_source"]
 
 
 def open_source(path: Path, rename: bool = True, target: str = AUTO) -> Source:
@@ -29,7 +28,9 @@ def open_source(path: Path, rename: bool = True, target: str = AUTO) -> Source:
         scheme = Scheme(source)
         source.record = record.read(source.metadata)
         packings.unpack(source, scheme, target)
-        source.notes += [growth_note(count, *kind, bits(TARGETS[target])) for kind, count in source.requantized.items()]
+        source.notes += [
+            Note(growth_note(count, *kind, TARGETS[target].bits)) for kind, count in source.requantized.items()
+        ]
         if rename:
             to_comfy(source)
             unloadable.unpack(source)

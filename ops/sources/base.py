@@ -3,55 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-import torch
-from torch import Tensor
-
-from ..errors import W6A8Error
+from ..errors import Note, W6A8Error
 from ..files.integrity import file_state
 from ..files.record import Record
 from ..files.safetensors_io import check_tensor_count
-from ..formats import Format, Spec
+from ..formats import Entry, Format
 
 Item = TypeVar("Item")
-
-
-@dataclass(frozen=True)
-class Entry:
-    spec: Spec
-    read: Callable[[], Tensor]
-    # Set on a dense weight that was decoded: the name of the format it came from.
-    origin: str = ""
-    # Set on a weight that was packed before a patch changed it, so that it is rounded stochastically.
-    patched: bool = False
-    # False where the source knows that a 2-D weight is no Linear's, whatever its name suggests.
-    linear: bool = True
-    # Reads the last element alone, where the container can.
-    peek: Callable[[], Tensor] | None = None
-    # Set on a tensor that was decoded: its size in the source, over that of `spec`.
-    packed_share: float = 1.0
-    # Set on a weight that was decoded, if its next format must be weight-only: see `Format.stays_weight_only`.
-    weight_only: bool = False
-
-    @property
-    def source_bytes(self) -> int:
-        return round(self.spec.nbytes * self.packed_share)
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> Entry:
-        return cls(Spec(tuple(tensor.shape), tensor.dtype), lambda: tensor)
-
-    @classmethod
-    def of_bytes(cls, data: bytes) -> Entry:
-        return cls.of(torch.frombuffer(bytearray(data), dtype=torch.uint8))
-
-    def then(self, change: Callable[[Tensor], Tensor], spec: Spec | None = None) -> Entry:
-        """This tensor after `change`, whose result has `spec` if its shape or type is another."""
-        return replace(self, spec=spec or self.spec, read=lambda: change(self.read()), peek=None)
 
 
 @dataclass(frozen=True)
@@ -68,7 +31,7 @@ class Source:
     tensors: dict[str, Entry]
     metadata: dict[str, str] = field(default_factory=dict)
     stored: dict[str, StoredLayer] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)  # what the user should know before starting
+    notes: list[Note] = field(default_factory=list)  # what the user should know before starting
     # True where ComfyUI's own reader gives these same tensors, markers apart, so that a loader may map the file.
     native: bool = False
     files: list[Path] = field(default_factory=list)  # all that it is read from

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ...kernels.log import warn_once
 from ..errors import W6A8Error, printable
-from .base import Entry, Source
+from ..formats import Entry
+from .base import Source
 from .model_kinds import ModelKind, model_kind
 
 _VALUES = re.compile(r"(^|\.)(weight\w*|bias)$")  # other tensors may be masks, which hold infinities
@@ -35,10 +36,10 @@ def _is_finite(tensor: Tensor) -> bool:
     return bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
-def _read_finite(file: str, name: str, entry: Entry) -> Tensor:
+def _read_finite(file: str, name: str, entry: Entry, near: torch.device) -> Tensor:
     layer, _, part = name.rpartition(".")
     try:
-        tensor = entry.read()
+        tensor = entry.read(near)
     except W6A8Error as error:
         raise error.at(file, layer) from None
     if not _is_finite(tensor):
@@ -54,4 +55,4 @@ def require_finite(source: Source) -> None:
     for name, entry in source.tensors.items():
         is_float = entry.spec.dtype.is_floating_point or name.endswith(".weight_s_rel")  # some store it as bytes
         if is_float and entry.spec.nbytes and _VALUES.search(name):
-            source.tensors[name] = replace(entry, read=partial(_read_finite, source.name, name, entry))
+            source.tensors[name] = replace(entry, load=partial(_read_finite, source.name, name, entry))

@@ -10,9 +10,9 @@ from pathlib import Path, PureWindowsPath
 from ..errors import DOWNLOAD, W6A8Error
 from ..files import safetensors_io
 from ..files.integrity import file_state
-from ..formats import Spec
+from ..formats import Entry, Spec
 from . import gguf_model, pickles, shards
-from .base import Entry, Source
+from .base import Source
 from .side_files import beside, read_json, refuse_stand_ins
 
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import torch
 
-from ..formats import MARKER, Format, marker_tensor
+from ..formats import FORMATS, MARKER, Dense, Entry, marker_tensor
 from ..layer_kinds import is_embedding
-from .base import Entry, Source, StoredLayer
+from .base import Source, StoredLayer
 
 _HEAD, _LOADED_HEAD = "lm_head", "model.lm_head"
 
 
 def keep_fp8(source: Source, layer: str, weight: Entry) -> None:
     """Let a plain FP8 embedding pass through. With a marker and a scale of 1, ComfyUI holds it in 8 bits."""
-    stored = Format.dense(weight.spec.dtype)
+    stored = FORMATS[Dense.of(weight.spec.dtype).name]()
     source.stored[layer] = StoredLayer(stored, weight.spec.shape)
     source.tensors |= {
         f"{layer}.weight": weight,

@@ -5,15 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..files import record
-from ..formats import AUTO, INT8, TARGETS, W4A4, W4A8, W6A8, Format
+from ..formats import AUTO, TARGETS, Format
 from ..layer_kinds import is_vocabulary
 from .base import Source
-
-_BITS = {W4A8: 4, W4A4: 4, "nvfp4": 4, W6A8: 6}  # ComfyUI's other formats have 8
-
-
-def bits(name: str) -> int:
-    return _BITS.get(name, 8)
 
 
 def is_finished(formats: Mapping[str, Format], ours: bool, target: str) -> bool:
@@ -21,18 +15,11 @@ def is_finished(formats: Mapping[str, Format], ours: bool, target: str) -> bool:
 
     That holds for what this pack made, for any 6-bit model, and for one that is as narrow as `target` asks.
     """
-    return any(
-        ours
-        or stored.name == W6A8
-        or (
-            target != AUTO
-            and stored.name in (INT8, W4A8)
-            and stored.rotation
-            and bits(stored.name) <= bits(TARGETS[target])
-        )
-        for layer, stored in formats.items()
-        if ours or not is_vocabulary(layer)
-    )
+    if ours:
+        return bool(formats)
+    layers = [stored for layer, stored in formats.items() if not is_vocabulary(layer)]
+    as_asked = target != AUTO and any(stored.is_own and stored.bits <= TARGETS[target].bits for stored in layers)
+    return as_asked or any(isinstance(stored, TARGETS[AUTO]) for stored in layers)
 
 
 def was_left_unquantized(source: Source) -> bool:
@@ -44,5 +31,5 @@ def passes_through(layer: str, stored: Format, finished: bool, target: str) -> b
     """More bits cannot bring back what was lost, so a layer is quantized again only to get fewer."""
     if is_vocabulary(layer):  # it would get 8
         return True
-    too_wide = target != AUTO and bits(stored.name) > bits(TARGETS[target])
-    return not too_wide and (finished or bits(stored.name) <= 6)
+    too_wide = target != AUTO and stored.bits > TARGETS[target].bits
+    return not too_wide and (finished or stored.bits <= TARGETS[AUTO].bits)

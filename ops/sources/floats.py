@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 
 import comfy_kitchen
@@ -14,17 +13,11 @@ from torch import Tensor
 
 from ..errors import USE_ORIGINAL, W6A8Error
 from ..formats import Spec
+from ..formats.decoding import DENSE, FP8, Decoded, Grid, Tensors, scaled
 from .base import Source
-from .decoding import DENSE, FP8, Decoded, Grid, Layer, Tensors
+from .decoding import Layer
 
 _OTHER_SCALES = ("scale", "scales", "weight_scales", "w_scale", "wscale", "_scale")
-
-
-def scaled(layer: Layer, scale: str, origin: str, dtypes: Iterable[torch.dtype], grids: Iterable[Grid] = ()) -> Decoded:
-    """An 8-bit weight times its scales."""
-    n, k = layer.take_matrix("weight", *dtypes)
-    grid = layer.take_scales(scale, n, k, grids)
-    return Decoded(origin, 8, (n, k), lambda t, span: t["weight"][span].float() * grid.spread(t[scale], span, n, k))
 
 
 def legacy_fp8(layer: Layer) -> Decoded:
@@ -41,7 +34,7 @@ def other_scale(layer: Layer) -> str | None:
 def unlabelled_fp8(layer: Layer) -> Decoded:
     """One scale in all, or one a row. Any other shape has several meanings, and nothing here says which."""
     part = other_scale(layer)
-    assert part and layer.scheme
+    assert part
     if layer.scheme.method not in ("", "fp8"):
         raise layer.unread_method()
     scale, shape = layer.parts[part], layer.parts["weight"].spec.shape

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from ...kernels.types import spans
 from ..bounded_json import parse_object
-from ..errors import DOWNLOAD, USE_ORIGINAL, W6A8Error
+from ..errors import DOWNLOAD, USE_ORIGINAL, Note, W6A8Error
 from ..files import safetensors_io
-from ..formats import MARKER, Spec, marker_tensor
+from ..formats import MARKER, Entry, Spec, marker_tensor
+from ..formats.decoding import DECODED
 from . import gguf_text, gguf_vision
-from .base import Entry, Source
-from .decoding import DECODED, library
+from .base import Source
+from .decoding import library
 from .gguf_blocks import DECODERS
 from .gguf_header import Header, Place, read_header
 
@@ -117,8 +118,10 @@ def _add_vision(source: Source, encoder: Path, tower: gguf_vision.Tower) -> None
     width = math.prod(source.tensors["model.embed_tokens.weight"].spec.shape[1:])
     if not (path := gguf_vision.find_mmproj(encoder, tower, width)):
         source.notes.append(
-            "It has no vision tower, and no mmproj file beside it fits. For workflows that show it a picture, "
-            "such as Qwen-Image-Edit, put its mmproj GGUF in the same folder."
+            Note(
+                "It has no vision tower, and no mmproj file beside it fits. For workflows that show it a picture, "
+                "such as Qwen-Image-Edit, put its mmproj GGUF in the same folder."
+            )
         )
         return
     source.add_file(path)
@@ -127,7 +130,7 @@ def _add_vision(source: Source, encoder: Path, tower: gguf_vision.Tower) -> None
         gguf_vision.add_tower(source, tower, mmproj)
     except W6A8Error as error:
         raise error.at(path) from None
-    source.notes.append(f"Its vision tower is read from {path.name}.")
+    source.notes.append(Note(f"Its vision tower is read from {path.name}.", is_warning=False))
 
 
 def read(paths: list[Path]) -> Source:

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..errors import DOWNLOAD, W6A8Error
-from ..formats import Spec
+from ..formats import Entry, Spec
+from ..formats.decoding import DECODED
 from . import tokenizers
-from .base import Entry, Source
-from .decoding import DECODED, library
+from .base import Source
+from .decoding import library
 
 _USE_SAFETENSORS = "Convert the encoder's safetensors version instead"
 

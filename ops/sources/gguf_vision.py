@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import W6A8Error
-from ..formats import Spec
-from .base import Entry, Source
-from .decoding import DECODED
+from ..formats import Entry, Spec
+from ..formats.decoding import DECODED
+from .base import Source
 from .gguf_header import read_header
 from .rename import fuse
 from .shards import is_mmproj

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ..errors import USE_ORIGINAL, W6A8Error
-from .decoding import DENSE, FP8, Decoded, Grid, Layer, Tensors
-from .floats import microscaled, plain_nvfp4, scaled
+from ..formats.decoding import DENSE, FP8, Decoded, Grid, Tensors, scaled
+from .decoding import Layer
+from .floats import microscaled, plain_nvfp4
 
 _METHOD = "compressed-tensors"
 _AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # where a word holds each of its eight columns
@@ -114,7 +115,6 @@ def compressed_packed(layer: Layer) -> Decoded:
 
 def scaled_bytes(layer: Layer) -> Decoded:
     """An FP8 or INT8 weight with scales and no marker. INT8 may be rotated, so a config must vouch for it."""
-    assert layer.scheme
     if layer.has("weight", *FP8) and layer.scheme.method != _METHOD:
         return scaled(layer, "weight_scale", "FP8", FP8)
     schemes = _weight_schemes(layer)

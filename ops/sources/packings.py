@@ -10,17 +10,19 @@ from dataclasses import replace
 
 import torch
 
-from ..errors import USE_ORIGINAL, W6A8Error
+from ..bounded_json import parse_object
+from ..errors import REDOWNLOAD, USE_ORIGINAL, Note, W6A8Error
 from ..files import record
-from ..formats import MARKER, REDOWNLOAD, W6A8, Format, Spec, marker_tensor
+from ..formats import MARKER, Dense, Entry, Format, Spec, format_of, marker_tensor, read_marker
+from ..formats.decoding import DECODED, DENSE, FP8, Decoded
 from ..layer_kinds import is_bank, is_embedding, is_vocabulary
-from . import embeddings, floats, integers, markers, sdnq, stray_scales
-from .base import Entry, Source, StoredLayer
-from .decoding import DECODED, DENSE, FP8, Decoded, Layer
+from . import embeddings, floats, integers, sdnq, stray_scales
+from .base import Source, StoredLayer
+from .decoding import Layer
 from .finished import is_finished, passes_through
 from .side_files import Scheme
 
-# How to know the packing, and its decoder. The first row that matches wins. ComfyUI's formats are in `markers`.
+# How to know the packing, and its decoder. The first row that matches wins. ComfyUI's formats are in `formats`.
 PACKINGS: tuple[tuple[Callable[[Layer], bool], Callable[[Layer], Decoded]], ...] = (
     (lambda layer: layer.has("scale_weight"), floats.legacy_fp8),
     (lambda layer: layer.has("weight_scale_inv"), floats.block_fp8),
@@ -50,7 +52,7 @@ def _is_scaled(layer: Layer) -> bool:
 
 def _check_unpacked(layer: Layer, scaled_roles: set[str]) -> None:
     scale = next(filter(_WEIGHT_SCALE.fullmatch, layer.parts), None)
-    if scale and layer.has("weight") and layer.scheme and layer.scheme.method:
+    if scale and layer.has("weight") and layer.scheme.method:
         raise layer.unread_method()
     if not layer.has("weight"):
         if scale:
@@ -68,7 +70,7 @@ def _check_unpacked(layer: Layer, scaled_roles: set[str]) -> None:
 
 def _decode(layer: Layer, stored: Format | None) -> Decoded | None:
     if stored:
-        return markers.decode(layer, stored)
+        return stored.decode(layer)._replace(was=stored)
     decoder = next((decoder for claims, decoder in PACKINGS if claims(layer)), None)
     try:
         return decoder(layer) if decoder else None
@@ -82,13 +84,13 @@ def _decode(layer: Layer, stored: Format | None) -> Decoded | None:
 class _Unpacker:
     def __init__(self, source: Source, scheme: Scheme, target: str) -> None:
         self.source, self.target = source, target
-        self.layers = [Layer(name, parts, scheme) for name, parts in source.by_layer().items()]
+        self.layers = [Layer(name, parts, scheme=scheme) for name, parts in source.by_layer().items()]
         self.formats: dict[str, Format] = {}
         self.scaled_roles = {role(layer.name) for layer in self.layers if _is_scaled(layer)}
 
     def find_format(self, layer: Layer) -> None:
         if layer.has(MARKER):
-            self.formats[layer.name] = markers.format_of(layer)
+            self.formats[layer.name] = format_of(layer.parts)
 
     def stays(self, layer: Layer, stored: Format) -> bool:
         if layer.bank and not is_bank(layer.name):  # no plan would quantize it again
@@ -96,7 +98,7 @@ class _Unpacker:
         if layer.has("weight_codebook") and "weight_codebook" not in layer.shared:  # no loader takes one an expert
             return False
         passes = passes_through(layer.name, stored, self.source.finished, self.target)
-        return passes or markers.may_be_padded(layer, stored)
+        return passes or stored.may_be_padded(layer.parts["weight"])
 
     def for_each_layer(self, step: Callable[[Layer], None]) -> None:
         for layer in self.layers:
@@ -127,9 +129,9 @@ class _Unpacker:
                 raise W6A8Error(f"its {part} is no part of {decoded.origin} as this pack knows it", USE_ORIGINAL)
         if stored and self.stays(layer, stored):
             self.source.stored[layer.name] = StoredLayer(stored, weight.spec.shape)
-            if stored.name == W6A8:
-                marker = markers.read(layer)
-                self.source.mislabelled += marker["format"] != W6A8
+            if stored.stand_in:
+                marker = read_marker(layer.parts[MARKER])
+                self.source.mislabelled += marker["format"] != stored.name
                 tensors[f"{layer.name}.{MARKER}"] = Entry.of(marker_tensor(marker | stored.marker()))
             return
         self.source.unpack_layer(layer.name, before, weight)
@@ -151,6 +153,20 @@ class _Unpacker:
                     self.source.requantized["FP8", 8] += 1
 
 
+def _unfold_header_markers(source: Source) -> None:
+    """Markers in the header override those of the layers, so they become the layers' own."""
+    if (text := source.metadata.pop("_quantization_metadata", None)) is None:
+        return
+    markers = parse_object(text.encode(errors="replace"), "its _quantization_metadata", REDOWNLOAD).get("layers")
+    if not isinstance(markers, dict):
+        raise W6A8Error("its _quantization_metadata lists no layers", REDOWNLOAD)
+    layers = source.by_layer()
+    for name, marker in markers.items():
+        # A header can outlive the layers that it lists, and the prefix that they had.
+        if layer := next((layer for layer in (name, f"model.diffusion_model.{name}") if layer in layers), None):
+            source.tensors[f"{layer}.{MARKER}"] = Entry.of(marker_tensor(marker))
+
+
 def _drop_legacy_markers(source: Source) -> None:
     for name in [name for name in source.tensors if name.rpartition(".")[2] == "scaled_fp8"]:
         del source.tensors[name]
@@ -163,7 +179,7 @@ def _drop_legacy_markers(source: Source) -> None:
 
 def unpack(source: Source, scheme: Scheme, target: str) -> None:
     """Check every packed layer. Those that do not pass through become dense."""
-    markers.unfold_header_markers(source)
+    _unfold_header_markers(source)
     floats.split_mxfp4_names(source)
     _drop_legacy_markers(source)
     unpacker = _Unpacker(source, scheme, target)
@@ -176,9 +192,12 @@ def unpack(source: Source, scheme: Scheme, target: str) -> None:
     source.native &= not source.requantized
 
 
-def passing_notes(source: Source) -> list[str]:
+def passing_notes(source: Source) -> list[Note]:
     passing = Counter(stored.format.name for stored in source.stored.values())
-    return [f"{count} layers are {name} already and pass through unchanged." for name, count in passing.items()]
+    return [
+        Note(f"{count} layers are {name} already and pass through unchanged.", is_warning=False)
+        for name, count in passing.items()
+    ]
 
 
 def keep_high_precision(source: Source) -> None:
@@ -189,4 +208,4 @@ def keep_high_precision(source: Source) -> None:
     for layer, parts in source.by_layer().items():
         weight = None if is_vocabulary(layer) else parts.get("weight")
         if weight and len(weight.spec.shape) == 2 and not weight.origin and layer and layer not in source.stored:
-            source.stored[layer] = StoredLayer(Format.dense(weight.spec.dtype), weight.spec.shape)
+            source.stored[layer] = StoredLayer(Dense.of(weight.spec.dtype), weight.spec.shape)

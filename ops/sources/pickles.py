@@ -14,10 +14,10 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
 from ..bounded_json import PAST_LIMIT
-from ..errors import DOWNLOAD, W6A8Error
+from ..errors import DOWNLOAD, Note, W6A8Error
 from ..files import safetensors_io
-from ..formats import Spec
-from .base import Entry, Source
+from ..formats import Entry, Spec
+from .base import Source
 
 MAX_PICKLE_BYTES = 16_000_000  # what lists the tensors, at about 150 bytes each
 _WRAPPERS = ("state_dict", "module", "model")
@@ -62,7 +62,7 @@ def _load(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _read_view(path: Path, spec: Spec, strides: tuple[int, ...], start: int) -> Tensor:
+def _read_view(path: Path, spec: Spec, strides: tuple[int, ...], start: int, near: torch.device) -> Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(spec.shape, strides, strict=True))
     flat = safetensors_io.read_tensor(path, Spec((span if spec.nbytes else 0,), spec.dtype), start)
     return flat.as_strided(spec.shape, strides).contiguous()
@@ -74,12 +74,12 @@ def _streamed(path: Path, fake: Any) -> Entry:
     return Entry(spec, partial(_read_view, path, spec, fake.stride(), start))
 
 
-def _entries(path: Path, notes: list[str]) -> dict[str, Entry]:
+def _entries(path: Path, notes: list[Note]) -> dict[str, Entry]:
     if _can_stream(path):
         with FakeTensorMode():  # torch then reads no data, and notes where each storage lies
             fakes = _load(path)
         return {name: _streamed(path, fake) for name, fake in fakes.items()}
-    notes.append(f"{path.name} is read into RAM whole: it is compressed, or in torch's old format.")
+    notes.append(Note(f"{path.name} is read into RAM whole: it is compressed, or in torch's old format."))
     return {name: Entry.of(tensor.detach().contiguous()) for name, tensor in _load(path).items()}
 
 

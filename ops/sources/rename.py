@@ -12,12 +12,11 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from ..errors import W6A8Error
+from ..errors import REDOWNLOAD, Note, W6A8Error
 from ..families.naming import Change, Naming, Rule
 from ..families.table import FAMILIES, identify
-from ..formats import REDOWNLOAD, Spec
-from . import markers
-from .base import Entry, Source
+from ..formats import Entry, Spec, dense_weight
+from .base import Source
 
 _PREFIXES = ("", "model.diffusion_model.", "model.")
 _USE_COMFY_FILE = "Use the single file made for ComfyUI"
@@ -32,16 +31,17 @@ def fuse(pieces: list[Entry]) -> Entry:
     rows = [shape[0] for shape in shapes]
     spec = Spec((sum(rows), *shapes[0][1:]), reduce(torch.promote_types, (piece.spec.dtype for piece in pieces)))
 
-    def read() -> Tensor:
-        fused = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+    def load(near: torch.device) -> Tensor:
+        fused = torch.empty(spec.shape, dtype=spec.dtype, device=near)
         for place, piece in zip(fused.split(rows), pieces, strict=True):
-            place.copy_(piece.read())
+            place.copy_(piece.read(near))
         return fused
 
     # If the source kept one piece in high precision, it kept the whole.
     origin = pieces[0].origin if all(piece.origin for piece in pieces) else ""
     share = sum(piece.source_bytes for piece in pieces) / max(spec.nbytes, 1)
-    return Entry(spec, read, origin, packed_share=share, weight_only=any(piece.weight_only for piece in pieces))
+    was = max(pieces, key=lambda piece: piece.weight_only).was
+    return Entry(spec, load, origin, was, packed_share=share)
 
 
 def _change(entry: Entry, change: Change | None) -> Entry:
@@ -99,13 +99,15 @@ class _Renamer:
             if len(old) == 1 and change is None and not others:
                 stored[new.removesuffix(".weight")] = held
                 continue
-            source.unpack_layer(layer, layers[layer], markers.dense_weight(layer, layers[layer]))
+            source.unpack_layer(layer, layers[layer], dense_weight(layer, layers[layer]))
             decoded += 1
         source.stored = stored
         if decoded:
             source.notes.append(
-                f"{decoded} of the packed layers must be joined or reordered for ComfyUI, so they are quantized again:"
-                " slightly worse, and larger if they had 4 bits."
+                Note(
+                    f"{decoded} of the packed layers must be joined or reordered for ComfyUI, so they are quantized"
+                    " again: slightly worse, and larger if they had 4 bits."
+                )
             )
 
     def run(self) -> None:
@@ -121,7 +123,7 @@ class _Renamer:
                 except W6A8Error as error:
                     raise error.at(None, name.rpartition(".")[0]) from None
         self.source.tensors, self.source.native = renamed.tensors, False
-        self.source.notes.append(f"It has {self.naming.name} names, which become ComfyUI's.")
+        self.source.notes.append(Note(f"It has {self.naming.name} names, which become ComfyUI's.", is_warning=False))
 
 
 def foreign_naming(source: Source) -> tuple[Naming, str] | None:
@@ -137,4 +139,4 @@ def to_comfy(source: Source) -> None:
     if found := foreign_naming(source):
         _Renamer(source, *found).run()
     elif any(file.name.startswith("diffusion_pytorch_model") for file in source.files) and not identify(source.tensors):
-        source.notes.append("This diffusers model keeps its names. Check first that ComfyUI loads it as it is.")
+        source.notes.append(Note("This diffusers model keeps its names. Check first that ComfyUI loads it as it is."))

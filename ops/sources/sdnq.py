@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import USE_ORIGINAL, W6A8Error
-from .decoding import DENSE, FP8, Decoded, Layer, Tensors
+from ..formats.decoding import DENSE, FP8, Decoded, Tensors
+from .decoding import Layer
 
 _METHOD = "sdnq"
 # Neither shows in the tensors: a convolution may be stored as a matrix.
@@ -17,7 +18,7 @@ _UNREAD_OPTIONS = ("use_hadamard", "quant_conv")
 
 def claims(layer: Layer) -> bool:
     """Norms have a `scale` too, but no weight beside it."""
-    return layer.has("weight") and layer.has("scale") and layer.scheme is not None and layer.scheme.method == _METHOD
+    return layer.has("weight") and layer.has("scale") and layer.scheme.method == _METHOD
 
 
 def _option_is_on(config: object, option: str) -> bool:

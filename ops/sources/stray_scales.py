@@ -8,8 +8,10 @@ from collections.abc import Iterator
 import torch
 
 from ..errors import USE_ORIGINAL, W6A8Error
-from .base import Entry, Source
-from .decoding import FP8, Layer
+from ..formats import Entry
+from ..formats.decoding import FP8
+from .base import Source
+from .decoding import Layer
 
 _CODES = (*FP8, torch.int8, torch.uint8, torch.int16, torch.int32)
 _WORD = r"(?:scal(?:es?|ing)|zeros?(?:_?points?)?|zp|offsets?|a(?:bs)?max|codebook)(?:_(?:inv|weight|factor|\d))?"

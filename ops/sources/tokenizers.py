@@ -8,10 +8,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..errors import W6A8Error
+from ..errors import Note, W6A8Error
 from ..families.family import Tokenizer
 from ..families.table import FAMILIES
-from .base import Entry, Source
+from ..formats import Entry
+from .base import Source
 from .side_files import beside, refuse_stand_ins
 
 TOKENIZERS = [tokenizer for family in FAMILIES for tokenizer in family.tokenizers]
@@ -64,5 +65,5 @@ def embed(source: Source) -> None:
         source.native = False
     else:
         source.notes.append(
-            f"ComfyUI needs this encoder's tokenizer inside the file. Put its {needed.file} beside the source."
+            Note(f"ComfyUI needs this encoder's tokenizer inside the file. Put its {needed.file} beside the source.")
         )

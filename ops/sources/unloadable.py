@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from ..bounded_json import parse_object
-from ..errors import USE_ORIGINAL, W6A8Error
+from ..errors import REDOWNLOAD, USE_ORIGINAL, Note, W6A8Error
 from ..families import policy
 from ..families.table import FAMILIES, identify
-from ..formats import REDOWNLOAD, Spec
-from . import markers
-from .base import Entry, Source
+from ..formats import Entry, Spec, dense_weight
+from .base import Source
 
-_PADDING = {"nvfp4": 16, "mxfp8": 32}  # both sides are filled with zeros up to a multiple of this
 _SETTINGS = {layer: setting for family in FAMILIES for layer, setting in family.config_overrules.items()}
 _UNET_KEYS = re.compile(r"(.*?)(?:input_blocks|middle_block|output_blocks)\.[\d.]+transformer_blocks\.0\.attn2\.to_k")
 _UNET_INPUTS = range(12)
@@ -65,8 +63,8 @@ def _replacement(source: Source, layer: str, parts: dict[str, Entry]) -> Entry |
         reason = None
     if not (reason or rows_read) or len(stored.shape) != 2:
         return None
-    weight = markers.dense_weight(layer, parts)
-    if multiple := _PADDING.get(stored.format.name):
+    weight = dense_weight(layer, parts)
+    if multiple := stored.format.padding:
         weight = _unpadded(weight, parts.get("bias"), multiple)
     seen, true = parts["weight"].spec.shape, weight.spec.shape
     if reason == policy.SHAPE_IS_READ:
@@ -89,5 +87,8 @@ def unpack(source: Source) -> None:
     if decoded:
         source.native = False
         source.notes.append(
-            f"{len(decoded)} layers, such as {decoded[0]}, are decoded: ComfyUI cannot load the model with them packed."
+            Note(
+                f"{len(decoded)} layers, such as {decoded[0]}, are decoded: ComfyUI cannot load the model with "
+                "them packed."
+            )
         )

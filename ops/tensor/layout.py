@@ -16,10 +16,10 @@ from ... import kernels
 from ...kernels import Packed
 from ...kernels.types import ROTATIONS
 from ...kernels.unfused import fusion_for
-from ..formats import INT8, W4A8, W6A8, Format
+from ..formats import OWN_FORMATS, OwnFormat
 from ..quantize import quantizer
 
-FORMAT_NAMES = {4: W4A8, 6: W6A8, 8: INT8}  # by bits
+_BY_BITS = {kind.bits: kind for kind in OWN_FORMATS}
 LAYOUT_NAMES = {4: "ComfyW4A8Layout", 6: "ComfyW6A8Layout", 8: "ComfyInt8Layout"}
 
 
@@ -47,7 +47,7 @@ def _params(packed: Packed, dtype: torch.dtype) -> Any:
     )
 
 
-def stored_tensors(packed: Packed) -> dict[str, Tensor]:
+def _stored_tensors(packed: Packed) -> dict[str, Tensor]:
     """The tensors of a file, by what follows "weight" in their names."""
     if packed.bits == 8:
         return {"": packed.codes, "_scale": packed.row_scales[:, None]}
@@ -72,7 +72,7 @@ class _OnOwnKernels:
 
     @classmethod
     def state_dict_tensors(cls, qdata: Tensor, params: Any) -> dict[str, Tensor]:
-        return stored_tensors(_packed(qdata, params))
+        return _stored_tensors(_packed(qdata, params))
 
     @classmethod
     def bits(cls, qtensor: QuantizedTensor) -> int:
@@ -179,10 +179,10 @@ def is_packed(weight: object) -> bool:
     return bits == 6 or (bits == 4 and usual)
 
 
-def format_of(weight: QuantizedTensor) -> Format:
+def format_of(weight: QuantizedTensor) -> OwnFormat:
     """From the weight itself: a stock loader's marker may lack the sizes, or call 6 bits 4."""
     packed = unwrap(weight)
-    return Format(FORMAT_NAMES[packed.bits], packed.group_size, packed.rotation)
+    return _BY_BITS[packed.bits](packed.group_size, packed.rotation)
 
 
 def quantize_weight(weight: Tensor, group_size: int = 16, effort: str = "auto") -> QuantizedTensor:

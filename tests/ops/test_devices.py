@@ -6,12 +6,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from comfy_w6a8.kernels import gptq
 from comfy_w6a8.ops.calibration import stats_file
-from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, Format
+from comfy_w6a8.ops.formats import INT8, W4A8, W6A8
 from comfy_w6a8.ops.quantize import hessian
-from comfy_w6a8.ops.quantize.encoders import Task, encode
+from comfy_w6a8.ops.quantize.encoding import Task
 
 CPU = torch.device("cpu")
-FORMATS = [Format(W6A8, 16, 256), Format(W4A8, 16, 256), Format(INT8, 0, 256)]
+FORMATS = [W6A8(16, 256), W4A8(16, 256), INT8(0, 256)]
 
 
 def recorded():
@@ -20,7 +20,7 @@ def recorded():
 
 
 def encoded(weight, chosen, blocks):
-    tensors, _ = encode(weight, Task("layer", chosen, "fast", CPU, False, lambda _: None, blocks))
+    tensors, _ = chosen.encode(weight, Task("layer", "fast", CPU, hessian=blocks))
     return tensors["weight"]
 
 

@@ -13,9 +13,8 @@ from safetensors.torch import load_file
 from support import convert, header_of, needs_kitchen_oracle, save, toy_model
 
 from comfy_w6a8 import kernels
-from comfy_w6a8.ops.convert import pipeline
 from comfy_w6a8.ops.files import safetensors_io
-from comfy_w6a8.ops.formats import Spec, marker_tensor
+from comfy_w6a8.ops.formats import OwnFormat, Spec, marker_tensor
 from testbed import ROOT
 from testbed.metrics import relative_error
 
@@ -132,15 +131,15 @@ def test_a_failed_conversion_leaves_the_earlier_output_and_nothing_else(
     source, output, monkeypatch, capsys, fault, code
 ):
     convert(source, "-o", output)
-    before, encode = output.read_bytes(), pipeline.encode
+    before, encode = output.read_bytes(), OwnFormat.encode
 
     def fail(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def interrupt(weight, task):
+    def interrupt(chosen, weight, task):
         if task.layer == LAYER:
             raise KeyboardInterrupt
-        return encode(weight, task)
+        return encode(chosen, weight, task)
 
     if fault == "full before":
         usage = shutil.disk_usage(output)._replace(free=1000)
@@ -148,7 +147,7 @@ def test_a_failed_conversion_leaves_the_earlier_output_and_nothing_else(
     elif fault == "fills":
         monkeypatch.setattr(os, "fsync", fail)
     else:
-        monkeypatch.setattr(pipeline, "encode", interrupt)
+        monkeypatch.setattr(OwnFormat, "encode", interrupt)
     assert convert(source, "-o", output, "--force", "--group-size", 32) == code
     assert ("Stopped" if code == 130 else "space") in capsys.readouterr().err
     assert list(output.parent.iterdir()) == [output]

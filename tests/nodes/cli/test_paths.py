@@ -6,8 +6,8 @@ import pytest
 import torch
 from support import convert, save, toy_model
 
-from comfy_w6a8.ops.convert import pipeline
 from comfy_w6a8.ops.files import safetensors_io
+from comfy_w6a8.ops.formats import OwnFormat
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def source(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_work(monkeypatch):
-    monkeypatch.setattr(pipeline, "encode", lambda *_: pytest.fail("a layer was quantized"))
+    monkeypatch.setattr(OwnFormat, "encode", lambda *_: pytest.fail("a layer was quantized"))
 
 
 @pytest.mark.parametrize(
@@ -58,11 +58,11 @@ def test_a_model_card_that_its_owner_has_edited_stays(source):
 
 
 def test_a_file_that_takes_the_reports_name_meanwhile_stays(source, monkeypatch):
-    def encode(*arguments, real=pipeline.encode):
+    def encode(*arguments, real=OwnFormat.encode):
         source.with_name("r.md").write_text("mine")
         return real(*arguments)
 
-    monkeypatch.setattr(pipeline, "encode", encode)
+    monkeypatch.setattr(OwnFormat, "encode", encode)
     assert convert(source, "-o", "out", "--report", "r.md") == 2
     assert source.with_name("r.md").read_text() == "mine" and len(list(source.parent.glob("r.*.md"))) == 1
 

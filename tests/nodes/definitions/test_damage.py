@@ -19,8 +19,9 @@ from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.convert import load_cache, pipeline
+from comfy_w6a8.ops.convert import load_cache
 from comfy_w6a8.ops.files import output_file
+from comfy_w6a8.ops.formats import OwnFormat
 
 DAMAGED = r"made\.safetensors: it is damaged: the checksum is wrong for "
 
@@ -105,7 +106,7 @@ def test_a_cache_that_fails_on_the_way_costs_no_load(flux, monkeypatch, moment):
     def fail(*_):
         raise OSError(errno.EIO, "the drive is gone")
 
-    def encode_without_the_folder(*arguments, real=pipeline.encode):
+    def encode_without_the_folder(*arguments, real=OwnFormat.encode):
         shutil.rmtree(load_cache.folder(), ignore_errors=True)
         return real(*arguments)
 
@@ -114,7 +115,7 @@ def test_a_cache_that_fails_on_the_way_costs_no_load(flux, monkeypatch, moment):
         "writing": (os, "fsync", fail),
         "renaming": (output_file, "_rename", fail),
         "opening": (comfy.utils, "load_torch_file", fail),
-        "the folder goes": (pipeline, "encode", encode_without_the_folder),
+        "the folder goes": (OwnFormat, "encode", encode_without_the_folder),
     }
     monkeypatch.setattr(*places[moment])
     result = load(cache="1GB")

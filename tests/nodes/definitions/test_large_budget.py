@@ -64,7 +64,7 @@ def test_a_file_of_int8_and_unquantized_layers_stays_so(flux, folders):
 def test_a_format_or_a_smaller_budget_still_quantizes_it(flux, roomy):
     planned = make_plan(open_source(roomy, target="w6a8"), Options(format="w6a8")).conversions()
     assert planned.keys() == make_plan(open_source(flux), Options()).conversions().keys()
-    assert {chosen.name for _, chosen in planned.values()} == {W6A8}
+    assert {chosen.name for _, chosen in planned.values()} == {W6A8.name}
 
     least, most = size_range(source := open_source(roomy), Options())
     assert least < 0.7 * most

@@ -25,10 +25,10 @@ from comfy_w6a8.nodes.host import compat, text_encoder_types
 from comfy_w6a8.nodes.loading import reading, text_encoder_check
 from comfy_w6a8.nodes.loading.conversions import options_from
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.convert import load_cache, pipeline
-from comfy_w6a8.ops.formats import Spec
+from comfy_w6a8.ops.convert import load_cache
+from comfy_w6a8.ops.formats import Entry, OwnFormat, Spec
 from comfy_w6a8.ops.planning.planner import size_range
-from comfy_w6a8.ops.sources import Entry, Source, open_source
+from comfy_w6a8.ops.sources import Source, open_source
 from testbed import released_shapes
 from testbed.random_models import clip_module, on_meta, randomise, t5_module
 
@@ -53,7 +53,7 @@ def test_the_second_start_reads_the_cache(flux, monkeypatch):
     plain = load()
     assert not cached()
     first = load(cache="1GB")
-    monkeypatch.delattr(pipeline, "encode")
+    monkeypatch.delattr(OwnFormat, "encode")
     second = load(cache="1 GB")
     assert first.ui["text"][0].startswith(f"{plain.ui['text'][0]}. Cached in")
     assert second.ui["text"] == [f"{plain.ui['text'][0]}. Read from the cache"]
@@ -184,7 +184,7 @@ def test_what_a_newer_comfyui_may_pair_is_not_ruled_out(kind, encoder):
 def test_t5_base_and_clip_l_are_refused_for_flux_before_any_work(folders, monkeypatch):
     save(small("t5"), folders / "text_encoders" / "t5-base.safetensors")
     save(randomise(clip_module(), torch.half), folders / "text_encoders" / "clip_l.safetensors")
-    monkeypatch.delattr(pipeline, "encode")
+    monkeypatch.delattr(OwnFormat, "encode")
     with pytest.raises(W6A8Error) as refusal:
         run(W6A8TextEncoderLoader, clip_name="t5-base.safetensors", clip_name2="clip_l.safetensors", type="flux")
     for words in (

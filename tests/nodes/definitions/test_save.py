@@ -23,9 +23,9 @@ from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8Model
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, marker_tensor
+from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, dense_weight, marker_tensor
 from comfy_w6a8.ops.sizes import human_size
-from comfy_w6a8.ops.sources import markers, open_source
+from comfy_w6a8.ops.sources import open_source
 from testbed.random_models import clip_module, randomise, wan_module
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -49,7 +49,7 @@ def inspected(model):
     return W6A8Inspect.execute(model=model).ui["w6a8"][0]
 
 
-@pytest.mark.parametrize(("name", "held"), [("int8", INT8), ("w6a8", W6A8), ("w4a8", W4A8)])
+@pytest.mark.parametrize(("name", "held"), [("int8", INT8.name), ("w6a8", W6A8.name), ("w4a8", W4A8.name)])
 def test_a_uniform_model_is_saved_and_loaded_as_it_is(folders, name, held):
     save(small("flux"), folders / "diffusion_models" / "a.safetensors")
     model = run(W6A8QuantizeModel, model=stock_model(), format=name)
@@ -66,10 +66,12 @@ def test_the_loader_says_what_it_did_with_another_converters_int8(folders):
     state |= under(LAYER, comfy_layer("int8 convrot", state[f"{LAYER}.weight"])[0])
     save(state, folders / "diffusion_models" / "a.safetensors")
     result = W6A8ModelLoader.execute(unet_name="a.safetensors")
-    assert set(formats_of(result.args[0])) == {W6A8}
+    assert set(formats_of(result.args[0])) == {W6A8.name}
     assert "1 requantized from INT8 convrot" in result.ui["text"][0] and "format to int8" in result.ui["text"][0]
     result = W6A8ModelLoader.execute(unet_name="a.safetensors", format="int8")
-    assert formats_of(result.args[0]) == {INT8: 1} and "(1 INT8 convrot) and left as they are" in result.ui["text"][0]
+    assert (
+        formats_of(result.args[0]) == {INT8.name: 1} and "(1 INT8 convrot) and left as they are" in result.ui["text"][0]
+    )
     path = saved(folders, model=result.args[0])
     assert torch.equal(load_file(path)[f"{LAYER}.weight"], state[f"{LAYER}.weight"])
     assert (record_of(path)["source_precision"], record_of(path)["options"]) == ("bfloat16", {})
@@ -77,9 +79,9 @@ def test_the_loader_says_what_it_did_with_another_converters_int8(folders):
 
 def test_a_six_bit_layer_labelled_as_four_reaches_the_host_under_its_true_label(folders):
     state = load_file(saved(folders, model=stock_model()))
-    state[f"{LAYER}.comfy_quant"] = marker_tensor({"format": W4A8})
+    state[f"{LAYER}.comfy_quant"] = marker_tensor({"format": W4A8.name})
     mapped = loaders.mapped_state(open_source(save(state, folders / "a.safetensors")))
-    assert json.loads(mapped[f"{LAYER}.comfy_quant"].numpy().tobytes())["format"] == W6A8
+    assert json.loads(mapped[f"{LAYER}.comfy_quant"].numpy().tobytes())["format"] == W6A8.name
 
 
 def test_a_budget_that_leaves_every_layer_is_saved_so(folders):
@@ -137,7 +139,7 @@ def test_inspect_shows_the_record_of_a_file_and_save_keeps_it(folders):
 def test_a_weak_lora_survives_in_each_layers_own_format(folders, quantize_first):
     def weights(path):
         source = open_source(path)
-        dense = {layer: markers.dense_weight(layer, source.by_layer()[layer]).read().float() for layer in source.stored}
+        dense = {layer: dense_weight(layer, source.by_layer()[layer]).read().float() for layer in source.stored}
         return dense, {layer: stored.format.name for layer, stored in source.stored.items()}
 
     model, lora = mixed_model(), flux_lora(share=0.004)

@@ -20,10 +20,10 @@ from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.definitions.vae_loader import W6A8VAELoader
 from comfy_w6a8.nodes.layers.linear import W6A8Linear
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.convert import pipeline
+from comfy_w6a8.ops.formats import Entry, OwnFormat
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.sources import Entry, Source, checks
+from comfy_w6a8.ops.sources import Source, checks
 from testbed.random_models import randomise
 
 
@@ -124,7 +124,7 @@ def test_an_ordinary_vae_loads_as_it_is_and_says_so(vaes, build, latent, name):
 
 
 def test_what_comfyui_does_not_take_for_a_vae_is_refused_before_any_work(vaes, monkeypatch):
-    monkeypatch.delattr(pipeline, "encode")
+    monkeypatch.delattr(OwnFormat, "encode")
     for state in (toy_model(), {"decoder.novel.weight": torch.ones(8, 4, 3, 3)}):
         save(state, vaes / "model.safetensors")
         with pytest.raises(W6A8Error, match=r"model\.safetensors.*does not recognise this VAE"):

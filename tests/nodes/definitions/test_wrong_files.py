@@ -14,10 +14,10 @@ from host_support import small
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader, W6A8TextEncoderLoader
 from comfy_w6a8.nodes.definitions.vae_loader import W6A8VAELoader
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.convert import pipeline
+from comfy_w6a8.ops.formats import Entry, OwnFormat
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.sources import Entry, Source, checks
+from comfy_w6a8.ops.sources import Source, checks
 from comfy_w6a8.ops.sources.model_kinds import ModelKind, model_kind
 from testbed.random_models import clip_module, on_meta, t5_module, wan_module
 
@@ -223,7 +223,7 @@ TAKES = {
 def refusal(folders, monkeypatch):
     """What a loader says of a file, where nothing can be quantized."""
     monkeypatch.setitem(folder_paths.folder_names_and_paths, "vae", ([str(folders / "vae")], {".safetensors"}))
-    monkeypatch.delattr(pipeline, "encode")
+    monkeypatch.delattr(OwnFormat, "encode")
 
     def said(folder, state):
         save(state, folders / folder / "a.safetensors")

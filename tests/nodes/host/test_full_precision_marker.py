@@ -22,8 +22,8 @@ from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
 from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.nodes.layers.kinds import adopted, in_place_of, with_loadable_banks
 from comfy_w6a8.nodes.loading import model_copy
-from comfy_w6a8.ops.formats import INT8, MARKER, W6A8, Format, marker_tensor
-from comfy_w6a8.ops.quantize import encoders
+from comfy_w6a8.ops.formats import INT8, MARKER, W6A8, marker_tensor
+from comfy_w6a8.ops.quantize.encoding import Task
 from comfy_w6a8.ops.tensor import layout
 from testbed.conversion import converted
 
@@ -41,7 +41,7 @@ def marked_state():
     state = converted(small("flux"))
     for name in [name for name in state if name.endswith(MARKER)]:
         marked = {KEY: True} if name.startswith(LAYER) else {}
-        state[name] = marker_tensor(marker(state[name]) | {"format": W6A8} | marked)
+        state[name] = marker_tensor(marker(state[name]) | {"format": W6A8.name} | marked)
     return state
 
 
@@ -85,7 +85,7 @@ def test_relabelling_keeps_all_but_the_format():
     name = f"{LAYER}.{MARKER}"
     given = marker(marked_state()[name])
     found = marker(compat.relabel(dict(marked_state()))[name])
-    assert found == given | {"format": compat.loadable_name(Format(W6A8))} and found[KEY]
+    assert found == given | {"format": compat.loadable_name(W6A8())} and found[KEY]
 
 
 def test_weight_only_is_not_saved_and_is_undone_without_the_marker():
@@ -97,12 +97,12 @@ def test_weight_only_is_not_saved_and_is_undone_without_the_marker():
     assert {name for name, layer in adopted(network).items() if layer._full_precision_mm} == {LAYER}
 
 
-@pytest.mark.parametrize("stored", [Format(W6A8, 32, 256), Format(INT8, 0, 256)], ids=str)
+@pytest.mark.parametrize("stored", [W6A8(32, 256), INT8(0, 256)], ids=str)
 @pytest.mark.parametrize("way", ["loaded", "applied"])
 def test_a_bank_of_experts_keeps_to_it_too(stored, way):
     weight, name = torch.randn(2, 32, 256), "model.layers.0.mlp.experts.down_proj"
-    task = encoders.Task(name, stored, "fast", weight.device, False, lambda weights: None)
-    tensors = encoders.encode(weight.flatten(0, 1), task).tensors
+    task = Task(name, "fast", weight.device)
+    tensors = stored.encode(weight.flatten(0, 1), task).tensors
     tensors[MARKER] = marker_tensor(stored.marker(2) | {KEY: True})
     bank = comfy.ops.mixed_precision_ops(compute_dtype=torch.float32).MoEExperts(2, 256, 32, bias=False)
     if way == "loaded":

@@ -23,8 +23,8 @@ from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.nodes.layers.embedding import W6A8Embedding
 from comfy_w6a8.nodes.layers.kinds import in_place_of
 from comfy_w6a8.nodes.loading import model_copy
-from comfy_w6a8.ops.formats import INT8, Format
-from comfy_w6a8.ops.quantize import encoders
+from comfy_w6a8.ops.formats import INT8
+from comfy_w6a8.ops.quantize.encoding import Task
 from testbed import random_encoders, random_models, released_shapes
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -113,8 +113,8 @@ def test_gemmas_embedding_still_scales_its_rows():
     config = comfy.text_encoders.llama.Gemma2_2B_Config(vocab_size=100, hidden_size=256, num_hidden_layers=0)
     table = comfy.text_encoders.llama.Llama2_(config, ops=comfy.ops.manual_cast).embed_tokens
     table.weight = torch.nn.Parameter(weight := torch.randn(100, 256))
-    task = encoders.Task(TABLE, Format(INT8, 0, 256), "fast", weight.device, False, lambda weights: None)
-    packed = in_place_of(table, encoders.encode(weight, task).tensors, None, torch.float32, False)
+    task = Task(TABLE, "fast", weight.device)
+    packed = in_place_of(table, INT8(0, 256).encode(weight, task).tensors, None, torch.float32, False)
     assert relative_error(packed(torch.tensor([[7, 99]])), 16 * weight[None, [7, 99]]) < 0.012
 
 

@@ -75,7 +75,7 @@ def test_banks_are_written_stacked_and_run_on_the_packs_kernels(folders, target,
     shapes = {"weight": (WIDTH, width), "weight_scale": (WIDTH, 1), "weight_s_rel": (WIDTH, 16), "bias": (WIDTH,)}
     assert all(parts[part].shape == (EXPERTS, *shape) for part, shape in shapes.items() if part in parts)
     assert target != "w4a8" or parts["weight_codebook"].shape == (16,)
-    assert parse_marker(parts["comfy_quant"].numpy().tobytes())["num_experts"] == EXPERTS
+    assert parse_marker(parts["comfy_quant"])["num_experts"] == EXPERTS
     assert json.loads(header_of(folders / "result.safetensors")["comfy_w6a8"])["oldest_comfyui"] == "0.42.0"
     assert convert(source, "--verify", folders / "result.safetensors") == 0
 

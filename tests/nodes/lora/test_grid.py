@@ -26,15 +26,15 @@ from patch_support import BRANCHES, KINDS, noise, pair, read
 from comfy_w6a8.nodes.layers.experts import is_experts
 from comfy_w6a8.nodes.layers.kinds import from_tensors, in_place_of
 from comfy_w6a8.nodes.patches.model_patcher import branches_of, install_mixin
-from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, Format
-from comfy_w6a8.ops.quantize import encoders
+from comfy_w6a8.ops.formats import INT8, W4A8, W6A8
+from comfy_w6a8.ops.quantize.encoding import Task
 
 pytestmark = pytest.mark.usefixtures("folders")
 N, K, EXPERTS = 192, 256, 3
 KEY, CPU = "layer.weight", torch.device("cpu")
 MIXED = comfy.ops.mixed_precision_ops(compute_dtype=torch.float32)
 
-PACKED = {"W6A8": Format(W6A8, 32, 256), "INT8": Format(INT8, 0, 256), "W4A8": Format(W4A8, 16, 256)}
+PACKED = {"W6A8": W6A8(32, 256), "INT8": INT8(0, 256), "W4A8": W4A8(16, 256)}
 DENSE = ("dense Linear", "dense embedding", "dense bank")
 # The error of rounding a merged weight again, by the layer. Each patch changes its part by a multiple of that.
 ROUNDING = {
@@ -52,7 +52,7 @@ def stored(kind):
     generator = torch.Generator().manual_seed(1)
     weight, name = torch.randn(N, K, generator=generator) / 16, kind.split()[0]
     if name in PACKED:
-        return encoders.encode(weight, encoders.Task("layer", PACKED[name], "fast", CPU, False, lambda _: None)).tensors
+        return PACKED[name].encode(weight, Task("layer", "fast", CPU)).tensors
     if name == "dense":
         return {"weight": weight.view(EXPERTS, -1, K) if "bank" in kind else weight}
     smoothing = {"pre_quant_scale": torch.rand(K, generator=generator) + 0.5} if "AWQ" in kind else {}

@@ -53,7 +53,7 @@ def lora():
 
 def rounding(model):
     """The share of a LoRA's effect that rounding the weights again may cost, against 6 bits. W4A8 is coarser."""
-    return 2.5 if any(layer.format.name == W4A8 for layer in six_bit_layers(model).values()) else 1
+    return 2.5 if any(layer.format.name == W4A8.name for layer in six_bit_layers(model).values()) else 1
 
 
 @pytest.mark.parametrize("ours_first", [True, False])
@@ -299,5 +299,5 @@ def test_a_bank_of_experts(weight_only):
     assert relative_error(torch.stack(outputs).cpu(), x @ dense.mT + bank.bias[:, None]) < 0.03
     assert ours.calls.total() == 3 and ("dequantized" in ours.calls) == weight_only
     assert layout.is_own(ours.expert_weight(1)) and ours.expert_weight(1).shape == (70, 256)
-    marker = parse_marker(holder.state_dict()["experts.comfy_quant"].numpy().tobytes())
-    assert (marker["format"], marker["group_size"], marker["num_experts"]) == (W6A8, 32, 3)
+    marker = parse_marker(holder.state_dict()["experts.comfy_quant"])
+    assert (marker["format"], marker["group_size"], marker["num_experts"]) == (W6A8.name, 32, 3)

@@ -15,10 +15,10 @@ from comfy_w6a8.kernels import codec, gptq
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.calibration import repeats, stats_file
 from comfy_w6a8.ops.calibration.recorder import ROWS_A_CALL, Recorder
-from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, Format
+from comfy_w6a8.ops.formats import INT8, W4A8, W6A8
 from comfy_w6a8.ops.layer_names import match_layers
 from comfy_w6a8.ops.quantize import hessian
-from comfy_w6a8.ops.quantize.encoders import Task, encode
+from comfy_w6a8.ops.quantize.encoding import Task
 from testbed.metrics import relative_error
 
 CPU = torch.device("cpu")
@@ -40,12 +40,12 @@ def hessian_of(x):
 def rounded(weight, chosen, recorded=None, device=DEVICE):
     """The weight as a reader of the file sees it, and the error that the encoder reported."""
     recorded = None if recorded is None else recorded.to(device)
-    tensors, error = encode(weight, Task("layer", chosen, "best", device, False, lambda _: None, recorded))
+    tensors, error = chosen.encode(weight, Task("layer", "best", device, hessian=recorded))
     assert {name: (t.shape, t.dtype) for name, t in tensors.items()} == chosen.specs(*weight.shape)
-    if chosen.name == INT8:
+    if isinstance(chosen, INT8):
         return codec.rotate(tensors["weight"] * tensors["weight_scale"], chosen.rotation), error
     codes, groups, rows = (tensors[f"weight{part}"] for part in ("", "_s_rel", "_s_channel"))
-    if chosen.name == W6A8:
+    if isinstance(chosen, W6A8):
         packed = kernels.Packed(codes, groups.view(torch.uint8), rows, chosen.group_size, chosen.rotation)
         return kernels.dequantize(packed), error
     params = AsymW4A8Int8Layout.Params(
@@ -66,7 +66,7 @@ def add_run(path, state, rows=512, seed=0):
 @pytest.mark.parametrize(("k", "rotation"), [(512, 256), (576, 64)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_calibration_lowers_the_output_error_on_other_inputs(kind, k, rotation):
-    weight, chosen, held_out = torch.randn(96, k), Format(*kind, rotation), inputs(1000, k, seed=1)
+    weight, chosen, held_out = torch.randn(96, k), kind[0](kind[1], rotation), inputs(1000, k, seed=1)
     plain, weight_error = rounded(weight, chosen)
     calibrated, reported = rounded(weight, chosen, hessian_of(inputs(2000, k)))
     before, after = (relative_error(held_out @ w.t(), held_out @ weight.t()) for w in (plain, calibrated))
@@ -87,7 +87,7 @@ def test_the_batched_steps_are_textbook_gptq():
 @needs_gpu
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_gpu_rounds_as_well_as_the_cpu(kind):
-    weight, chosen, recorded = torch.randn(301, 1024).bfloat16(), Format(*kind, 256), hessian_of(inputs(2000, 1024))
+    weight, chosen, recorded = torch.randn(301, 1024).bfloat16(), kind[0](kind[1], 256), hessian_of(inputs(2000, 1024))
     x = inputs(1000, 1024, seed=1)
     cpu, gpu = (
         relative_error(x @ rounded(weight, chosen, recorded, device)[0].t(), x @ weight.float().t())
@@ -101,7 +101,7 @@ def test_any_magnitude_and_degenerate_inputs_give_a_sound_weight(kind, weight_ex
     weight, x = torch.randn(5, 128) * 10.0**weight_exponent, inputs(300, 128) * 10.0**input_exponent
     weight[2] = 0
     x = {"one": x[:1], "dead": x * (torch.arange(128) >= 64), "none": x * 0}[trouble]
-    result, error = rounded(weight, Format(*kind, 64), hessian_of(x))
+    result, error = rounded(weight, kind[0](kind[1], 64), hessian_of(x))
     assert relative_error(result, weight) < (0.2 if kind[0] == W4A8 else 0.08)
     assert result[2].abs().max() <= 1e-6 * weight.abs().max() and error < 1
 

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 from support import convert, save, toy_model
 
-from comfy_w6a8.ops.convert import pipeline
 from comfy_w6a8.ops.files import output_file, safetensors_io
+from comfy_w6a8.ops.formats import OwnFormat
 
 
 @pytest.fixture
@@ -30,14 +30,14 @@ def meanwhile(monkeypatch):
     """Has something happen once, half way through a conversion."""
 
     def arrange(event):
-        encode, events = pipeline.encode, [event]
+        encode, events = OwnFormat.encode, [event]
 
-        def encode_and_act(weight, task):
+        def encode_and_act(chosen, weight, task):
             if task.layer == "blocks.1.down" and events:
                 events.pop()()
-            return encode(weight, task)
+            return encode(chosen, weight, task)
 
-        monkeypatch.setattr(pipeline, "encode", encode_and_act)
+        monkeypatch.setattr(OwnFormat, "encode", encode_and_act)
 
     return arrange
 

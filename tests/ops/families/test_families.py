@@ -19,10 +19,11 @@ import comfy.text_encoders.llama
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.families.policy import unloadable
 from comfy_w6a8.ops.families.table import FAMILIES
+from comfy_w6a8.ops.formats import Entry
 from comfy_w6a8.ops.layer_kinds import is_embedding
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.sources import Entry, Source, missing, rename
+from comfy_w6a8.ops.sources import Source, missing, rename
 from testbed.random_models import clip_module, flux_module, on_meta, t5_module, wan_module
 
 FLUX = {"hidden_size": 3072, "num_heads": 24, "context_in_dim": 4096, "depth": 2}

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from support import convert, save, toy_model
 
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.formats import INT8, W4A8, W6A8
+from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, Entry
 from comfy_w6a8.ops.planning import budget, importance
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan, size_range
 from comfy_w6a8.ops.sizes import human_size, parse_size
-from comfy_w6a8.ops.sources import Entry, Source, open_source
+from comfy_w6a8.ops.sources import Source, open_source
 
 
 def source_of(shapes):
@@ -70,16 +70,18 @@ def test_a_budget_is_never_exceeded_and_is_used(shapes, way, portable):
     assert size <= limit
     assert not formats if limit >= most else formats
     if size < 0.95 * limit:
-        assert "budget" in " ".join(plan.notes)
+        assert "budget" in " ".join(note.text for note in plan.notes)
         assert not formats or max(n * k for n, k in shapes) > 0.05 * limit  # only a few large layers can force it
-    assert all(f.rotation == 256 or f.name == INT8 or not portable for f in formats)
+    assert all(f.rotation == 256 or f.name == INT8.name or not portable for f in formats)
     with pytest.raises(W6A8Error, match=f"smallest possible size is {least:,} bytes"):
         make_plan(source, Options(portable=portable, budget=least - 1))
 
 
 @given(st.lists(st.floats(0.05, 1), min_size=4, max_size=4), st.floats(0, 1))
 def test_the_choice_is_within_one_step_of_the_best_possible(shares, way):
-    by_layer = [budget.candidates("a", (256, 256), 131072, 256, False, budget.Exposure(share)) for share in shares]
+    by_layer = [
+        budget.candidates("a", (256, 256), 131072, W6A8(16, 256), False, budget.Exposure(share)) for share in shares
+    ]
     least, most = (sum(choices[end].nbytes for choices in by_layer) for end in (0, -1))
     room = int(least + way * (most - least))
     chosen = budget.allocate(by_layer, room, spare=room)
@@ -93,9 +95,9 @@ def test_bits_go_to_the_layers_whose_output_suffers_most():
     weight, uneven = torch.randn(64, 256), torch.diag(torch.logspace(0, -6, 256))[None]
     exposures = [budget.exposure(weight, inputs, 256) for inputs in (torch.eye(256)[None], uneven)]
     assert exposures[0].weight > 1 > 0.6**0.5 > exposures[1].weight
-    by_layer = [budget.candidates("a", (256, 256), 131072, 256, False, exposed) for exposed in exposures]
+    by_layer = [budget.candidates("a", (256, 256), 131072, W6A8(16, 256), False, exposed) for exposed in exposures]
     chosen = budget.allocate(by_layer, 256 * 256 * 15 // 8, spare=10**6)
-    assert [choice.format.name for choice in chosen] == [INT8, W6A8]
+    assert [choice.format.name for choice in chosen] == [INT8.name, W6A8.name]
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=3), st.sampled_from(["", "model.", "t5xxl."]), st.randoms())
@@ -110,12 +112,14 @@ def test_spare_bytes_go_to_values_in_the_first_and_the_late_blocks():
     weight = Entry.of(torch.empty(256, 256, dtype=torch.bfloat16, device="meta"))
     source = Source("test", {f"blocks.{i}.attn.to_{part}.weight": weight for i in range(12) for part in "qkv"})
     plan = make_plan(source, Options(budget=make_plan(source, Options()).file_size(source)))
-    wide = {planned.name for planned in plan.layers if planned.format.name == INT8}
+    wide = {planned.name for planned in plan.layers if planned.format.name == INT8.name}
     assert {"blocks.0.attn.to_v", "blocks.11.attn.to_v"} <= wide
     assert "blocks.1.attn.to_v" not in wide and all(layer.endswith("v") for layer in wide)
 
 
-@pytest.mark.parametrize(("size", "held"), [("1.4MB", W4A8), ("1.85 MiB", W6A8), ("2.3m", INT8), ("3.9MB", INT8)])
+@pytest.mark.parametrize(
+    ("size", "held"), [("1.4MB", W4A8.name), ("1.85 MiB", W6A8.name), ("2.3m", INT8.name), ("3.9MB", INT8.name)]
+)
 def test_the_file_fits_and_is_known_as_finished(tmp_path, size, held):
     source, output = (
         save(toy_model(blocks=8), tmp_path / "a.safetensors", {"a": "b" * 9000}),

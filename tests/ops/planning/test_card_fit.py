@@ -3,12 +3,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from comfy_w6a8.ops.formats import Spec
+from comfy_w6a8.ops.formats import Entry, Spec
 from comfy_w6a8.ops.planning import card_fit
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan, size_range
 from comfy_w6a8.ops.planning.working_memory import Need
-from comfy_w6a8.ops.sources import Entry, Source
+from comfy_w6a8.ops.sources import Source
 
 GB = 10**9
 

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.convert.pipeline import Conversion
-from comfy_w6a8.ops.formats import INT8, W6A8, Format
+from comfy_w6a8.ops.formats import INT8, W6A8, Entry
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.sources import Entry, Source
+from comfy_w6a8.ops.sources import Source
 
 BLOCK = {"blocks.0.a": (256, 256), "blocks.0.b": (256, 256)}
 
@@ -56,14 +56,14 @@ def test_keep_beats_include_and_include_cannot_break_detection():
 
 def test_rotation_and_portable():
     shapes = {"blocks.0.narrow": (256, 640)}
-    assert layer_plans(shapes, group_size=32)["blocks.0.narrow"].format == Format(W6A8, 32, 64)
+    assert layer_plans(shapes, group_size=32)["blocks.0.narrow"].format == W6A8(32, 64)
     portable = layer_plans(shapes, portable=True)
-    assert portable["blocks.0.narrow"].format == Format(INT8, 0, 64)
-    assert portable["blocks.0.a"].format == Format(W6A8, 16, 256)
+    assert portable["blocks.0.narrow"].format == INT8(0, 64)
+    assert portable["blocks.0.a"].format == W6A8(16, 256)
 
 
 def test_a_pattern_that_matches_nothing_is_pointed_out():
-    assert "'tpyo' matches no layer" in make_plan(source_of(BLOCK), Options(keep="tpyo")).notes[0]
+    assert "'tpyo' matches no layer" in make_plan(source_of(BLOCK), Options(keep="tpyo")).notes[0].text
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_pattern_that_matches_nothing_is_pointed_out():
 )
 def test_an_include_that_reaches_nothing_says_why(pattern, why):
     source = source_of(BLOCK | {"blocks.0.odd": (256, 200), "blocks.0.conv": (64, 64, 3, 3)})
-    assert why in make_plan(source, Options(include=pattern)).notes[0]
+    assert why in make_plan(source, Options(include=pattern)).notes[0].text
     assert not make_plan(source, Options(include=f"{pattern}|a$")).notes
 
 
@@ -82,7 +82,7 @@ VOCABULARY = dict.fromkeys(["model.embed_tokens", "model.embed_tokens_per_layer"
 @pytest.mark.parametrize("options", [{}, {"format": "w4a8"}, {"include": "."}, {"budget": 880_000}])
 def test_embeddings_and_heads_get_int8_and_never_fewer_bits(options):
     result = layer_plans(VOCABULARY, **options)
-    assert {result[layer].format for layer in VOCABULARY} == {Format(INT8, 0, 256)}
+    assert {result[layer].format for layer in VOCABULARY} == {INT8(0, 256)}
     assert layer_plans(VOCABULARY, keep="embed")["model.embed_tokens"].format is None
 
 

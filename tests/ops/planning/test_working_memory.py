@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from comfy_w6a8.ops.formats import Entry
 from comfy_w6a8.ops.planning import working_memory
-from comfy_w6a8.ops.sources import Entry, Source
+from comfy_w6a8.ops.sources import Source
 
 T5 = "encoder.block.0.layer.0.SelfAttention.k.weight"
 

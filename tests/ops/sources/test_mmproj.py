@@ -109,10 +109,10 @@ def test_the_mmproj_that_fits_and_has_the_encoders_name_is_taken(tmp_path):
     write_mmproj(tmp_path / "mmproj-Qwen-7B-other-width.gguf", "qwen2vl", width=128)
     write_mmproj(tmp_path / "mmproj-Qwen-7B-other-kind.gguf", "gemma3")
     (tmp_path / "mmproj-cut-short.gguf").write_bytes(b"GGUF")
-    assert "put its mmproj GGUF in the same folder" in open_source(encoder).notes[0]
+    assert "put its mmproj GGUF in the same folder" in open_source(encoder).notes[0].text
     for name in ("A-finetune-mmproj.gguf", "mmproj-Qwen-7B-F16.gguf", "mmproj-zzz.gguf"):
         write_mmproj(tmp_path / name, "qwen2vl")
-    assert open_source(encoder).notes[0] == "Its vision tower is read from mmproj-Qwen-7B-F16.gguf."
+    assert open_source(encoder).notes[0].text == "Its vision tower is read from mmproj-Qwen-7B-F16.gguf."
     assert shards.models_among(path.name for path in tmp_path.iterdir()) == [encoder.name]
 
 

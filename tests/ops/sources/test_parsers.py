@@ -14,17 +14,15 @@ from support import save
 
 from comfy_w6a8.ops import W6A8Error, bounded_json
 from comfy_w6a8.ops.files import safetensors_io
-from comfy_w6a8.ops.formats import marker_tensor
+from comfy_w6a8.ops.formats import FORMATS, dense_weight, marker_tensor
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.sources import markers, open_source
+from comfy_w6a8.ops.sources import open_source
 from testbed import peak_ram
 
 fuzz = settings(max_examples=int(os.environ.get("W6A8_FUZZ_EXAMPLES", 40)))
 numbers = st.sampled_from([-1, 0, 1, 3, 4, 6, 16, 32, 64, 256, 2**31, 2**63, 10**30, 0.5, float("inf"), float("nan")])
-texts = st.text('[]{}",\\a\u96ea', max_size=6) | st.sampled_from(
-    [*safetensors_io.DTYPES, *markers.FORMATS, "int6", "\ud800"]
-)
+texts = st.text('[]{}",\\a\u96ea', max_size=6) | st.sampled_from([*safetensors_io.DTYPES, *FORMATS, "int6", "\ud800"])
 values = st.recursive(
     st.none() | st.booleans() | numbers | texts,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
@@ -46,7 +44,7 @@ def read_or_refuse(path):
             assert (tensor.shape, tensor.dtype) == entry.spec
         parts = source.by_layer()
         for layer in source.stored:
-            markers.dense_weight(layer, parts[layer]).read()
+            dense_weight(layer, parts[layer]).read()
 
 
 def mutated(data, value):

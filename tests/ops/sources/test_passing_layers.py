@@ -7,7 +7,7 @@ import torch
 from source_support import UP, comfy_layer, converted, refusal, two_layers, under
 from support import needs_host, needs_kitchen_oracle, save
 
-from comfy_w6a8.ops.formats import W6A8, WEIGHT_ONLY, Format, marker_tensor
+from comfy_w6a8.ops.formats import W6A8, WEIGHT_ONLY, from_marker, marker_tensor
 from comfy_w6a8.ops.sources import open_source, rename
 from testbed.metrics import relative_error
 
@@ -102,11 +102,11 @@ def weight_only_model(folder, case):
 
 
 def test_a_format_holds_the_key_that_comfyui_reads():
-    marker = {"format": W6A8, "full_precision_matrix_mult": True}
-    stored = Format.from_marker(marker)
+    marker = {"format": W6A8.name, "full_precision_matrix_mult": True}
+    stored = from_marker(marker)
     assert stored.weight_only and marker.items() <= stored.marker().items()
     assert stored.specs(64, 256)["comfy_quant"].shape == marker_tensor(stored.marker()).shape
-    assert WEIGHT_ONLY not in Format.from_marker({"format": W6A8, "params": {WEIGHT_ONLY: True}}).marker()
+    assert WEIGHT_ONLY not in from_marker({"format": W6A8.name, "params": {WEIGHT_ONLY: True}}).marker()
 
 
 @pytest.mark.parametrize("case", ["nvfp4", "w4a8", SIX_BITS])

@@ -5,7 +5,8 @@ import torch
 from source_support import DOWN, UP, assert_matches, checkpoint, converted, refusal, two_layers, under
 from support import save, toy_model
 
-from comfy_w6a8.ops.sources import decoding, open_source
+from comfy_w6a8.ops.formats import decoding
+from comfy_w6a8.ops.sources import open_source
 
 E4M3 = torch.float8_e4m3fn
 SDNQ = {"quant_method": "sdnq", "weights_dtype": "float8_e4m3fn", "use_hadamard": False}

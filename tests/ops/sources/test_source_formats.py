@@ -20,7 +20,8 @@ from source_support import (
 )
 from support import convert, header_of, needs_kitchen_oracle, save, toy_model
 
-from comfy_w6a8.ops.sources import decoding, integers, markers, open_source
+from comfy_w6a8.ops.formats import decoding, dense_weight
+from comfy_w6a8.ops.sources import integers, open_source
 from testbed.metrics import relative_error
 
 
@@ -90,7 +91,7 @@ def test_six_bits_or_fewer_pass_through_and_can_be_decoded(tmp_path, capsys, cas
     assert result.keys() == two_layers(parts).keys()
     for part in parts.keys() - {"comfy_quant"}:
         assert torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (result[f"{UP}.{part}"], parts[part])))
-    assert relative_error(markers.dense_weight(UP, open_source(path).by_layer()[UP]).read(), decoded) < 0.003
+    assert relative_error(dense_weight(UP, open_source(path).by_layer()[UP]).read(), decoded) < 0.003
 
 
 def test_smoothing_is_folded_into_the_columns(tmp_path):

@@ -14,7 +14,8 @@ import comfy.model_detection
 import comfy.utils
 from diffusers.loaders import single_file_utils
 
-from comfy_w6a8.ops.sources import Entry, Source, markers, open_source, rename
+from comfy_w6a8.ops.formats import Entry, dense_weight
+from comfy_w6a8.ops.sources import Source, open_source, rename
 from testbed.random_models import randomise
 
 pytestmark = pytest.mark.slow
@@ -146,7 +147,7 @@ def test_quantized_layers_keep_their_scales_when_they_are_joined(tmp_path, flux,
     assert result.stored["double_blocks.1.img_attn.qkv"].format.name == "w6a8_int8"
     assert (result.stored["double_blocks.1.img_attn.proj"].format.name == "w6a8_int8") == (case == "e4m3")
     for layer in result.stored:
-        weight = markers.dense_weight(layer, result.by_layer()[layer]).read()
+        weight = dense_weight(layer, result.by_layer()[layer]).read()
         assert relative_error(weight, wanted[f"{layer}.weight"]) < 0.023
 
 
