@@ -11,7 +11,7 @@ import torch
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels.log import cause
-from testbed import comfyui, flux
+from testbed import ballast, comfyui, flux
 
 from .timing import machine, print_table
 
@@ -60,14 +60,11 @@ def main() -> None:
         }
         _row(models["pack, LoRA"])  # kernels are compiled and tuned here
         for cap in arguments.caps:
-            torch.cuda.empty_cache()
-            free, _ = torch.cuda.mem_get_info()
-            ballast = torch.empty(max(free - int(cap * 1e9), 0), dtype=torch.uint8, device="cuda")
+            ballast.leave_free(cap * 1e9)
             print_table(
                 [f"Model in {cap:g} GB", "In VRAM", "Step ms", "Peak GB", "Pack's INT8 calls a step", "Output digest"],
                 [[name, *_row(model)] for name, model in models.items()],
             )
-            del ballast
 
 
 if __name__ == "__main__":

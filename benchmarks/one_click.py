@@ -8,15 +8,9 @@ import time
 
 import torch
 
-from testbed import comfyui, random_encoders
+from testbed import ballast, comfyui, random_encoders
 
 from .timing import machine, print_table
-
-
-def _leave_free(nbytes: float) -> torch.Tensor:
-    """Take the rest of the card, so that ComfyUI offloads as it would on a smaller one."""
-    torch.cuda.empty_cache()
-    return torch.empty(max(torch.cuda.mem_get_info()[0] - int(nbytes), 0), dtype=torch.uint8, device="cuda")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -34,7 +28,7 @@ def main(argv: list[str] | None = None) -> None:
         folder_paths.set_temp_directory(folder)
         config = random_encoders.SMALL_T5 if arguments.small else {}
         clip = random_encoders.t5_xxl("cuda" if on_gpu else "cpu", **config).load()
-        ballast = _leave_free(arguments.vram * 1e9) if on_gpu else torch.empty(0)
+        held = ballast.leave_free(arguments.vram * 1e9) if on_gpu else 0
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         print(f"{machine()}; {clip.patcher.model_size() / 1e9:.2f} GB of weights in RAM\n", flush=True)
@@ -45,7 +39,7 @@ def main(argv: list[str] | None = None) -> None:
 
     print(*shown["text"], *shown.get("warnings", ()), "", sep="\n")
     peaks = (torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()) if on_gpu else ()
-    gigabytes = [f"{(peak - ballast.nbytes) / 1e9:.2f}" for peak in peaks]
+    gigabytes = [f"{(peak - held) / 1e9:.2f}" for peak in peaks]
     print_table(["Seconds", "Peak VRAM in tensors, GB", "Reserved by torch"], [[f"{seconds:.1f}", *gigabytes]])
 
 

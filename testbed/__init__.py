@@ -1,13 +1,18 @@
 """What tests and benchmarks share: a ComfyUI, and models with random weights.
 
-Importing this makes the checkout importable as `comfy_w6a8`.
+Importing this makes the checkout importable as `comfy_w6a8`. Imported before torch, it also gives torch the allocator
+that ComfyUI gives it. `PYTORCH_CUDA_ALLOC_CONF=backend:native` chooses the other.
 """
 
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+
+if "torch" not in sys.modules:  # which reads it once, while it is imported
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
 
 if "comfy_w6a8" not in sys.modules:
     _spec = importlib.util.spec_from_file_location("comfy_w6a8", ROOT / "__init__.py")

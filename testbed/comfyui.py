@@ -20,17 +20,19 @@ def find() -> Path | None:
 
 
 def start(dynamic_vram: bool = False) -> None:
-    """Import ComfyUI as its main.py would, without the server."""
+    """Import ComfyUI as its main.py would, without the server. Dynamic VRAM needs an NVIDIA card and torch 2.8."""
     if (folder := find()) is None:
         raise SystemExit(MISSING)
     sys.path.insert(0, str(folder))  # ahead of the checkout, which has a `nodes` too
     from comfy.cli_args import args
 
     args.cpu = not torch.cuda.is_available()
+    args.cuda_malloc = not args.cpu and torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    dynamic_vram = dynamic_vram and not args.cpu and bool(torch.version.cuda) and torch.__version__ >= "2.8"
     if dynamic_vram:
         import comfy_aimdo.control
 
-        comfy_aimdo.control.init()
+        comfy_aimdo.control.init(nvml_pressure=True)
     import comfy.memory_management
     import comfy.model_patcher
     import comfy.sd

@@ -52,7 +52,7 @@ class Family:
         generator = torch.Generator(device).manual_seed(seed)
         state = {}
         for name, like in module.state_dict().items():
-            mean, deviation = _distribution(name, like)
+            mean, deviation = distribution(name, like)
             state[name] = (
                 torch.empty(like.shape, device=device).normal_(mean, deviation, generator=generator).bfloat16()
             )
@@ -88,7 +88,7 @@ class Family:
         return inputs | self.conditions(draw, spec)
 
 
-def _distribution(name: str, like: Tensor) -> tuple[float, float]:
+def distribution(name: str, like: Tensor) -> tuple[float, float]:
     """Mean and standard deviation."""
     if like.dim() > 1:
         return 0.0, like[0].numel() ** -0.5

@@ -1,45 +1,41 @@
 import os
+import sys
 
+import testbed  # noqa: F401  (before torch, whose allocator it chooses)
+
+# isort: split
 import pytest
 import torch
 from hypothesis import settings
 
 # Fixtures import the rest themselves, so that comfy-kitchen loads in ComfyUI's order: after dynamic VRAM is set up.
-from testbed import comfyui
+from testbed import ballast, comfyui
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-
-_PIECE = 16 << 20
-_ballast = []
 
 
 def pytest_configure():
     # Here, so that test modules may import ComfyUI at their top once `support.needs_host()` has passed.
     if comfyui.find():
         try:
-            comfyui.start(dynamic_vram=os.environ.get("W6A8_TEST_DYNAMIC_VRAM") == "1")
+            comfyui.start(dynamic_vram=os.environ.get("W6A8_TEST_DYNAMIC_VRAM") != "0")
         except ImportError as error:
             if os.environ.get("CI"):
                 raise
             comfyui.MISSING = f"ComfyUI's requirements are not installed ({error})"
 
 
-def _leave_free(wanted):
-    """Fills the card until at most `wanted` bytes are free, and at least that less one piece."""
-    torch.cuda.empty_cache()
-    while _ballast and torch.cuda.mem_get_info()[0] < wanted - _PIECE:
-        _ballast.pop()
-        torch.cuda.empty_cache()
-    while (excess := torch.cuda.mem_get_info()[0] - wanted) > 0:
-        size = excess // 2 if excess > 256 * _PIECE else _PIECE
-        _ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+def pytest_report_header():
+    if torch.cuda.is_available():
+        dynamic = getattr(sys.modules.get("comfy.memory_management"), "aimdo_enabled", False)
+        return f"allocator: {torch.cuda.get_allocator_backend()}, dynamic VRAM: {'on' if dynamic else 'off'}"
 
 
 def pytest_runtest_setup():
     # Before each test, because every kernel and library that the earlier ones loaded stays on the card.
     if gigabytes := os.environ.get("W6A8_TEST_FREE_GB"):
-        _leave_free(int(float(gigabytes) * 1e9))
+        ballast.leave_free(float(gigabytes) * 1e9)
 
 
 @pytest.fixture(autouse=True)

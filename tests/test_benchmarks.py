@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import needs_host
+from support import needs_gpu, needs_host
 
 from testbed import ROOT, stored_weights
 from testbed.families import FAMILIES
@@ -15,6 +15,15 @@ from testbed.kernel_times import part_of
 needs_host()
 
 import comfy.model_management
+
+
+@needs_gpu
+def test_the_tests_start_as_comfyui_does():
+    wanted = "native" if "native" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") else "cudaMallocAsync"
+    assert torch.cuda.get_allocator_backend() == wanted
+    assert comfy.model_management.args.cuda_malloc == (wanted == "cudaMallocAsync")
+    can_stream = comfy.model_management.is_nvidia() and torch.__version__ >= "2.8"
+    assert comfy.memory_management.aimdo_enabled == (can_stream and os.environ.get("W6A8_TEST_DYNAMIC_VRAM") != "0")
 
 
 @pytest.mark.usefixtures("folders")
@@ -61,6 +70,13 @@ def test_random_q6_k_blocks_decode_to_weights_of_the_usual_size():
     assert weight.shape == (64, 1024) and weight.std() == pytest.approx(1 / 32, rel=0.05)
 
 
+def test_q8_0_blocks_decode_to_the_weight():
+    gguf = pytest.importorskip("gguf")
+    weight = torch.randn(8, 64)
+    decoded = gguf.dequantize(stored_weights.q8_0(weight)["weight"].numpy(), gguf.GGMLQuantizationType.Q8_0)
+    assert (torch.from_numpy(decoded) - weight).abs().max() < weight.abs().max() / 250
+
+
 @pytest.fixture
 def benchmark_command(tmp_path):
     def run(name, *arguments):
@@ -101,6 +117,32 @@ def test_the_table_of_sizes_knows_flux_as_it_was_released(benchmark_command):
 def test_the_encoder_benchmarks_run_in_their_small_size(benchmark_command):
     assert "held-back prompts" in benchmark_command("one_click", "--small")
     assert "| This pack, W6A8 |" in benchmark_command("generation", "--small", "--tokens", 2)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads a process's shared memory")
+def test_the_whole_job_runs_in_its_small_size(tmp_path, benchmark_command):
+    pytest.importorskip("gguf")
+    printed = benchmark_command("job", "--small", "--sides", "stock", "first", "--json", tmp_path / "job.json")
+    record = json.loads((tmp_path / "job.json").read_bytes())
+
+    for part, loaders in (("flux", {"load model"}), ("wan", {"load model high", "load model low"})):
+        stock, pack = record[part]["stock"], record[part]["first"]
+        assert set(stock["first"]["shown"]) == {"save"}
+        assert set(pack["first"]["shown"]) >= {"load encoder", *loaders}
+        assert pack["first"]["shown"]["load encoder"]["text"][0] in printed
+        assert f"{pack['first']['seconds']:.2f} ({pack['first']['seconds'] / stock['first']['seconds']:.2f})" in printed
+
+        for side in (stock, pack):
+            first, samplers = side["first"], {name for name in side["first"]["nodes"] if name.startswith("sample")}
+            assert sum(first["nodes"].values()) == pytest.approx(first["seconds"], rel=0.05, abs=0.5)
+            assert samplers and all(0 < first["first_steps"][name] < first["nodes"][name] for name in samplers)
+            assert samplers <= set(side["next"]["nodes"]) and not {"encode", *loaders} & set(side["next"]["nodes"])
+            assert side["peak_ram"] > 200e6
+
+    assert set(record["quantize"]) == {"BF16", "FP8", "INT8", "Q8_0"}
+    assert all("W6A8" in run["shown"]["load model"]["text"][0] for run in record["quantize"].values())
+    assert 1e-3 < record["error"]["stock"] < 0.05 and 1e-3 < record["error"]["pack"] < 0.05
 
 
 def test_no_test_imports_a_benchmark():

@@ -19,6 +19,7 @@ def test_cuda_kernels_are_clean(tool):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     # Without torch's pool, each tensor is an allocation whose bounds are checked.
     environment = os.environ | {"PYTHONPATH": path, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    environment["PYTORCH_CUDA_ALLOC_CONF"] = "backend:native"  # cudaMallocAsync ignores that setting
     script = [sys.executable, ROOT / "tests" / "kernels" / "run_cuda_kernels.py"]
     done = subprocess.run([*command, *script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and "finished" in done.stdout, done.stdout[:6000] + done.stderr[-2000:]

@@ -212,7 +212,7 @@ def test_offloaded_scales_are_pinned_with_their_codes_and_released(model):
 @pytest.mark.parametrize(("card_bytes", "place"), [(8 << 30, "cuda"), (1 << 16, "cpu")])
 def test_only_small_loras_stay_on_the_card_while_dynamic_vram_streams(model, lora, card_bytes, place, monkeypatch):
     if not model.is_dynamic():
-        pytest.skip("needs W6A8_TEST_DYNAMIC_VRAM=1")
+        pytest.skip("needs dynamic VRAM")
     monkeypatch.setattr(model_patcher, "_BRANCH_SHARE", card_bytes / 16 / comfy.model_management.get_total_memory())
     denoise(with_branches(model, lora), resident=0)
     assert model.model.get_submodule(QKV).patched.device.type == place
