@@ -30,6 +30,7 @@ State = dict[str, Tensor]
 Store = Callable[[Tensor], State]  # from a layer's weight to its tensors, by their last names
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SMALL_TEXT_WIDTH = 64
 _DTYPE_NAMES = {
     torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.float8_e4m3fn: "F8_E4M3",
     torch.int8: "I8", torch.uint8: "U8",
@@ -41,9 +42,10 @@ _LORA_RANK = 64
 # ComfyUI knows T5-XXL by this weight's rows, and reads all its other sizes from these files.
 _T5_SIGNATURE = "encoder.block.23.layer.1.DenseReluDense.wi_1.weight"
 _SMALL_T5 = {
-    "t5_config_xxl.json": {"num_layers": 1, "d_ff": 256, "num_heads": 4, "d_model": 256},
-    "umt5_config_xxl.json": {"num_layers": 1, "d_ff": 256, "num_heads": 4, "vocab_size": 256},
+    "t5_config_xxl.json": {"num_layers": 1, "d_ff": 256, "num_heads": 4, "d_model": SMALL_TEXT_WIDTH},
+    "umt5_config_xxl.json": {"num_layers": 1, "d_ff": 256, "num_heads": 4, "d_model": SMALL_TEXT_WIDTH},
 }
+_SMALL_METADATA = {"config": json.dumps({"transformer": {"text_dim": SMALL_TEXT_WIDTH}})}  # Wan's is not detected
 
 
 def dense(weight: Tensor) -> State:
@@ -121,24 +123,27 @@ def lora(module: nn.Module, seed: int) -> State:
     return {f"diffusion_model.{name}": tensor for name, tensor in state.items() if ".lora_" in name}
 
 
-def write(path: Path, state: State) -> None:
+def write(path: Path, state: State, small: bool) -> None:
     """The file appears whole or not at all."""
     size = sum(tensor.nbytes for tensor in state.values())
     if shutil.disk_usage(path.parent).free < size + (1 << 20):
         raise SystemExit(f"{path.parent} lacks the {size / 1e9:.1f} GB for {path.name}. Give another --folder.")
     partial = path.with_suffix(".partial")
-    (_write_gguf if path.suffix == ".gguf" else _write_safetensors)(partial, state)
+    if path.suffix == ".gguf":
+        _write_gguf(partial, state)
+    else:
+        _write_safetensors(partial, state, _SMALL_METADATA if small else {})
     partial.replace(path)
 
 
-def _write_safetensors(path: Path, state: State) -> None:
+def _write_safetensors(path: Path, state: State, metadata: dict[str, str]) -> None:
     """Through a mapping, because the system lets only one thread at a time call `write` on a file."""
     entries, chunks, end = {}, [], 0
     for name, tensor in sorted(state.items(), key=lambda item: (-item[1].itemsize, item[1].nbytes % 16 > 0)):
         raw, start, end = tensor.reshape(-1).view(torch.uint8).numpy(), end, end + tensor.nbytes
         entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
         chunks += [(start + at, raw[at : at + _CHUNK]) for at in range(0, len(raw), _CHUNK)]
-    header = json.dumps(entries).encode()
+    header = json.dumps({"__metadata__": metadata, **entries}).encode()
     header += b" " * (-(8 + len(header)) % 64)
     path.write_bytes(len(header).to_bytes(8, "little") + header)
 

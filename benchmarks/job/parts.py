@@ -93,7 +93,7 @@ def _started(
             for parent in (path.parent, link.parent):
                 parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
-                files.write(path, make())
+                files.write(path, make(), setup.flags.small)
             link.symlink_to(path)
         written = time.perf_counter() - began
 
@@ -138,9 +138,8 @@ def _whole_job(
 
 def flux(setup: Setup) -> Results:
     small, (model, t5, clip) = setup.flags.small, workflows.FLUX_FILES
-    module = files.diffusion_model(
-        "flux1", small, depth=19, depth_single_blocks=38, context_in_dim=256 if small else 4096
-    )
+    text_width = files.SMALL_TEXT_WIDTH if small else 4096
+    module = files.diffusion_model("flux1", small, depth=19, depth_single_blocks=38, context_in_dim=text_width)
     sources = {
         f"diffusion_models/{model}": partial(files.state_of, module, stored_weights.int8_convrot, torch.bfloat16),
         f"text_encoders/{t5}": partial(files.t5, "t5_config_xxl.json", small),
@@ -150,8 +149,9 @@ def flux(setup: Setup) -> Results:
 
 
 def wan(setup: Setup) -> Results:
-    module = files.diffusion_model("wan", setup.flags.small, num_layers=40)
-    sources = {f"text_encoders/{workflows.WAN_ENCODER}": partial(files.umt5, setup.flags.small)}
+    small = setup.flags.small
+    module = files.diffusion_model("wan", small, num_layers=40, text_dim=files.SMALL_TEXT_WIDTH if small else 4096)
+    sources = {f"text_encoders/{workflows.WAN_ENCODER}": partial(files.umt5, small)}
     for seed, (noise, name) in enumerate(workflows.WAN_MODELS.items()):
         sources[f"diffusion_models/{name}"] = partial(files.state_of, module, _STORES["FP8"], torch.float16, seed)
         sources[f"loras/{workflows.WAN_LORAS[noise]}"] = partial(files.lora, module, seed)
@@ -174,9 +174,8 @@ def quantize(setup: Setup) -> Results:
         f"diffusion_models/{name}": partial(files.state_of, modules[length], _STORES[kind], torch.bfloat16)
         for (kind, length), name in names.items()
     }
-    weights = sum(
-        like.numel() for name, like in modules["long"].state_dict().items() if files.is_block_matrix(name, like)
-    )
+    shapes = modules["long"].state_dict()
+    weights = sum(like.numel() for name, like in shapes.items() if files.is_block_matrix(name, like))
 
     results = {}
     with _started(setup, sources, 17, {"quantize": _NO_CACHE}) as processes:

@@ -355,6 +355,7 @@ def test_every_kernel_follows_the_stream_and_can_be_captured():
         x.normal_()
         graph.replay()
         assert torch.equal(out, kernel()), name
+        del out  # cudaMallocAsync would free it inside the next capture
 
 
 @needs_gpu
