@@ -148,5 +148,4 @@ def test_the_whole_job_runs_in_its_small_size(tmp_path, benchmark_command):
 def test_no_test_imports_a_benchmark():
     importing = re.compile(r"^\s*(from|import) benchmarks\b", re.MULTILINE)
     paths = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("testbed/*.py")]
-    # The script that writes the released fixtures runs on an older checkout.
-    assert [path.name for path in paths if importing.search(path.read_text(encoding="utf-8"))] == ["write.py"]
+    assert paths and not [path for path in paths if importing.search(path.read_text(encoding="utf-8"))]
