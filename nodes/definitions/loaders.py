@@ -212,5 +212,5 @@ class W6A8CheckpointLoader(io.ComfyNode):
         _finish(model, [file])
         choose_attention(model, attention)
         if clip is not None:
-            _finish(clip.patcher, [file], weight_only, chosen="CLIP" not in file.report["families"])  # never planned
+            _finish(clip.patcher, [file], weight_only, chosen="CLIP" not in file.families)  # never planned
         return io.NodeOutput(model, clip, vae, ui=result)

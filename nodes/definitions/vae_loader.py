@@ -104,7 +104,7 @@ class W6A8VAELoader(io.ComfyNode):
         source = reading.open_model("vae", vae_name, options)
         recognition.require_vae(source)
         file = reading.read(source, options)
-        knows_formats = minimax_h3.VAE.name in file.report["families"]
+        knows_formats = minimax_h3.VAE.name in file.families
         vae = _stock_vae(file.state, file) if knows_formats else _with_layers_put_in(file, source)
         take_over(vae.patcher)
         vae.size = None  # it was counted before the layers changed

@@ -89,7 +89,7 @@ def origin_after(conversion: Conversion, chosen: bool = False) -> Origin:
     return Origin(source.file_name, source.metadata, plan.specs(source), made, chosen, path=path)
 
 
-def finish(conversion: Conversion) -> dict[str, Any]:
+def finish(conversion: Conversion) -> report.Report:
     result = report.describe(conversion.source, conversion.plan, conversion.errors)
     log.info("W6A8: %s: %s", conversion.source.name, report.summary(result))
     return result | {"notes": [note.text for note in conversion.plan.notes if note.is_warning]}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import comfy.utils
 import folder_paths
@@ -28,14 +28,13 @@ class Read(NamedTuple):
     path: Path
     state: dict[str, Tensor]
     origin: Origin
-    report: dict[str, Any]
-    remark: str = ""  # about the cache
+    families: list[str]
+    report: report.Report  # only to be shown
+    remark: str = ""  # about the cache and the source
 
     @property
     def line(self) -> str:
-        was_int8 = "INT8 convrot" in self.report["requantized"]
-        hint = "Set format to int8 to load it as it is" if was_int8 else ""
-        return ". ".join(filter(None, (report.summary(self.report), self.remark, hint)))
+        return ". ".join(filter(None, (report.summary(self.report), self.remark)))
 
 
 def model_files(folder: str) -> list[str]:
@@ -87,10 +86,11 @@ def _state(conversion: Conversion, cache_limit: int) -> tuple[dict[str, Tensor],
 
 def _finish(conversion: Conversion, cache_limit: int) -> Read:
     state, remark = _state(conversion, cache_limit)
-    path, origin = Path(conversion.source.name), conversions.origin_after(conversion)
-    return Read(
-        path, compat.relabel(with_loadable_banks(guards.lifted(state))), origin, conversions.finish(conversion), remark
-    )
+    source, plan = conversion.source, conversion.plan
+    if any(source.tensors[name].origin == "INT8 convrot" for name in plan.conversions()):
+        remark = ". ".join(filter(None, (remark, "Set format to int8 to load it as it is")))
+    state, origin = compat.relabel(with_loadable_banks(guards.lifted(state))), conversions.origin_after(conversion)
+    return Read(Path(source.name), state, origin, plan.families, conversions.finish(conversion), remark)
 
 
 def read(source: Source, options: Options, cache_limit: int = 0) -> Read:

@@ -17,6 +17,7 @@ from ..planning.recordings import NEVER_RAN
 from ..sizes import human_size as human_size
 from ..sources.base import Source
 
+Report = dict[str, Any]
 Rows = Sequence[Mapping[str, Any]]
 _LARGE = 0.002  # of the model's bytes. A tensor that is no layer gets its own line from there on
 _UNUSUAL = 2.0  # times a format's typical error. Stochastic rounding alone gives 1.5
