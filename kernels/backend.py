@@ -34,3 +34,5 @@ class Backend(NamedTuple):
     version: Callable[[DispatchKey], str]  # what verdicts and timings are kept under; or it raises UnavailableError
     linear_kernels: Callable[[DispatchKey], dict[str, Kernel]]
     operations: Mapping[str, Callable[..., Any]]  # any of eager's, with the same signatures
+    # For layers of up to so many columns. It returns at once, and leaves the GPU alone.
+    start_compiling: Callable[[DispatchKey, int], None] = lambda key, k: None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
 import math
 import os
 import threading
@@ -100,6 +101,12 @@ def survey(key: DispatchKey, only: str = "") -> tuple[dict[str, Backend], dict[s
     """The backends that accept `key`, and the reason of each that does not."""
     declined: dict[str, str] = {}
     return dict(_accepting(key, only, declined)), declined
+
+
+def start_compiling(key: DispatchKey, k: int) -> None:
+    """Have the first backend that accepts `key` compile, in the background, what layers of up to k columns need."""
+    for _, backend in itertools.islice(_accepting(key, _thread.forced, {}), 1):
+        backend.start_compiling(key, k)
 
 
 def _listed(reasons: dict[str, str]) -> str:

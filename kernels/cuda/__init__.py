@@ -9,7 +9,7 @@ import torch
 from ..backend import ALL_FUSIONS, Backend, Kernel
 from ..devices import is_zluda
 from ..types import ROTATIONS, Call, DispatchKey, UnavailableError
-from . import gemms, nvrtc, programs, rows
+from . import builds, gemms, nvrtc, programs, rows
 from .linear import Gemv, Linears, is_one_slab
 from .prepare import decode
 
@@ -48,7 +48,8 @@ def _suits_tma(call: Call) -> bool:
     return not call.has_branch and all(s.k // s.group_size % 16 == 0 and s.group_size.bit_count() == 1 for s in specs)
 
 
-def _linear_kernels(key: DispatchKey) -> dict[str, Kernel]:
+def _offered(key: DispatchKey) -> dict[str, tuple[str, Kernel]]:
+    """Each kernel for this card and format, with the set of programs that it needs."""
     arch = programs.architecture(key.device.index)
     tensor_cores = ALL_FUSIONS if _fuses_branch(arch, key.dtype) else ALL_FUSIONS - {"branch"}
 
@@ -56,7 +57,7 @@ def _linear_kernels(key: DispatchKey) -> dict[str, Kernel]:
         bind, writes_once = partial(Linears, kind, lambda bits: program), partial(is_one_slab, kind)
         return program, Kernel(bind, tensor_cores, joins=key.bits != 8, writes_once=writes_once)
 
-    # In the order to use where they cannot be timed, each with the set of programs that it needs.
+    # In the order to use where they cannot be timed.
     table = {
         "cuda/gemv": (
             f"gemv{key.bits}",
@@ -89,10 +90,27 @@ def _linear_kernels(key: DispatchKey) -> dict[str, Kernel]:
             ),
         ),
     }
-    offered = {name: row for name, row in table.items() if row[0] in programs.sets_for(arch) and row[1].reads(key)}
+    return {name: row for name, row in table.items() if row[0] in programs.sets_for(arch) and row[1].reads(key)}
+
+
+def _linear_kernels(key: DispatchKey) -> dict[str, Kernel]:
+    offered = _offered(key)
     for program in ("prepare", *(program for program, _ in offered.values()), "lora-down"):
-        programs.compile_ahead(program, arch, key.dtype)
+        builds.compile_ahead(program, programs.architecture(key.device.index), key.dtype)
     return {name: kernel for name, (_, kernel) in offered.items()}
+
+
+def _start_compiling(key: DispatchKey, k: int) -> None:
+    """In the order of need: the quantizer's search, the checks of the linear kernels, and then a model's first pass."""
+    arch = programs.architecture(key.device.index)
+    builds.compile_ahead("search", arch, torch.float32)
+    if k > programs.LONG_ROW:  # early, as it takes the longest
+        builds.compile_ahead("prepare-long", arch, key.dtype)
+    _linear_kernels(key)
+    for program in ("qk_rope", "norm_residual", "head_norm"):
+        builds.compile_ahead(program, arch, key.dtype)
+    if key.bits != 8:
+        builds.compile_ahead("decode", arch, torch.float32)
 
 
 BACKEND = Backend(
@@ -105,4 +123,5 @@ BACKEND = Backend(
         "qk_rope": rows.qk_rope,
         "norm_residual": rows.norm_residual,
     },
+    _start_compiling,
 )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..types import Packed, WeightSpec, ceil_div
-from . import arguments, programs, tiles
+from . import arguments, builds, tiles
 from .arguments import Output
 from .driver import Launch, tensor_map
 from .operands import point_at, weight_sizes
@@ -30,7 +30,7 @@ class Gemm:
         self.arguments = self._sizes(spec)
         self.arguments.output = Output(m=m, n=self.n, k=self.k, stride=stride)
         self.output: Output = self.arguments.output
-        self.launch = Launch(programs.load(name, device, dtype)[build], grid, self.arguments)
+        self.launch = Launch(builds.load(name, device, dtype)[build], grid, self.arguments)
 
     def _sizes(self, spec: WeightSpec) -> Structure:
         raise NotImplementedError

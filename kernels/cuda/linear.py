@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .. import codec, torch_internals
 from ..types import Call, Fusion, Layer, LayerSpec, WeightSpec, ceil_div, slab_rows, spans
-from . import programs, tiles
+from . import builds, tiles
 from .arguments import ACTIVATIONS, MAX_JOINED, Columns, Decoding, GemvArguments, GemvLayer, Output
 from .driver import Launch
 from .gemms import Dequant, Gemm
@@ -176,7 +176,7 @@ class Gemv:
             part = getattr(self._arguments, name)
             self._parts.append((part.output, part.output.layers[0], part.weight, spec.n * call.dtype.itemsize))
         self._new_output = _output_maker(call)
-        function = programs.load(f"gemv{specs[0].bits}", self._device, call.dtype)[""]
+        function = builds.load(f"gemv{specs[0].bits}", self._device, call.dtype)[""]
         self._launch = Launch(function, (sum(blocks), 1), self._arguments)
 
     def __call__(self, x: Tensor, layers: Sequence[Layer], fusion: Fusion) -> Tensor:

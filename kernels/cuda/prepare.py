@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import torch_internals
 from ..types import NORMS, Fusion, Packed, WeightSpec, row_stride
-from . import programs, tiles
+from . import builds, programs, tiles
 from .arguments import ACTIVATIONS, Decoding, PrepareArguments
 from .driver import Launch
 from .operands import address, point_at, point_at_vectors, weight_sizes
@@ -20,7 +20,7 @@ class Prepare:
 
     def __init__(
         self, device: int, dtype: torch.dtype, m: int, k: int, rotation: int, weights: Sequence[WeightSpec] = (),
-        act: str | None = None, interleave: bool = False,
+        act: str | None = None, interleave: bool = False, program: str = "prepare",
     ) -> None:  # fmt: skip
         grid = tiles.prepare(m, k, [spec.n for spec in weights])
         blocks = grid.row_blocks + sum(grid.weight_blocks)
@@ -40,10 +40,10 @@ class Prepare:
             decoding.weight, decoding.blocks = weight_sizes(spec), count
 
         self._m, self._is_norm = m, act in NORMS
-        is_long = m and k > grid.team_warps * programs.PREPARE["SPAN"]
-        function = programs.load("prepare", device, dtype)[
-            "long" if is_long else "normed" if self._is_norm else "plain"
-        ]
+        if m and k > programs.LONG_ROW:
+            function = builds.load("prepare-long", device, dtype)["long"]
+        else:
+            function = builds.load(program, device, dtype)["normed" if self._is_norm else "plain"]
         self.launch = Launch(function, (blocks, 1), self.arguments, 32 * grid.teams * grid.team_warps)
 
     def read(self, x: Tensor, fusion: Fusion, values: int, row_scales: int) -> None:
@@ -62,7 +62,7 @@ class Prepare:
 
 def decode(weight: Packed) -> Tensor:
     decoded, device = weight.codes.new_empty(weight.shape), weight.codes.get_device()
-    prepare = Prepare(device, torch.float32, 0, decoded.shape[1], weight.rotation, [weight.spec])
+    prepare = Prepare(device, torch.float32, 0, decoded.shape[1], weight.rotation, [weight.spec], program="decode")
     (decoding,) = prepare.decodings
     point_at(decoding.weight, weight)
     decoding.decoded = decoded.data_ptr()

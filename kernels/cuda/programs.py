@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import os
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
 from ..eager.search import TRIALS
 from ..types import BITS
-from . import driver, nvrtc
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # by their value of DTYPE
 # For both, more resident warps beat more loads in flight in each (H200).
 PREPARE = {"MAX_WARPS": 16, "SPAN": 1024, "UNITS": 3}
 GEMV = {"WARPS": 32, "DEPTH": 2, "MAX_ROWS": 256, "MAX_COLUMNS": 16384}
+LONG_ROW = PREPARE["MAX_WARPS"] * PREPARE["SPAN"]  # columns. A block of `prepare` cannot hold more
 ROW_THREADS = 128  # of the kernels that give a block to each row
 
 
@@ -79,9 +76,11 @@ def _dequant_gemm_wgmma(tokens: int) -> Program:
     return Program("dequant_gemm_wgmma", constants, 384, shared)
 
 
-# The builds of a set are compiled together, so that a new shape never compiles anything.
+# The builds of a set are compiled together, so that a new count of rows never compiles anything.
 SETS: dict[str, dict[Any, Program]] = {
-    "prepare": {rows: _prepare(rows, threads) for rows, threads in (("plain", 1280), ("normed", 1280), ("long", 1024))},
+    "prepare": {rows: _prepare(rows, 1280) for rows in ("plain", "normed")},
+    "prepare-long": {"long": _prepare("long", 1024)},  # the slowest to compile, and few models need it
+    "decode": {"plain": _prepare("plain", 1280)},
     "search": {"": Program("search", {"TRIALS": TRIALS}, 64, pdl=False)},
     "head_norm": {"": Program("head_norm", {}, 256, pdl=False)},
     "qk_rope": {"": _row_kernel("qk_rope")},
@@ -108,24 +107,3 @@ def architecture(device: int) -> int:
 def sets_for(arch: int) -> list[str]:
     absent = {"wgmma": arch != 90, "dequant-wgmma": arch != 90, "mma-wide": arch < 80}
     return [name for name in SETS if not absent.get(name)]
-
-
-@cache
-def _compilers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), "w6a8-nvrtc")
-
-
-@cache
-def compile_ahead(name: str, arch: int, dtype: torch.dtype) -> dict[object, Future[bytes]]:
-    """Start on the builds of a set. NVRTC runs outside the GIL, so other work goes on meanwhile."""
-    return {key: _compilers().submit(nvrtc.cubin, p.source, p.options(arch, dtype)) for key, p in SETS[name].items()}
-
-
-@cache
-def load(name: str, device: int, dtype: torch.dtype) -> dict[object, driver.Function]:
-    arch = architecture(device)
-    codes = compile_ahead(name, arch, dtype)
-    return {
-        key: driver.Function(codes[key].result(), p.source, device, p.threads, p.shared, p.pdl and arch >= 90)
-        for key, p in SETS[name].items()
-    }

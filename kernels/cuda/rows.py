@@ -9,14 +9,14 @@ from torch import Tensor
 
 from .. import torch_internals
 from ..types import Fit, Heads, Rope, ceil_div
-from . import arguments, programs
+from . import arguments, builds
 from .driver import Launch
 from .operands import address, point_at_vectors
 
 
 def _launch(name: str, like: Tensor, grid: tuple[int, int], fields: Structure) -> None:
     device = like.get_device()
-    Launch(programs.load(name, device, like.dtype)[""], grid, fields)(torch_internals.current_stream(device))
+    Launch(builds.load(name, device, like.dtype)[""], grid, fields)(torch_internals.current_stream(device))
 
 
 def fit_groups(rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool, dither: Tensor | None) -> Fit:

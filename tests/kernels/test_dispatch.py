@@ -92,6 +92,17 @@ def test_eager_says_that_it_is_slow_and_why(backends, warnings_said):
     assert "slow" in warning and "C compiler" in warning
 
 
+def test_an_int8_layer_with_a_rotation_of_16_is_right_and_says_that_it_is_slow(warnings_said):
+    dense, x = torch.randn(136, 3360, device=DEVICE), torch.randn(2, 20, 3360, device=DEVICE).bfloat16()
+    step = 1 - 2 * torch.eye(4, device=DEVICE).flip(0)
+    rotated = (dense.view(-1, 16) @ torch.kron(step, step) / 4).view_as(dense)
+    scales = rotated.abs().amax(dim=1) / 127
+    weight = kernels.Packed.of_int8((rotated / scales[:, None]).round().to(torch.int8), scales, 16)
+    assert relative_error(kernels.linear(x, weight), x.float() @ dense.t()) < 0.02
+    (warning,) = warnings_said()
+    assert "slow" in warning and "no kernel for rotation 16" in warning
+
+
 def test_forcing(backends):
     backends(first=REFERENCE, second=cannot_compile)
     with kernels.use_backend("eager"):
@@ -316,9 +327,9 @@ def test_with_kitchens_cuda_off_and_no_triton_the_packs_cuda_runs(monkeypatch, c
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
 def test_new_row_counts_compile_nothing_and_never_wait_for_the_gpu(monkeypatch, tmp_path, backend):
     """Loading a build is watched, and not compiling it, because a build on disk would hide that."""
-    from comfy_w6a8.kernels.cuda import driver, programs
+    from comfy_w6a8.kernels.cuda import builds, driver
 
-    programs.load.cache_clear()
+    builds.load.cache_clear()
     weight = selftest.random_weight(KEY, 1024, 512)
     inputs = [torch.randn(m, 512, device=DEVICE).bfloat16() for m in (3, 1, 16, 77, 256, 1001, 5000)]
     compiled = []
