@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from comfy_w6a8.nodes.host.patch_switches import SWITCH
-from comfy_w6a8.ops.formats import INT8, Entry, Format, OwnFormat
+from comfy_w6a8.ops.formats import INT8, Entry, OwnFormat
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.quantize.encoding import Task
@@ -79,7 +79,7 @@ class Contestants:
         }
         return loaders[name]()
 
-    def _with(self, store: Callable[[Tensor, Format], State]) -> State:
+    def _with(self, store: Callable[[Tensor, OwnFormat], State]) -> State:
         state = dict(self.dense)
         for layer, planned in self.formats.items():
             state |= {f"{layer}.{part}": tensor for part, tensor in store(state[f"{layer}.weight"], planned).items()}
@@ -112,7 +112,7 @@ class Contestants:
         ops = _gguf_ops(self.gguf)
         kind = ops.gguf.GGMLQuantizationType.Q6_K
 
-        def store(weight: Tensor, planned: Format) -> State:
+        def store(weight: Tensor, planned: OwnFormat) -> State:
             if weight.shape[1] % stored_weights.Q6_K_WEIGHTS:
                 return {}
             blocks = stored_weights.random_q6_k(weight)

@@ -147,5 +147,6 @@ def test_the_whole_job_runs_in_its_small_size(tmp_path, benchmark_command):
 
 def test_no_test_imports_a_benchmark():
     importing = re.compile(r"^\s*(from|import) benchmarks\b", re.MULTILINE)
-    paths = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("testbed/*.py")]
+    paths = {*ROOT.glob("tests/**/*.py"), *ROOT.glob("testbed/*.py")}
+    paths -= set(ROOT.glob("tests/fixtures/released/**/*.py"))  # these run on the checkouts of old releases
     assert paths and not [path for path in paths if importing.search(path.read_text(encoding="utf-8"))]

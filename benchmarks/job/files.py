@@ -67,7 +67,7 @@ def diffusion_model(family_name: str, small: bool, **changes: Any) -> nn.Module:
 def state_of(module: nn.Module, store: Store, dtype: torch.dtype, seed: int = 0, repeated: bool = True) -> State:
     """On the CPU, with the matrices of its blocks as `store` gives them."""
     made: dict[str, State] = {}
-    state = {}
+    state: State = {}
     for name, like in module.state_dict().items():
         layer, _, last = name.rpartition(".")
         kind = _BLOCK_NUMBER.sub(r"\1.", name) if repeated else name

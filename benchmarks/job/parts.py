@@ -106,7 +106,8 @@ def _started(
 def _whole_job(
     setup: Setup, title: str, sources: Sources, gigabytes: float, workflow: Callable[..., workflows.Workflow]
 ) -> Results:
-    flags, results = setup.flags, {}
+    flags = setup.flags
+    results: Results = {}
     shutil.rmtree(setup.caches, ignore_errors=True)
     environments = {f"{title}-{side}": _NO_CACHE if side == "uncached" else {} for side in ("before", *flags.sides)}
 
@@ -140,7 +141,7 @@ def flux(setup: Setup) -> Results:
     small, (model, t5, clip) = setup.flags.small, workflows.FLUX_FILES
     text_width = files.SMALL_TEXT_WIDTH if small else 4096
     module = files.diffusion_model("flux1", small, depth=19, depth_single_blocks=38, context_in_dim=text_width)
-    sources = {
+    sources: Sources = {
         f"diffusion_models/{model}": partial(files.state_of, module, stored_weights.int8_convrot, torch.bfloat16),
         f"text_encoders/{t5}": partial(files.t5, "t5_config_xxl.json", small),
         f"text_encoders/{clip}": files.clip_l,

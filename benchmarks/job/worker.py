@@ -70,7 +70,7 @@ def _with_defaults(node_id: str, given: dict[str, Any]) -> dict[str, Any]:
     """As the editor fills a new node's widgets. `execute` may have other defaults, for old workflows."""
     import nodes
 
-    declared, inputs = nodes.NODE_CLASS_MAPPINGS[node_id].INPUT_TYPES(), {}  # type: ignore[attr-defined]
+    declared, inputs = nodes.NODE_CLASS_MAPPINGS[node_id].INPUT_TYPES(), {}
     for name, (kind, *rest) in (declared["required"] | declared.get("optional", {})).items():
         options = rest[0] if rest else {}
         choices = kind if isinstance(kind, list) else options.get("options")
@@ -106,7 +106,7 @@ class Worker:
             memory.total_vram = card / 2**20
 
         began = time.perf_counter()
-        if pack and not self.loop.run_until_complete(nodes.load_custom_node(pack)):  # type: ignore[attr-defined]
+        if pack and not self.loop.run_until_complete(nodes.load_custom_node(pack)):
             raise RuntimeError("ComfyUI could not load the pack")
         return {
             "import_seconds": time.perf_counter() - began,

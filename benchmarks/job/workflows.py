@@ -50,12 +50,12 @@ def flux(pack: bool, small: bool, seed: int, steps: int = 20) -> Workflow:
 def wan(pack: bool, small: bool, seed: int, steps: int = 4) -> Workflow:
     """As the official template with its 4-step LoRAs. Both sides keep the stock LoRA loader."""
     size = {"width": 64, "height": 64, "length": 5} if small else {"width": 832, "height": 480, "length": 17}
-    workflow = _prompt() | {
+    workflow: Workflow = _prompt() | {
         "load encoder": ("W6A8TextEncoderLoader" if pack else "CLIPLoader", {"clip_name": WAN_ENCODER, "type": "wan"}),
         "latent": ("EmptyHunyuanLatentVideo", size),
         "save": ("SaveLatent", {"samples": ["sample low", 0]}),
     }
-    stages = {
+    stages: dict[str, tuple[str, dict[str, Any]]] = {
         "high": ("latent", {"noise_seed": seed, "end_at_step": steps // 2, "return_with_leftover_noise": "enable"}),
         "low": ("sample high", {"add_noise": "disable", "start_at_step": steps // 2}),
     }
