@@ -18,6 +18,7 @@ from .types import WrongResultError
 _TURNS = 5
 
 Work = Callable[[], object]
+Compare = Callable[[str], object]  # runs the kernel of that name, and raises WrongResultError if it is wrong
 Costs = dict[str, dict[str, float]]  # by class of call, and then by the kernel's name
 
 
@@ -65,12 +66,12 @@ def race(works: Mapping[str, Work], device: torch.device, cpu_share: float = 0, 
             before()
             samples[name].append(stopwatch(work, device))
 
-    costs, is_disturbed = {}, False
+    medians, is_disturbed = {}, False
     for name, turns in samples.items():
         on_device, on_cpu = zip(*turns, strict=True)
-        costs[name] = statistics.median(on_device) + cpu_share * min(on_cpu)
+        medians[name] = statistics.median(on_device) + cpu_share * min(on_cpu)
         is_disturbed |= _is_scattered(on_device)
-    return Times(costs, is_disturbed)
+    return Times(medians, is_disturbed)
 
 
 def key_on(device: torch.device, *facts: object) -> str:
@@ -79,67 +80,43 @@ def key_on(device: torch.device, *facts: object) -> str:
     return repr((card, torch.__version__, *facts))
 
 
-class Tuner:
-    """What is known of some kernels.
+def rejections(names: Iterable[str], stored_as: str | None, begin: Callable[[], Compare]) -> dict[str, str]:
+    """Why each unsound kernel is so. `begin` is called only if a verdict is not on disk.
 
-    Only the verdict on a kernel that ran, and undisturbed times, are stored. The next start tries all else again.
+    A verdict is kept only if the kernel ran. After any other failure, the next start tries again.
     """
-
-    def __init__(self, subject: str, stored_as: str | None) -> None:
-        """`subject` names the kernels in warnings. Without `stored_as`, nothing is read or written."""
-        self._subject, self._stored_as = subject, stored_as
-        stored = json.loads((stored_as and cache.load(stored_as)) or "{}")
-        self.verdicts: dict[str, str] = stored.get("verdicts", {})  # why a result is wrong, or "" where it is right
-        self.failures: dict[str, str] = {}  # of kernels that raised
-        self.costs: Costs = stored.get("costs", {})
-        self._timed: list[str] = stored.get("timed", [])
-        self._are_costs_lasting = True
-
-    @property
-    def rejected(self) -> dict[str, str]:
-        return {name: reason for name, reason in self.verdicts.items() if reason} | self.failures
-
-    def unchecked(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if name not in self.verdicts and name not in self.failures]
-
-    def check(self, comparisons: Mapping[str, Work]) -> None:
-        """Each runs the kernel that it is named for, and raises WrongResultError if it differs from the reference."""
-        for name, compare in comparisons.items():
+    verdicts: dict[str, str] = json.loads((stored_as and cache.load(stored_as)) or "{}")
+    failures = {}
+    if unchecked := [name for name in names if name not in verdicts]:
+        compare = begin()
+        for name in unchecked:
             try:
-                compare()
-                self.verdicts[name] = ""
+                compare(name)
+                verdicts[name] = ""
             except WrongResultError as error:
-                self.verdicts[name] = cause(error)
+                verdicts[name] = cause(error)
             except Exception as error:  # compilers and drivers raise every type there is
                 if devices.is_out_of_memory(error):
                     raise  # which says nothing about the kernel
-                self.failures[name] = cause(error)
-        self._store()
+                failures[name] = cause(error)
+        if stored_as:
+            cache.store(stored_as, json.dumps(verdicts).encode())
+    return {name: reason for name, reason in verdicts.items() if reason} | failures
 
-    def must_time(self, names: Sequence[str]) -> bool:
-        """Times compare only within one trial, so a newcomer means timing all again."""
-        return not set(names) <= set(self._timed)
 
-    def time(self, names: Sequence[str], measure: Callable[[], dict[str, Times]]) -> None:
-        """`measure` times `names` in each class of call. They are sound, so its failure ends no workflow."""
-        self._timed, self._are_costs_lasting = list(names), False
-        try:
-            measured = measure()
-        except Exception as error:
-            self.warn_untimed(cause(error))
-            return
+def costs(subject: str, stored_as: str, measure: Callable[[], dict[str, Times]]) -> Costs:
+    """From disk, or else from `measure`. The kernels are sound, so its failure ends no workflow."""
+    if stored := cache.load(stored_as):
+        return json.loads(stored)
+    try:
+        measured = measure()
+    except Exception as error:
+        warn_once(f"{subject} could not be timed ({cause(error)}), so the default ones run until the next start.")
+        return {}
 
-        self.costs = {name: times.costs for name, times in measured.items()}
-        if 4 * sum(times.is_disturbed for times in measured.values()) > len(measured):
-            warn_once(f"something else used the GPU while {self._subject} were timed, so the next start does it again.")
-        else:
-            self._are_costs_lasting = True
-            self._store()
-
-    def warn_untimed(self, reason: str) -> None:
-        warn_once(f"{self._subject} could not be timed ({reason}), so the default ones run until the next start.")
-
-    def _store(self) -> None:
-        if self._stored_as:
-            times = {"costs": self.costs, "timed": self._timed} if self._are_costs_lasting else {}
-            cache.store(self._stored_as, json.dumps({"verdicts": self.verdicts, **times}).encode())
+    found = {name: times.costs for name, times in measured.items()}
+    if 4 * sum(times.is_disturbed for times in measured.values()) > len(measured):
+        warn_once(f"something else used the GPU while {subject} were timed, so the next start times them again.")
+    else:
+        cache.store(stored_as, json.dumps(found).encode())
+    return found

@@ -10,7 +10,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -231,19 +231,23 @@ def linear(x: Tensor, layers: Sequence[Layer], fusion: Fusion, tallies: Sequence
     return out
 
 
+def _check_operation(operation: str, key: DispatchKey, name: str, backend: Backend) -> dict[str, str]:
+    def compare(name: str) -> None:
+        with _on(key.device), unrecorded():
+            selftest.OPERATIONS[operation](backend.operations[operation], key)
+
+    return autotune.rejections([name], _stored_as(key, operation, name, backend.version(key)), lambda: compare)
+
+
 @cache
 def _provider(operation: str, key: DispatchKey, forced: str) -> Callable[..., Any]:
     """From the first sound backend that has `operation`. These are not worth timing."""
     declined: dict[str, str] = {}
     for name, backend in _accepting(key, forced, declined):
         if name != "eager" and (function := backend.operations.get(operation)):
-            tuner = autotune.Tuner(operation, _stored_as(key, operation, name, backend.version(key)))
-            if tuner.unchecked([name]):
-                with _on(key.device), unrecorded():
-                    tuner.check({name: partial(selftest.OPERATIONS[operation], function, key)})
-            if name not in tuner.rejected:
+            if not (rejected := _check_operation(operation, key, name, backend)):
                 return function
-            declined |= tuner.rejected
+            declined |= rejected
             warn_once(f"{name} cannot run {operation} ({declined[name]}), so the next backend does.")
     if key.device.type != "cpu" and not forced:
         warn_once(f"{operation} takes the slow reference path on {key.device} ({_listed(declined)}).")

@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 from . import autotune, devices, operands, selftest
-from .autotune import Costs, Times, Tuner
+from .autotune import Costs, Times
 from .backend import Kernel
 from .log import log
 from .types import Call, DispatchKey, Fusion, LayerSpec, WeightSpec
@@ -80,13 +80,14 @@ def _begin_work(key: DispatchKey) -> None:
 
 def rejections(kernels: dict[str, Kernel], key: DispatchKey, stored_as: str | None) -> dict[str, str]:
     """Why each unsound kernel is so. Eager is the reference, so it is not checked."""
-    tuner = Tuner("the kernels", stored_as)
-    if unchecked := tuner.unchecked(name for name in kernels if name != "eager"):
+
+    def begin() -> autotune.Compare:
         _begin_work(key)
-        log.info("W6A8: checking %s on %s.", ", ".join(unchecked), key.device)
+        log.info("W6A8: checking %s on %s.", ", ".join(kernels), key.device)
         cases = selftest.linear_cases(key)
-        tuner.check({name: partial(selftest.check_linear, kernels[name], cases) for name in unchecked})
-    return tuner.rejected
+        return lambda name: selftest.check_linear(kernels[name], cases)
+
+    return autotune.rejections([name for name in kernels if name != "eager"], stored_as, begin)
 
 
 def _time_class(kernels: dict[str, Kernel], key: DispatchKey, call: Call) -> Times:
@@ -105,15 +106,14 @@ def _time_class(kernels: dict[str, Kernel], key: DispatchKey, call: Call) -> Tim
 
 
 def timed_costs(kernels: dict[str, Kernel], key: DispatchKey, stored_as: str) -> Costs:
-    tuner, names = Tuner("the kernels", stored_as), list(kernels)
-    if tuner.must_time(names):
+    def measure() -> dict[str, Times]:
         _begin_work(key)
-        calls = [_typical_call(key, shape, m) for shape in _SHAPES for m in _TIMED_ROWS]
         if devices.free_memory(key.device) < NEEDED_BYTES:
-            tuner.warn_untimed("too little VRAM is free")
-        else:
-            tuner.time(names, lambda: {_class_of(call): _time_class(kernels, key, call) for call in calls})
-    return tuner.costs
+            raise MemoryError("too little VRAM is free")
+        calls = [_typical_call(key, shape, m) for shape in _SHAPES for m in _TIMED_ROWS]
+        return {_class_of(call): _time_class(kernels, key, call) for call in calls}
+
+    return autotune.costs("the kernels", stored_as, measure)
 
 
 def rank(kernels: dict[str, Kernel], rejected: dict[str, str], key: DispatchKey, versions: dict[str, str]) -> Ranking:
@@ -122,4 +122,4 @@ def rank(kernels: dict[str, Kernel], rejected: dict[str, str], key: DispatchKey,
     timed = {name: k for name, k in sound.items() if name != "eager" or devices.may_lack_tensor_cores(key.device)}
     if key.device.type != "cuda" or len(timed) < 2:
         return Ranking(sound, rejected, {})
-    return Ranking(sound, rejected, timed_costs(timed, key, autotune.key_on(key.device, key[1:], versions)))
+    return Ranking(sound, rejected, timed_costs(timed, key, autotune.key_on(key.device, key[1:], versions, *timed)))

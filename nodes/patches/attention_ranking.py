@@ -6,11 +6,12 @@ import importlib.metadata
 import threading
 import warnings
 from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...kernels.autotune import Times, Tuner, key_on, race
+from ...kernels import autotune
 from ...kernels.log import cause, warn_once
 from ...kernels.types import WrongResultError
 from ..host import compat
@@ -24,9 +25,14 @@ _TRIAL_ELEMENTS = 1 << 23  # of each of q, k and v. A trial has fewer heads than
 _LONGEST_MASKED = 2048  # with a mask for each query, whose size is the product of the lengths
 _CHECKED_QUERIES = 64
 _PACKAGES = ("comfy-kitchen", "xformers", "flash-attn", "sageattention")
-_CLASS = "trial"  # each class of call has a tuner of its own, because a kernel's soundness depends on it too
 
-_tuners: dict[Call, Tuner] = {}
+
+class Ranking(NamedTuple):
+    costs: dict[str, float]  # of the sound kernels: milliseconds for one query and key of one head
+    rejected: dict[str, str]  # kernel name to reason
+
+
+_rankings: dict[tuple[Call, bool], Ranking] = {}
 _lock = threading.Lock()
 
 
@@ -60,11 +66,11 @@ class _Trial:
         grouped = {"enable_gqa": True} if call.heads != call.kv_heads else {}
         return kernel(q, k, v, call.heads, mask=self.mask, skip_reshape=call.heads_first, **grouped)
 
-    def check(self, name: str, kernel: Kernel) -> None:
+    def check(self, kernels: dict[str, Kernel], name: str) -> None:
         """Against float32, on queries from the first to the last, one head at a time."""
         call = self.call
         rows = torch.linspace(0, call.queries - 1, _CHECKED_QUERIES, dtype=torch.float32, device=call.device).long()
-        got = self.run(kernel)[:, rows].unflatten(-1, (call.heads, call.width)).float()
+        got = self.run(kernels[name])[:, rows].unflatten(-1, (call.heads, call.width)).float()
         bias = got.new_zeros(())
         if self.mask is not None:
             mask = self.mask[0].expand(1, call.queries, call.keys)[:, rows]
@@ -80,9 +86,10 @@ class _Trial:
             warn_once(f"the attention kernel {name} gives wrong results on this card, so the pack does not choose it.")
             raise WrongResultError(f"it differs from the reference on this card (relative error {error:.3g})")
 
-    def costs(self, kernels: dict[str, Kernel]) -> Times:
+    def costs(self, kernels: dict[str, Kernel]) -> autotune.Times:
         """Milliseconds for one query and key of one head. Launching is left out, as it does not grow with the call."""
-        times = race({name: partial(self.run, kernel) for name, kernel in kernels.items()}, self.call.device)
+        works = {name: partial(self.run, kernel) for name, kernel in kernels.items()}
+        times = autotune.race(works, self.call.device)
         return times._replace(costs={name: cost / 1e3 / self.call.scores for name, cost in times.costs.items()})
 
 
@@ -91,56 +98,46 @@ def _versions() -> list[str]:
     return [found.version for name in _PACKAGES for found in importlib.metadata.distributions(name=name)]
 
 
-def _tune(tuner: Tuner, call: Call, kernels: dict[str, Kernel]) -> None:
+def _tune(call: Call, kernels: dict[str, Kernel]) -> Ranking:
     trial = cache(partial(_Trial, call))  # made only if something is not on disk
-    if unchecked := tuner.unchecked(kernels):
-        tuner.check({name: partial(trial().check, name, kernels[name]) for name in unchecked})
-    sound = {name: kernel for name, kernel in kernels.items() if name not in tuner.rejected}
-    if tuner.must_time(list(sound)):
-        tuner.time(list(sound), lambda: {_CLASS: trial().costs(sound)})
+    stored_as = autotune.key_on(call.device, "attention", _versions(), call.shape_class())
+    rejected = autotune.rejections(kernels, stored_as, lambda: partial(trial().check, kernels))
+    sound = {name: kernel for name, kernel in kernels.items() if name not in rejected}
+    costs = autotune.costs("attention kernels", f"{stored_as} {list(sound)}", lambda: {"": trial().costs(sound)})
+    return Ranking(costs.get("", {}), rejected)
 
 
-def tuned(call: Call, exact: bool) -> Tuner:
+def rank(call: Call, exact: bool) -> Ranking:
     """With `exact`, no other kernel is so much as tried."""
     kernels = {name: kernel for name, kernel in candidates(call).items() if is_exact(name) or not exact}
-    kind = call.shape_class()
-    with _lock:
-        if kind not in _tuners:
-            _tuners[kind] = Tuner("attention kernels", key_on(call.device, "attention", _versions(), kind))
-        tuner = _tuners[kind]
+    key = call.shape_class(), exact
+    with _lock, compat.outliving_the_block(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch explains each backend that it turns down
         try:
-            with compat.outliving_the_block(), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # torch explains each backend that it turns down
-                _tune(tuner, call, kernels)
+            _rankings[key] = _rankings.get(key) or _tune(call, kernels)
         except Exception as error:  # mostly a full card, on which ComfyUI's kernel may still run
-            tuner.failures |= dict.fromkeys(tuner.unchecked(kernels), cause(error))
-            tuner.warn_untimed(type(error).__name__)
-    return tuner
-
-
-def costs(call: Call, exact: bool) -> dict[str, float]:
-    """Of the sound kernels, in milliseconds for one query and key of one head."""
-    tuner = tuned(call, exact)
-    return {name: cost for name, cost in tuner.costs.get(_CLASS, {}).items() if name not in tuner.rejected}
+            warn_once(f"attention kernels could not be checked ({type(error).__name__}), so ComfyUI's own runs.")
+            _rankings[key] = Ranking({}, dict.fromkeys(kernels, cause(error)))
+    return _rankings[key]
 
 
 def fastest(call: Call, exact: bool) -> tuple[str, Kernel]:
     """ComfyUI's own kernel for a small call that it may run, and where no other is sound."""
     kernels, own = candidates(call), call.comfy_kernel
-    allowed = [name for name in kernels if is_exact(name) or not exact]
-    if own in allowed and 4 * call.scores * call.width < _FEWEST_FLOPS:
+    may_run_own = is_exact(own) or not exact
+    if may_run_own and 4 * call.scores * call.width < _FEWEST_FLOPS:
         return own, kernels[own]
 
-    timed = {name: cost for name, cost in costs(call, exact).items() if name in allowed}
-    name = min(timed, key=lambda name: timed[name] / (_MARGIN if name == own else 1), default=own)
-    if name not in allowed:
+    costs = rank(call, exact).costs
+    name = min(costs, key=lambda name: costs[name] / (_MARGIN if name == own else 1), default=own)
+    if name == own and not may_run_own:
         warn_once(f"no exact attention kernel works here, so ComfyUI's {own} runs, which is not exact.")
     return name, kernels[name]
 
 
 def give_up(call: Call, name: str, error: Exception) -> None:
     """For a kernel that passed its trial and then failed in a model. It holds until the next start."""
-    failures, own = _tuners[call.shape_class()].failures, call.comfy_kernel
-    if name not in failures:
-        failures[name] = cause(error)
-        warn_once(f"the attention kernel {name} failed ({cause(error)}), so ComfyUI's {own} runs instead.")
+    for (kind, _), ranking in _rankings.items():
+        if kind == call.shape_class() and ranking.costs.pop(name, None):
+            ranking.rejected[name] = cause(error)
+    warn_once(f"the attention kernel {name} failed ({cause(error)}), so ComfyUI's {call.comfy_kernel} runs instead.")

@@ -20,7 +20,7 @@ def _pass_ms(uses: Counter[Use], choice: str | None) -> float | None:
             name = call.comfy_kernel
         elif choice is not None:
             name, _kernel = attention_ranking.fastest(call, needs_exact or choice == EXACT)
-        cost = attention_ranking.costs(call, needs_exact).get(name)
+        cost = attention_ranking.rank(call, needs_exact).costs.get(name)
         if cost is None:
             return None
         total += cost * call.scores * count
@@ -68,7 +68,7 @@ def attention_report(patcher: Any) -> dict[str, Any]:
     rejected: dict[str, str] = {}
     for use, count in uses.items():
         ran[use.kernel] += count
-        rejected |= attention_ranking.tuned(use.call, use.needs_exact).rejected
+        rejected |= attention_ranking.rank(use.call, use.needs_exact or choice == EXACT).rejected
 
     ms = {option: _pass_ms(uses, None if option == choice else option) for option in CHOICES}
     better = advice(choice, ms)

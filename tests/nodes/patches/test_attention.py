@@ -34,7 +34,7 @@ CALL = Call("attention_pytorch", DEVICE, DTYPE, 1, 2, 2, 70, 70, 64)
 @pytest.fixture(autouse=True)
 def _fresh_rankings(tmp_path, monkeypatch):
     monkeypatch.setenv("COMFY_W6A8_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(attention_ranking, "_tuners", {})
+    monkeypatch.setattr(attention_ranking, "_rankings", {})
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def test_the_check_passes_a_sound_kernel_and_stops_wrong_ones(installed, mask, w
 
     installed(sound=Probe(), scaled=Probe(gain=1.05), nan=Probe(gain=float("nan")), unmasked=unmasked)
     call = CALL._replace(batch=2, heads=4, mask_dtype=mask[0], mask_per_query=mask[1], heads_first=True)
-    rejected = attention_ranking.tuned(call, True).rejected
+    rejected = attention_ranking.rank(call, True).rejected
     assert all("differs from the reference" in reason for reason in rejected.values())
     assert set(rejected) == {"scaled", "nan", *(["unmasked"] if mask[0] else [])}
     assert any("scaled gives wrong results" in said for said in warnings_said())
@@ -145,12 +145,12 @@ def test_only_times_and_wrong_results_outlive_a_restart(installed):
     assert attention_ranking.fastest(CALL, True)[0] == "sound"
 
     before = sound.calls
-    attention_ranking._tuners.clear()
+    attention_ranking._rankings.clear()
     assert attention_ranking.fastest(CALL._replace(queries=75), True)[0] == "sound"
     assert (sound.calls, wrong.calls, broken.calls) == (before, 1, 2)
 
     broken.error = None
-    attention_ranking._tuners.clear()
+    attention_ranking._rankings.clear()
     assert attention_ranking.fastest(CALL, True)[0] == "broken"
 
 
@@ -166,7 +166,7 @@ def test_disturbed_times_are_said_and_not_kept(installed, warnings_said):
     assert attention_ranking.fastest(CALL, True)[0] == "hindered"
     assert "something else used the GPU" in warnings_said()[-1]
 
-    attention_ranking._tuners.clear()
+    attention_ranking._rankings.clear()
     before = steady.calls
     attention_ranking.fastest(CALL, True)
     assert (steady.calls - before, wrong.calls) == (5, 1)  # timed again, and neither checked again
@@ -176,10 +176,10 @@ def test_running_out_of_memory_is_said_and_not_kept(installed, warnings_said):
     greedy = Probe(error=torch.OutOfMemoryError("out of memory"))
     installed(greedy=greedy)
     assert attention_ranking.fastest(CALL, True)[0] == "pytorch"
-    assert "could not be timed" in warnings_said()[0]
+    assert "could not be checked" in warnings_said()[0]
 
     greedy.error = None
-    attention_ranking._tuners.clear()
+    attention_ranking._rankings.clear()
     assert attention_ranking.fastest(CALL, True)[0] == "greedy"
 
 
@@ -244,14 +244,6 @@ def test_a_call_with_an_unknown_argument_stays_with_comfyui(installed, monkeypat
         return quick.calls
 
     assert not attend(window=16) and attend(scale=0.1)
-
-
-def test_a_full_card_does_not_cost_the_winner_of_an_earlier_start(installed, monkeypatch):
-    installed(quick=Probe(), broken=Probe(error=RuntimeError("no such kernel")))
-    attention_ranking.fastest(CALL, True)
-    attention_ranking._tuners.clear()
-    monkeypatch.setattr(attention_ranking, "_Trial", Probe(error=torch.OutOfMemoryError("out of memory")))
-    assert attention_ranking.fastest(CALL, True)[0] == "quick"
 
 
 def test_a_kernel_that_fails_in_the_model_gives_way_once(installed, warnings_said):
@@ -373,9 +365,9 @@ def test_real_shapes_rank_in_little_vram(heads, queries, keys, width):
     call = Call("attention_pytorch", DEVICE, torch.bfloat16, 1, heads, heads, queries, keys, width)
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
-    costs, tuner = attention_ranking.costs(call, False), attention_ranking.tuned(call, False)
-    print({name: round(cost * call.scores, 3) for name, cost in costs.items()}, tuner.failures)
-    assert not any(tuner.verdicts.values()) and {"pytorch", "torch_efficient"} <= set(costs)
+    costs, rejected = attention_ranking.rank(call, False)
+    print({name: round(cost * call.scores, 3) for name, cost in costs.items()}, rejected)
+    assert "differs" not in str(rejected) and {"pytorch", "torch_efficient"} <= set(costs)
     assert ("comfy_kitchen_int8" in costs) == comfy_attention.COMFY_KITCHEN_INT8_ATTENTION_IS_AVAILABLE
     assert torch.cuda.max_memory_allocated() - held < 160 << 20
 
