@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -29,6 +27,7 @@ from .gguf_header import Header, Place, read_header
 _OWN_FIELDS = ("general.", "tokenizer.", "comfy.gguf.", "quantize.", "split.")
 _MARKER_FIELD = "comfy.gguf.quant."
 _SD1_CONTEXT = 768
+_CPU_PIECE, _GPU_PIECE = 1 << 20, 1 << 22  # weights decoded at a time. A GPU would wait for the launches of fewer
 
 
 def _by_library(gguf: ModuleType, kind: Any, blocks: Tensor) -> Tensor:
@@ -38,9 +37,16 @@ def _by_library(gguf: ModuleType, kind: Any, blocks: Tensor) -> Tensor:
     return torch.from_numpy(values).view(len(blocks), -1)
 
 
-def _decode(decoder: Callable[[Tensor], Tensor], shape: tuple[int, ...], size: int, blocks: Tensor) -> Tensor:
+def _decode(gguf: ModuleType, kind: Any, stored: Entry, shape: tuple[int, ...], near: torch.device) -> Tensor:
+    """Only the stored bytes cross to a GPU."""
+    if kind.name in DECODERS:
+        decoder, blocks = DECODERS[kind.name], stored.read(near).to(near)
+    else:
+        decoder, blocks = partial(_by_library, gguf, kind), stored.read()
+
+    size, piece = gguf.GGML_QUANT_SIZES[kind][0], _CPU_PIECE if blocks.is_cpu else _GPU_PIECE
     weight = torch.empty(shape, dtype=DECODED, device=blocks.device)
-    for span in spans(len(blocks), (1 << 20) // size):
+    for span in spans(len(blocks), piece // size):
         weight.view(-1, size)[span] = decoder(blocks[span])
     return weight
 
@@ -75,16 +81,15 @@ def _add_tensors(source: Source, path: Path, header: Header) -> None:
             source.add(name, Entry(spec, partial(safetensors_io.read_tensor, path, spec, place.offset)))
             continue
         origin = f"GGUF {kind.name}", nbytes * 8 / size
-        decoder = DECODERS.get(kind.name) or partial(_by_library, gguf, kind)
-        if origin not in source.requantized:
+        if kind.name not in DECODERS and origin not in source.requantized:
             try:
-                decoder(torch.zeros(1, nbytes, dtype=torch.uint8, device="cpu"))
+                _by_library(gguf, kind, torch.zeros(1, nbytes, dtype=torch.uint8, device="cpu"))
             except NotImplementedError:
                 raise W6A8Error(f"the gguf library cannot decode {kind.name}", USE_ORIGINAL, layer=name) from None
         source.requantized[origin] += 1
         stored = Entry(blocks, partial(safetensors_io.read_tensor, path, blocks, place.offset))
-        dense = stored.then(partial(_decode, decoder, shape, size), Spec(shape, DECODED))
-        source.add(name, replace(dense, origin=origin[0], packed_share=nbytes / size / DECODED.itemsize))
+        decode = partial(_decode, gguf, kind, stored, shape)
+        source.add(name, Entry(Spec(shape, DECODED), decode, origin[0], packed_share=nbytes / size / DECODED.itemsize))
     safetensors_io.check_places(places, path.stat().st_size)
 
 

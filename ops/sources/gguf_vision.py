@@ -94,7 +94,7 @@ def _join_split(tensors: dict[str, Entry], tower: Tower) -> None:
     if second := tensors.pop("v.patch_embd.weight.1", None):
         first = tensors["v.patch_embd.weight"]
         spec = Spec((*first.spec.shape[:2], 2, *first.spec.shape[2:]), first.spec.dtype)
-        tensors["v.patch_embd.weight"] = first.then(lambda frame: torch.stack([frame, second.read()], dim=2), spec)
+        tensors["v.patch_embd.weight"] = first.then(lambda one: torch.stack([one, second.read().to(one)], 2), spec)
 
 
 def _swap_old_mlp(tensors: dict[str, Entry]) -> None:

@@ -43,15 +43,17 @@ def test_any_blocks(name, device, count, seed):
     assert_same_bits(found.cpu(), by_the_library(blocks, kind))
 
 
+@devices
 @pytest.mark.parametrize("name", [*DECODERS, "BF16", "F16", "IQ3_S", "TQ2_0"])
-def test_a_tensor_of_a_file(tmp_path, name):
+def test_a_tensor_of_a_file(tmp_path, name, device):
     """It is larger than the piece that is decoded at a time. The library decodes the last two types."""
-    kind, shape = gguf.GGMLQuantizationType[name], (1100, 1024)
+    kind, shape = gguf.GGMLQuantizationType[name], (1100, 1024 if device == "cpu" else 4096)
     blocks = random_blocks(kind, shape[0] * shape[1] // gguf.GGML_QUANT_SIZES[kind][0], 0)
     writer = gguf.GGUFWriter(tmp_path / "a.gguf", "wan")
     writer.add_tensor("table", blocks.reshape(shape[0], -1), raw_dtype=kind)
     finish_gguf(writer)
-    found = open_source(tmp_path / "a.gguf").tensors["table"].read()
+    found = open_source(tmp_path / "a.gguf").tensors["table"].read(torch.device(device))
+    assert found.device.type == device or name not in DECODERS
     assert_same_bits(
-        found, by_the_library(blocks, kind).view(shape).to(torch.half if name == "F16" else torch.bfloat16)
+        found.cpu(), by_the_library(blocks, kind).view(shape).to(torch.half if name == "F16" else torch.bfloat16)
     )
