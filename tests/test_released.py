@@ -93,12 +93,12 @@ def test_the_package_declares_its_command_and_what_it_needs():
 
 def test_kernel_names(monkeypatch):
     from comfy_w6a8.kernels import cuda, dispatch
-    from comfy_w6a8.kernels.cuda import programs
+    from comfy_w6a8.kernels.cuda import builds, programs
     from comfy_w6a8.kernels.types import DispatchKey
 
     assert {"cuda", "triton", "kitchen", "eager"} <= set(dispatch.BACKENDS)
     monkeypatch.setattr(programs, "architecture", lambda device: 90)
-    monkeypatch.setattr(programs, "compile_ahead", lambda *build: None)
+    monkeypatch.setattr(builds, "compile_ahead", lambda *build: None)
     offered = cuda.BACKEND.linear_kernels(DispatchKey(torch.device("cuda", 0), torch.bfloat16))
     assert {f"cuda/{name}" for name in ("wgmma", "mma", "mma-wide", "fused", "gemv", "fused-wgmma")} <= set(offered)
     assert {"tma", "tiled", "narrow"} <= set(pytest.importorskip("comfy_w6a8.kernels.triton.gemm").GEMMS)
