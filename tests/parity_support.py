@@ -182,9 +182,9 @@ class Pair:
 
     def run_fused(self, model, **how):
         """A block that the pack gives back to ComfyUI would agree with ComfyUI whatever its fused form does."""
-        before = fusion(model, True)["fused"]
+        before = fusion(model, True).fused
         result, report = self.run(model, **how), fusion(model, True)
-        assert not report["unfused"] and report["fused"] - before == self.variant.blocks, report["text"]
+        assert not report.unfused and report.fused - before == self.variant.blocks, report.text
         return result
 
 

@@ -23,7 +23,6 @@ from comfy_w6a8.ops.calibration.stats_file import Statistics
 from comfy_w6a8.ops.convert.verify import verify
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.reports import report_file
 from comfy_w6a8.ops.sources import open_source
 from testbed import ROOT
 from testbed.metrics import relative_error
@@ -193,12 +192,6 @@ def test_the_json_report_keeps_its_keys(tmp_path, release):
     assert {"source", "output", "status", "errors"} <= json.loads((tmp_path / "r.json").read_text())["files"][0].keys()
     assert convert(tmp_path / "absent.sft", "--dry-run", *flags[-2:]) == 1
     assert {"source", "status", "message"} <= json.loads((tmp_path / "r.json").read_text())["files"][0].keys()
-
-
-@both_releases
-def test_an_earlier_report_still_makes_a_page(tmp_path, release):
-    report_file.write(tmp_path / "r.html", released_report(release)["files"])
-    assert "blocks.1.to_v" in (tmp_path / "r.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("path", sorted((FILES / "workflows").glob("*.json")), ids=lambda path: path.stem)

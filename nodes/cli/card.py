@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ...ops.convert import batch
-from ...ops.errors import Note, W6A8Error
+from ...ops.errors import W6A8Error
 from ...ops.formats import AUTO
 from ...ops.planning import card_fit, working_memory
 from ...ops.planning.options import Options
@@ -40,14 +40,12 @@ class Card(NamedTuple):
         memory = _memory(options.work_device()) if arguments.vram is None else parse_vram(arguments.vram)
         return cls(memory, size, options.budget is None and options.format == AUTO)
 
-    def prepare(self, job: batch.Job, options: Options) -> tuple[batch.Prepared, dict[str, Any]]:
-        """With its `card_report`."""
+    def prepare(self, job: batch.Job, options: Options) -> tuple[batch.Prepared, card_report.CardReport]:
         prepared = batch.prepare(job, options)
         room = card_fit.Room(self.memory, working_memory.estimate(prepared.source, self.size))
         if self.chooses:
             fit = card_fit.choose([prepared.source], options, room)
             if fit.budget is not None:
                 prepared = batch.prepare(job, replace(options, budget=fit.budget))
-            if not fit.fits:
-                prepared.plan.notes.append(Note(card_report.about_misfit(fit)))
+            prepared = prepared.with_note(card_report.about_misfit(fit))
         return prepared, card_report.describe(prepared.source, prepared.plan, options, room)

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ...ops.calibration.stats_file import CalibrationFile, Statistics
-from ...ops.errors import W6A8Error, printable
 from ...ops.planning.options import SETTINGS, Options, Setting
-from ...ops.reports import format_comparison, report, report_file
+from ...ops.reports import report_file
 from ...ops.sizes import is_auto, parse_size
-from ...ops.sources import open_source
 
 
 def path(text: str) -> Path:
@@ -63,22 +61,3 @@ def options_from(arguments: argparse.Namespace) -> Options:
     if arguments.report:
         report_file.require_free(arguments.report, arguments.force)
     return options
-
-
-def _add_ranking(result: dict[str, Any], options: Options) -> None:
-    try:
-        result["ranking"] = format_comparison.rank(open_source(Path(result["source"])), options)
-    except (W6A8Error, OSError) as error:  # the rest of the report is still wanted
-        result["checks"].append(report.check("ranking", False, str(error)))
-        print(printable(f"Formats could not be ranked: {error}"))
-    else:
-        print(f"{printable(result['source'])}:\n{report.ranking_table(result['ranking'])}")
-
-
-def write_report(arguments: argparse.Namespace, options: Options, results: list[dict[str, Any]]) -> None:
-    """Also ranks the formats, if that was asked for."""
-    for result in results:
-        if arguments.rank and "layers" in result:
-            _add_ranking(result, options)
-    if arguments.report:
-        report_file.write(arguments.report, results, arguments.force)

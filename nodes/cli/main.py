@@ -8,9 +8,10 @@ import io
 import logging
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import NoReturn, TextIO
 
 from tqdm import tqdm
 
@@ -19,7 +20,9 @@ from ...ops.convert.pipeline import Progress
 from ...ops.convert.verify import verify
 from ...ops.errors import W6A8Error, printable
 from ...ops.planning.options import Options
-from ...ops.reports import card_report, report
+from ...ops.reports import card_report, format_comparison, report, report_file
+from ...ops.reports.results import Converted, Failed, Result, Verified
+from ...ops.sources import open_source
 from ...ops.sources.find import Found, find
 from . import benchmark, doctor, flags
 from .card import Card
@@ -39,12 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", "--out", type=flags.path, help="a .safetensors file for one source, otherwise a folder")
     flags.add_to(parser)
     add("--dry-run", action="store_true", help="print each layer's format and the final size; convert nothing")
-    add(
-        "--verify",
-        type=flags.path,
-        metavar="W6A8",
-        help="only check this file or folder, against any SOURCE",
-    )
+    add("--verify", type=flags.path, metavar="W6A8", help="only check this file or folder, against any SOURCE")
     add("--doctor", action="store_true", help="print versions, the card and each backend's state, for bug reports")
     add("--benchmark", action="store_true", help="check the kernels on this card and time them; it needs no model")
     add("--force", action="store_true", help="replace existing outputs, and the report")
@@ -56,10 +54,10 @@ def _say(line: str, stream: TextIO | None = None) -> None:
     print(printable(line), file=stream, flush=True)
 
 
-def _failure(source: object, error: Exception) -> dict[str, Any]:
+def _failure(source: object, error: Exception) -> Failed:
     message = str(error) if isinstance(error, W6A8Error) else f"{source}: {type(error).__name__}: {error}"
     _say(f"error: {message}", sys.stderr)
-    return {"source": str(source), "status": "failed", "message": message}
+    return Failed(str(source), message)
 
 
 @contextlib.contextmanager
@@ -74,53 +72,56 @@ def _progress(path: Path) -> Iterator[Progress]:
         yield show
 
 
-def _verify(path: Path, source: Path | None) -> dict[str, Any]:
+def _verify(path: Path, source: Path | None) -> Verified:
     with _progress(path) as show:
-        verdict = verify(path, source, show)
-    for note in verdict.notes:
+        verified = verify(path, source, show)
+    for note in verified.notes:
         _say(f"note: {path}: {note}")
-    _say(f"{path}: {verdict}")
-    made = verdict.made.summary() if verdict.made else None
-    for name, text in report.provenance(made).items():
-        _say(f"  {name}: {text}")
-    return {
-        "source": source and str(source),
-        "output": str(path),
-        "status": "verified",
-        "errors": verdict.errors,
-        "verdict": str(verdict),
-        "notes": verdict.notes,
-        "record": made,
-    }
+    _say(f"{path}: {verified}")
+    for line in report.provenance_lines(verified.record):
+        _say(f"  {line}")
+    return verified
 
 
-def _convert(job: batch.Job, options: Options, card: Card | None, arguments: argparse.Namespace) -> dict[str, Any]:
-    prepared, about_card = card.prepare(job, options) if card else (batch.prepare(job, options), None)
-    head: dict[str, Any] = {"source": str(job.source), "output": str(job.output), "file_bytes": prepared.size()}
-    head |= {"fit": about_card} if about_card else {}
-    if not (arguments.force or arguments.dry_run) and (earlier := prepared.finished_earlier()):
+def _convert(job: batch.Job, options: Options, card: Card | None, arguments: argparse.Namespace) -> Converted:
+    prepared, fit = card.prepare(job, options) if card else (batch.prepare(job, options), None)
+    converted = partial(Converted, str(job.source), str(job.output))
+    if not (arguments.force or arguments.dry_run):
+        prepared = prepared.as_rerun()
+    if prepared.is_finished:
         _say(f"{job.output}: finished earlier, skipped")
-        return head | {"status": "skipped", "file_bytes": job.output.stat().st_size} | earlier
+        return converted(job.output.stat().st_size, fit, "skipped", prepared.describe())
     for note in prepared.plan.notes:
         _say(f"note: {job.source}: {note.text}")
     if arguments.dry_run:
-        result = prepared.preview()
+        result = prepared.describe()
         print(report.table(result))
         _say(f"{job.source}: {report.summary(result)}. Final size: {prepared.size():,} bytes")
-        if about_card:
-            print(f"\n{card_report.as_text(about_card)}")
-        return head | {"status": "planned"} | result
-    if about_card:
-        _say(about_card["text"])
+        if fit:
+            print(f"\n{card_report.as_text(fit)}")
+        return converted(prepared.size(), fit, "planned", result)
+    if fit:
+        _say(fit.text)
     with _progress(job.output) as show:
         result = prepared.run(arguments.force, show)
     _say(f"{job.output}: {report.summary(result)}")
-    return head | {"status": "converted"} | result
+    return converted(prepared.size(), fit, "converted", result)
+
+
+def _ranked(result: Converted, options: Options) -> Converted:
+    try:
+        ranking = format_comparison.rank(open_source(Path(result.source)), options)
+    except (W6A8Error, OSError) as error:  # the rest of the report is still wanted
+        _say(f"Formats could not be ranked: {error}")
+        checks = [*result.report.checks, report.Check("ranking", False, str(error))]
+        return replace(result, report=replace(result.report, checks=checks))
+    print(f"{printable(result.source)}:\n{report.ranking_table(ranking)}")
+    return replace(result, report=replace(result.report, ranking=ranking))
 
 
 def _tasks(
     found: list[Found], options: Options, card: Card | None, arguments: argparse.Namespace
-) -> list[tuple[Path, Callable[[], dict[str, Any]]]]:
+) -> list[tuple[Path, Callable[[], Result]]]:
     if not arguments.verify:
         jobs = batch.assign_outputs(found, arguments.output or Path(), options.format)
         return [(job.source, partial(_convert, job, options, card, arguments)) for job in jobs]
@@ -133,7 +134,7 @@ def _tasks(
 def _run(arguments: argparse.Namespace) -> int:
     options = flags.options_from(arguments)
     card = None if arguments.verify else Card.from_flags(arguments, options)
-    results: list[dict[str, Any]] = []
+    results: list[Result] = []
     found: list[Found] = []
     for text in arguments.sources:
         try:
@@ -145,8 +146,11 @@ def _run(arguments: argparse.Namespace) -> int:
             results.append(task())
         except Exception as error:  # one bad file must not stop the rest
             results.append(_failure(path, error))
-    flags.write_report(arguments, options, results)
-    failed = sum(result["status"] == "failed" for result in results)
+    if arguments.rank:
+        results = [_ranked(result, options) if isinstance(result, Converted) else result for result in results]
+    if arguments.report:
+        report_file.write(arguments.report, results, arguments.force)
+    failed = sum(isinstance(result, Failed) for result in results)
     if failed and len(results) > 1:
         print(f"{failed} of {len(results)} sources failed.", file=sys.stderr)
     return 1 if failed else 0

@@ -10,58 +10,40 @@ import torch
 from torch import Tensor
 
 from ...ops.errors import W6A8Error
-from ...ops.reports import verdict
+from ...ops.reports.comparison import Case, Comparison, Reference, Side
 from ..host import compat
 from . import pictures, references
 from .tasks import Denoising, Encoding
 from .trial import Trial
 
 
-def _difference(got: list[Tensor], expected: list[Tensor]) -> dict[str, float | None]:
+def _difference(got: list[Tensor], expected: list[Tensor]) -> list[float | None]:
+    """The error and the cosine."""
     if any(b.shape != a.shape for a, b in zip(expected, got, strict=True)):
         raise W6A8Error("the two give outputs of different shapes", "Compare two versions of the same model")
     a, b = (torch.cat([output.flatten() for output in outputs]).double() for outputs in (expected, got))
-    figures = {"error": (b - a).norm() / a.norm(), "cosine": a @ b / (a.norm() * b.norm())}
-    return {name: float(value) if math.isfinite(value) else None for name, value in figures.items()}  # JSON has no NaN
+    figures = (b - a).norm() / a.norm(), a @ b / (a.norm() * b.norm())
+    return [float(value) if math.isfinite(value) else None for value in figures]  # JSON has no NaN
 
 
-def _summary(result: dict[str, Any]) -> str:
-    line = f"{result['source']}: {result['verdict']}"
-    if result["error"] is None or result["cosine"] is None:
-        return line
-    time = result["b"]["seconds"] / result["a"]["seconds"]
-    difference = f"{result['error']:.2%}, cosine {result['cosine']:.5f}"
-    return f"{line}. B differs from A by {difference}, and takes {time:.2f} of its time"
-
-
-def compare(a: Any, b: Any, task: Denoising | Encoding, with_references: bool, vae: Any = None) -> dict[str, Any]:
+def compare(
+    a: Any, b: Any, names: list[str], task: Denoising | Encoding, with_references: bool, vae: Any = None
+) -> Comparison:
     others, note = references.make(a) if with_references else ({}, "")
     bar = comfy.utils.ProgressBar(len(task.labels) * (2 + len(others) + (vae is not None)))
 
-    def run(subject: Any, timed: bool = True) -> tuple[list[Tensor], dict[str, Any]]:
+    def run(subject: Any, name: str = "", timed: bool = True) -> tuple[list[Tensor], Side]:
         task.run(trial := Trial(subject, bar, timed))
-        return trial.outputs, trial.figures()
+        return trial.outputs, trial.figures(name)
 
-    expected, figures_a = run(a)
-    got, figures_b = run(b)
-    overall = _difference(got, expected)
-    errors = {name: _difference(run(other, timed=False)[0], expected)["error"] for name, other in others.items()}
-    result: dict[str, Any] = {
-        "kind": "compare",
-        "source": task.source,
-        "device": compat.patcher_of(b).load_device.type,
-        **overall,
-        **verdict.judge(None if overall["cosine"] is None else overall["error"], errors)._asdict(),
-        "a": figures_a,
-        "b": figures_b,
-        "references": [{"format": name, "error": error} for name, error in errors.items()],
-        "references_note": note,
-        "cases": [
-            {"label": label} | _difference([one], [original])
-            for label, one, original in zip(task.labels, got, expected, strict=True)
-        ],
-    }
+    expected, side_a = run(a, names[0])
+    got, side_b = run(b, names[1])
+    error, cosine = _difference(got, expected)
+    rivals = [Reference(name, _difference(run(other, timed=False)[0], expected)[0]) for name, other in others.items()]
+    cases = [Case(label, *_difference([got[i]], [expected[i]])) for i, label in enumerate(task.labels)]
+    saved = None
     if vae is not None and isinstance(task, Denoising):
         latents = {"a": task.first_latent, "b": task.run_freely(Trial(b, bar, timed=False))}
-        result["pictures"] = {side: pictures.save(vae, latent) for side, latent in latents.items()}
-    return result | {"summary": _summary(result)}
+        saved = {side: pictures.save(vae, latent) for side, latent in latents.items()}
+    device = compat.patcher_of(b).load_device.type
+    return Comparison(task.source, device, error, cosine, side_a, side_b, rivals, note, cases, saved)

@@ -11,6 +11,7 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
+from ...ops.reports.comparison import Side
 from ..host import compat
 
 
@@ -41,9 +42,9 @@ class Trial:
         comfy.model_management.throw_exception_if_processing_interrupted()
         return output
 
-    def figures(self) -> dict[str, Any]:
+    def figures(self, name: str) -> Side:
         peak = None
         if self._on_gpu:
             peak = torch.cuda.max_memory_allocated(self._device) - self._held_before
             peak += self.patcher.loaded_size() if self.patcher.is_dynamic() else 0  # torch does not see these weights
-        return {"seconds": statistics.median(self._seconds), "peak_bytes": peak, "bytes": self.patcher.model_size()}
+        return Side(name, statistics.median(self._seconds), peak, self.patcher.model_size())

@@ -88,7 +88,7 @@ def _require_same_model(source: Source, found: Likeness | None) -> None:
 def _origin(source: Source | None, patcher: Any) -> tuple[Origin, ...]:
     inputs = header_of(patcher)
     if source is None:
-        return inputs
+        return tuple(replace(origin, layers={}) for origin in inputs)
     specs = {name: entry.spec for name, entry in source.tensors.items()}
     applied = Origin(source.file_name, source.metadata, specs, source.record, path=Path(source.name))
     if len(inputs) != 1:

@@ -11,13 +11,14 @@ from comfy_api.latest import io
 
 from ...ops.errors import W6A8Error
 from ...ops.reports import comparison
+from ...ops.reports.as_json import plain
 from ..compare import measure, names, pictures
 from ..compare.tasks import Denoising, Encoding
 from ..host import compat, notices
 from . import calibrate, common
+from .inspection import NO_REPORT, report_output, report_path, save_report_input
 
 _PROMPT = "A lighthouse on a rocky coast at dusk, with waves breaking below and gulls overhead."
-_NO_REPORT = "none"
 
 
 def _unrecorded(subject: Any) -> Any:
@@ -36,16 +37,12 @@ def _check_models(a: Any, b: Any, conditioning: Any, latent: Any, vae: Any) -> N
         pictures.check_fits(vae, a)
 
 
-def _save(results: list[dict[str, Any]], kind: str) -> str:
-    if kind == "html":
+def _save(path: Path, results: list[comparison.Comparison]) -> None:
+    if path.suffix == ".html":
         text = comparison.as_page(results, Path(folder_paths.get_temp_directory()))
     else:
-        text = json.dumps({"version": 1, "comparisons": results}, indent=1)
-    output = folder_paths.get_output_directory()
-    _, stem, counter, folder, _ = folder_paths.get_save_image_path("w6a8_reports/compare", output)
-    name = f"{folder}/{stem}_{counter:05}_.{kind}"
-    Path(output, name).write_text(text, encoding="utf-8", errors="backslashreplace")
-    return name
+        text = json.dumps({"version": 1, "comparisons": plain(results)}, indent=1)
+    path.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 class W6A8Compare(io.ComfyNode):
@@ -82,10 +79,7 @@ class W6A8Compare(io.ComfyNode):
                     "references", default=True, optional=True,
                     tooltip="Also measure A in INT8, FP8 and INT4, for the verdict. That is three more runs.",
                 ),
-                io.Combo.Input(
-                    "save_report", [_NO_REPORT, "html", "json"], default=_NO_REPORT, optional=True,
-                    tooltip="Also write the report to output/w6a8_reports.",
-                ),
+                save_report_input(),
             ],
             outputs=[io.String.Output("report")],
             hidden=[io.Hidden.prompt, io.Hidden.unique_id],
@@ -97,7 +91,7 @@ class W6A8Compare(io.ComfyNode):
     def execute(
         cls, model_a: Any = None, model_b: Any = None, conditioning: Any = None, latent: Any = None,
         clip_a: Any = None, clip_b: Any = None, text: str = _PROMPT, steps: int = 4, seed: int = 0, vae: Any = None,
-        references: bool = True, save_report: str = _NO_REPORT,
+        references: bool = True, save_report: str = NO_REPORT,
     ) -> io.NodeOutput:  # fmt: skip
         models, clips = (sum(side is not None for side in pair) for pair in ((model_a, model_b), (clip_a, clip_b)))
         if 1 in (models, clips) or not models + clips:
@@ -109,12 +103,11 @@ class W6A8Compare(io.ComfyNode):
         if clips:
             jobs.append((clip_a, clip_b, Encoding(text), None))
 
-        results = [measure.compare(_unrecorded(a), _unrecorded(b), task, references, vae) for a, b, task, vae in jobs]
         prompt, node_id = (cls.hidden.prompt, cls.hidden.unique_id) if cls.hidden else ({}, "")
-        for result in results:
-            for side in "ab":
-                result[side]["name"] = names.lineage(prompt, node_id, f"{result['source'].lower()}_{side}")
-
-        saved = None if save_report == _NO_REPORT else _save(results, save_report)
-        report = "\n\n".join([*map(comparison.as_text, results), *([f"Saved as {saved}"] if saved else [])])
-        return io.NodeOutput(report, ui={"w6a8": [result | {"report_file": saved} for result in results]})
+        results = []
+        for a, b, task, decoder in jobs:
+            called = [names.lineage(prompt, node_id, f"{task.source.lower()}_{side}") for side in "ab"]
+            results.append(measure.compare(_unrecorded(a), _unrecorded(b), called, task, references, decoder))
+        if path := report_path("compare", save_report):
+            _save(path, results)
+        return report_output(results, path)

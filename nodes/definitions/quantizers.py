@@ -15,6 +15,7 @@ from ...ops.reports import report
 from ..calibration import one_click
 from ..calibration.prompt_runs import EncoderRuns, PromptRuns, SamplerRuns
 from ..host import compat, execution_order, notices
+from ..host.model_origin import header_of
 from ..loading import conversions, fit
 from ..loading.in_memory import quantize
 from ..lora import bypass
@@ -41,8 +42,8 @@ def quantize_loaded(subject: Any, options: Options, weight_only: bool = False, c
 
 
 def _can_gain(result: Any) -> bool:
-    reports = compat.patcher_of(result).get_attachment(conversions.REPORTS)
-    return any(row["quantized"] and needs_calibration(row["layer"]) for made in reports for row in made["layers"])
+    plans = (planned for origin in header_of(compat.patcher_of(result)) for planned, _ in origin.layers.values())
+    return any(planned.format and needs_calibration(planned.name) for planned in plans)
 
 
 def _further_inputs() -> list[Any]:

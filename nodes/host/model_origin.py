@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +15,9 @@ from ...ops.errors import W6A8Error
 from ...ops.files import record, safetensors_io
 from ...ops.formats import Spec
 from ...ops.layer_names import match_layers
+from ...ops.planning.plan import LayerPlan
 
+Fact = TypeVar("Fact")
 HEADER = "w6a8_header"  # the attachment that holds an `Origin` for each file of a model
 
 
@@ -30,6 +32,8 @@ class Origin:
     chosen: bool = False  # a quantize node chose its formats, even if it left every layer as it was
     whole: bool = True  # the network is all of the file
     path: Path | None = None  # of the file that the network was read from
+    # If it was planned in this workflow: what was chosen for each layer, and the bytes that it took before.
+    layers: dict[str, tuple[LayerPlan, int]] = field(default_factory=dict)
 
 
 def _read(path: Path) -> Origin:
@@ -62,15 +66,16 @@ def origin_of(patcher: Any, state: Mapping[str, Tensor]) -> Origin:
         if len(found) > len(names):
             best, names, specs = origin, found, offered
 
-    def renamed(errors: Mapping[str, float]) -> dict[str, float]:
+    def renamed(by_layer: Mapping[str, Fact]) -> dict[str, Fact]:
         layers = {ours.removesuffix(".weight"): theirs.removesuffix(".weight") for ours, theirs in names.items()}
-        return {ours: errors[theirs] for ours, theirs in layers.items() if theirs in errors}
+        return {ours: by_layer[theirs] for ours, theirs in layers.items() if theirs in by_layer}
 
     made = best.made and replace(
         best.made, weight_errors=renamed(best.made.weight_errors), output_errors=renamed(best.made.output_errors)
     )
     whole = best.whole and len(names) >= sum(bool(spec.nbytes) for spec in specs.values())
-    return replace(best, specs={ours: specs[theirs] for ours, theirs in names.items()}, made=made, whole=whole)
+    specs = {ours: specs[theirs] for ours, theirs in names.items()}
+    return replace(best, specs=specs, made=made, whole=whole, layers=renamed(best.layers))
 
 
 def narrowest_type(tensor: Tensor) -> torch.dtype:

@@ -9,6 +9,7 @@ from typing import Any
 import folder_paths
 from comfy_kitchen.tensor import QuantizedTensor
 
+from ...ops.reports.results import Lora
 from ..compare.names import upstream
 from ..patches.model_patcher import branches_of
 
@@ -57,21 +58,20 @@ def _how(patch: Any, branch: Any, weight: Any) -> str:
     return "skipped, because the shape differs"
 
 
-def _described(name: str, strength: float, layers: Mapping[str, set[str]]) -> dict[str, Any]:
+def _described(name: str, strength: float, layers: Mapping[str, set[str]]) -> Lora:
     counts = {how: len(names) for how, names in sorted(layers.items(), key=lambda item: -len(item[1]))}
     parts = [f"{count} layer{'s' * (count != 1)} {how}" for how, count in counts.items()]
     text = f"{name} at strength {strength:g}: {'; '.join(parts)}."
-    noisy = bool(counts.keys() - {_BESIDE, _EXACT})
-    return {"name": name, "strength": strength, "layers": counts, "noisy": noisy, "text": text}
+    return Lora(name, strength, counts, bool(counts.keys() - {_BESIDE, _EXACT}), text)
 
 
-def _without_effect(patcher: Any, name: str) -> dict[str, Any]:
+def _without_effect(patcher: Any, name: str) -> Lora:
     text = f"{name}: nothing reached the {'text encoder' if patcher.is_clip else 'model'}."
     # Many LoRAs have no part for the text encoder, so that is no warning.
-    return {"name": name, "strength": 0.0, "layers": {}, "noisy": not patcher.is_clip, "text": text}
+    return Lora(name, 0.0, {}, not patcher.is_clip, text)
 
 
-def describe(patcher: Any, files: Sequence[str] = ()) -> list[dict[str, Any]]:
+def describe(patcher: Any, files: Sequence[str] = ()) -> list[Lora]:
     """`files` name those from other loaders, where there is just one for each."""
     names, generations = patcher.get_attachment(_NAMES) or {}, _generations(patcher)
     branches, weights = branches_of(patcher), dict(patcher.model.named_parameters(remove_duplicate=False))

@@ -85,11 +85,12 @@ def origin_after(conversion: Conversion, chosen: bool = False) -> Origin:
     source, plan = conversion.source, conversion.plan
     passed_through = source.stored and not plan.conversions()
     made = source.record if passed_through else plan.record_of(source, conversion.errors)
-    path = Path(source.name) if source.files else None
-    return Origin(source.file_name, source.metadata, plan.specs(source), made, chosen, path=path)
+    path, sizes = Path(source.name) if source.files else None, source.layer_bytes()
+    layers = {planned.name: (planned, sizes[planned.name]) for planned in plan.layers}
+    return Origin(source.file_name, source.metadata, plan.specs(source), made, chosen, path=path, layers=layers)
 
 
 def finish(conversion: Conversion) -> report.Report:
     result = report.describe(conversion.source, conversion.plan, conversion.errors)
     log.info("W6A8: %s: %s", conversion.source.name, report.summary(result))
-    return result | {"notes": [note.text for note in conversion.plan.notes if note.is_warning]}
+    return result

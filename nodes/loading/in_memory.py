@@ -69,9 +69,8 @@ def quantize(subject: Any, options: Options, weight_only: bool, files: Mapping[s
     for prefix, source in sources.items():
         network, recorded = networks[prefix], (CalibrationFile.at(files[prefix]),) if prefix in files else ()
         if files and not recorded:
-            source.notes.append(
-                Note(f"The calibration has nothing of {prefix.partition('.')[0]}: it gets the plain search.")
-            )
+            note = Note(f"The calibration has nothing of {prefix.partition('.')[0]}: it gets the plain search.")
+            source = replace(source, notes=[*source.notes, note])
         own = replace(options, budget=shared.share(prefix) if shared else None, calibration=recorded)
         conversion = conversions.start_conversion(source, own)
         if shared:
@@ -81,12 +80,13 @@ def quantize(subject: Any, options: Options, weight_only: bool, files: Mapping[s
             dtype = compute_dtype(patcher, old)
             replacements[prefix + name] = in_place_of(old, tensors, getattr(old, "bias", None), dtype, weight_only)
             merged.append(f"{prefix}{name}.weight")
-        conversion.plan.provenance = replace(conversion.plan.provenance, options=options.recorded())  # not its share
         reports[prefix] = conversions.finish(conversion)
-        read_from = origin_of(patcher, network.state_dict()).path
-        origins[prefix] = replace(conversions.origin_after(conversion, chosen=True), path=read_from)
+        origin = conversions.origin_after(conversion, chosen=True)
+        if origin.made and origin.made is not source.record:  # it names the whole budget, not this network's share
+            origin = replace(origin, made=replace(origin.made, options=options.recorded()))
+        origins[prefix] = replace(origin, path=origin_of(patcher, network.state_dict()).path)
     for prefix in networks.keys() - sources.keys():
-        origins[prefix] = replace(source_and_origin(patcher, prefix, networks[prefix])[1], chosen=True)
+        origins[prefix] = replace(source_and_origin(patcher, prefix, networks[prefix])[1], chosen=True, layers={})
     result = rebuild(subject, replacements, merged)
     _round_merged(patcher, compat.patcher_of(result), sources)
     compat.patcher_of(result).set_attachments(HEADER, tuple(origins[prefix] for prefix in networks))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import Note, W6A8Error
 from ..files import checksums, header_keys, integrity, output_file, record, safetensors_io
@@ -16,7 +16,6 @@ from ..reports import report
 from ..sources import Source, open_source
 from ..sources.find import Found
 from ..sources.shards import SAFETENSORS, SUFFIXES, whole_name
-from . import reruns
 from .pipeline import Conversion, Progress
 
 _NOT_HASHED_YET = "0" * 64  # holds the room in the header
@@ -65,7 +64,7 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
-@dataclasses.dataclass
+@dataclass(frozen=True)
 class Prepared:
     """A job whose source is open and planned. Nothing is written yet."""
 
@@ -73,30 +72,45 @@ class Prepared:
     options: Options
     source: Source
     plan: Plan
-    replaces_damage: bool = False  # the output is an earlier result of this very job
+    earlier: record.Record | None = None  # of the output, where that is a result of this very job
+    is_finished: bool = False  # that result is sound
 
     def size(self) -> int:
         return safetensors_io.file_size(self.plan.file_specs(self.source), self.plan.widest_header(self.source))
 
-    def preview(self) -> dict[str, Any]:
-        planned = dataclasses.replace(self.plan.record_of(self.source, {}), source_sha256=[], calibration_sha256=[])
-        return report.describe(self.source, self.plan, {}, planned)
+    def with_note(self, text: str) -> Prepared:
+        return replace(self, plan=replace(self.plan, notes=[*self.plan.notes, Note(text)])) if text else self
 
-    def finished_earlier(self) -> dict[str, Any] | None:
-        """The report of the output, if it was made from this source with these options and is sound."""
-        if not (made := reruns.finished_record(self.job.output, self.source, self.plan, self.options)):
-            return None
+    def describe(self) -> report.Report:
+        """The report of the earlier result, or else of the plan."""
+        made = self.earlier or replace(self.plan.record_of(self.source, {}), source_sha256=[], calibration_sha256=[])
+        return report.describe(
+            self.source, self.plan, made.weight_errors | made.output_errors if self.earlier else {}, made
+        )
+
+    def as_rerun(self) -> Prepared:
+        """With the output's record, if it was made from this source with these options."""
+        try:
+            made = record.read(safetensors_io.read_header(self.job.output).metadata)
+        except (W6A8Error, OSError):
+            return self
+        if not (
+            made
+            and self.options.match(made.options)
+            and made.source_bytes == self.plan.provenance.source_bytes
+            and made.calibration_sha256 == [checksums.sha256(Path(file.path)) for file in self.options.calibration]
+            and made.source_sha256 == [checksums.sha256(file) for file in self.source.files]
+        ):
+            return self
         try:
             integrity.require_sound([self.job.output])
         except W6A8Error as error:
-            self.plan.notes.append(Note(f"The earlier result is made again, because {error.problem}."))
-            self.replaces_damage = True
-            return None
+            return replace(self, earlier=made).with_note(f"The earlier result is made again, because {error.problem}.")
         output_file.clear_leftovers(self.job.output)
-        return report.describe(self.source, self.plan, made.weight_errors | made.output_errors, made)
+        return replace(self, earlier=made, is_finished=True)
 
-    def run(self, force: bool = False, progress: Progress | None = None) -> dict[str, Any]:
-        force = force or self.replaces_damage
+    def run(self, force: bool = False, progress: Progress | None = None) -> report.Report:
+        force = force or self.earlier is not None
         if self.job.output.exists() and not force:
             raise W6A8Error(
                 "it exists and was not made from this source with these options, or its header is damaged",
@@ -121,11 +135,11 @@ def prepare(job: Job, options: Options) -> Prepared:
     if job.output.exists() and any(map(job.output.samefile, source.files)):
         raise W6A8Error("the output is the source itself", "Choose another output", file=job.source)
     plan = make_plan(source, options)
-    plan.provenance = dataclasses.replace(
+    unhashed = replace(
         plan.provenance,
         source_sha256=[_NOT_HASHED_YET] * len(source.files),
         calibration_sha256=[_NOT_HASHED_YET] * len(options.calibration),
     )
+    plan = replace(plan, provenance=unhashed)
     safetensors_io.require_readable(job.source, plan.specs(source), plan.widest_header(source))
-    plan.notes += map(Note, filter(None, [header_keys.note_on_the_rest(source.metadata)]))
-    return Prepared(job, options, source, plan)
+    return Prepared(job, options, source, plan).with_note(header_keys.note_on_the_rest(source.metadata))

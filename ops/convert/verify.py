@@ -6,7 +6,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import Tensor
@@ -16,6 +15,7 @@ from ..families.policy import unloadable
 from ..files import integrity, record, safetensors_io
 from ..files.integrity import file_state
 from ..formats import INT8, MARKER, W4A8, Entry, OwnFormat, dense_weight
+from ..reports.results import Verified
 from ..sources import Source, open_source, rename
 from ..sources.embeddings import has_stray_head, loaded_name
 from ..sources.packings import role
@@ -28,24 +28,6 @@ MAX_ERROR_4_BITS = 0.25
 _PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "model.", "net.")
 _SHOWN = 5
 _CHECKSUM_SHARE = 0.1  # of the time
-
-
-@dataclass
-class Verdict:
-    formats: Counter[str]  # packed layers, by the label of their format
-    made: record.Record | None
-    errors: dict[str, float] = field(default_factory=dict)  # of each packed layer against the source
-    notes: list[str] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        layers = " and ".join(f"{count} {label} layers" for label, count in self.formats.most_common())
-        checked = f"all {len(self.made.crc32)} checksums match" if self.made else "no checksums"
-        text = f"{layers or 'no quantized layer'}, sound structure, finite values, {checked}"
-        if not self.errors:
-            return text
-        worst = max(self.errors, key=self.errors.__getitem__)
-        mean = sum(self.errors.values()) / len(self.errors)
-        return f"{text}; error against the source: mean {mean:.2%}, worst {self.errors[worst]:.2%} ({worst})"
 
 
 def _values(source: Source) -> dict[str, Entry]:
@@ -132,7 +114,7 @@ def _unchecked(made: record.Record | None, compared: bool) -> list[str]:
     ]
 
 
-def _verify(path: Path, source: Path | None, progress: Progress) -> Verdict:
+def _verify(path: Path, source: Path | None, progress: Progress) -> Verified:
     state, size, done = file_state(path), path.stat().st_size, 0
 
     def advance(nbytes: float) -> None:
@@ -144,19 +126,16 @@ def _verify(path: Path, source: Path | None, progress: Progress) -> Verdict:
     file = open_source(path, rename=False, target=INT8.option)  # the widest, so that every packed layer stays as it is
     file.states[path] = state
     layers, held = _check_structure(file), _values(file)
-    verdict = Verdict(Counter(file.stored[layer].format.label for layer in layers), made)
     if origin := open_source(source) if source else None:
         integrity.require_sound(origin.files)
     original = _aligned(_values(origin), held) if origin else {}
-    if origin:
-        verdict.notes = _check_complete(held, original, layers)
-    verdict.notes += _unchecked(made, bool(origin))
+    notes = (_check_complete(held, original, layers) if origin else []) + _unchecked(made, bool(origin))
     if file.mislabelled:
-        verdict.notes.append(
+        notes.append(
             f"{file.mislabelled} 6-bit layers are labelled {W4A8.name}, which ComfyUI 0.38 and later refuse without "
             "this pack. Give the file to this converter as a source, which corrects the labels."
         )
-    share, far = (size - done) / max(sum(entry.spec.nbytes for entry in held.values()), 1), {}
+    share, errors, far = (size - done) / max(sum(entry.spec.nbytes for entry in held.values()), 1), {}, {}
     for name, entry in held.items():
         layer, _, part = name.rpartition(".")
         stored = file.stored[layer].format if layer in file.stored and part == "weight" else None
@@ -172,7 +151,7 @@ def _verify(path: Path, source: Path | None, progress: Progress) -> Verdict:
                 raise W6A8Error(problem, "Give the model that this file was made from", layer=layer)
             error = _distance(tensor, original[name].read())
             if stored and layer in layers:
-                verdict.errors[layer] = error
+                errors[layer] = error
             if error > (MAX_ERROR_4_BITS if stored and stored.bits <= 4 else MAX_ERROR):
                 far[name] = error
         advance(entry.spec.nbytes * share)
@@ -184,10 +163,11 @@ def _verify(path: Path, source: Path | None, progress: Progress) -> Verdict:
             f"{len(far)} tensors are far from {source}: {', '.join(f'{name} by {far[name]:.0%}' for name in worst)}",
             "Convert it again, or check that this is the model it was made from",
         )
-    return verdict
+    formats = Counter(file.stored[layer].format.label for layer in layers)
+    return Verified(str(source) if source else None, str(path), formats, errors, notes, made)
 
 
-def verify(path: Path, source: Path | None = None, progress: Progress = lambda done, total: None) -> Verdict:
+def verify(path: Path, source: Path | None = None, progress: Progress = lambda done, total: None) -> Verified:
     """Raises a `W6A8Error` for the first fault."""
     try:
         return _verify(path, source, progress)

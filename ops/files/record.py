@@ -36,13 +36,6 @@ class Record:
     oldest_comfyui: str = ""  # empty where only the pack's loaders open the file
     crc32: dict[str, str] = field(default_factory=dict)  # of each tensor's bytes
 
-    def summary(self) -> dict[str, Any]:
-        """For reports, which list the errors by themselves."""
-        listed = ("weight_errors", "output_errors", "crc32")
-        return {name: value for name, value in vars(self).items() if name not in listed} | {
-            "checksums": len(self.crc32)
-        }
-
 
 def _text(fields: object) -> str:
     return json.dumps(fields, separators=(",", ":"))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from ..formats import TARGETS
 from ..planning.card_fit import Fit, Room, resident_bytes, resident_names
@@ -19,6 +18,25 @@ from .report import columns
 
 USUAL_ERRORS = {"FP8": 0.0265, "GGUF Q6_K": 0.0177}  # of other formats, on normally distributed weights
 MOVED_IN = "part of it is moved in at every step, which is slower"
+
+
+@dataclass(frozen=True)
+class FitRow:
+    format: str
+    bytes: int
+    error: float | None  # the usual one of the format: no weight is read
+    fits: bool
+
+
+@dataclass(frozen=True)
+class CardReport:
+    memory: int
+    purpose: str
+    working_memory: int
+    room: int
+    text: str
+    formats: list[FitRow]
+    plan: FitRow
 
 
 def card_size(memory: int) -> str:
@@ -57,11 +75,11 @@ def size_at(source: Source, plan: Plan, bits: float) -> int:
     )
 
 
-def _row(name: str, size: int, error: float | None, room: Room, fused: bool = True) -> dict[str, Any]:
-    return {"format": name, "bytes": size, "error": error, "fits": size <= room.weights(fused)}
+def _row(name: str, size: int, error: float | None, room: Room, fused: bool = True) -> FitRow:
+    return FitRow(name, size, error, size <= room.weights(fused))
 
 
-def _formats(source: Source, options: Options, room: Room) -> list[dict[str, Any]]:
+def _formats(source: Source, options: Options, room: Room) -> list[FitRow]:
     plain = replace(options, budget=None, calibration=())
     plans = {name.upper(): make_plan(source, replace(plain, format=name)) for name in TARGETS if name != "auto"}
     six_bit = plans["W6A8"]
@@ -72,36 +90,30 @@ def _formats(source: Source, options: Options, room: Room) -> list[dict[str, Any
     for name, error in USUAL_ERRORS.items():
         rows.append(_row(f"{name}, to compare", size_at(source, six_bit, RIVALS[name].bits), error, room, fused=False))
     rows += [_row(name, resident_bytes(source, plan), expected_error(plan), room) for name, plan in plans.items()]
-    return sorted(rows, key=lambda row: -row["bytes"])
+    return sorted(rows, key=lambda row: -row.bytes)
 
 
-def describe(source: Source, plan: Plan, options: Options, room: Room) -> dict[str, Any]:
-    """Plain data. No weight is read, so the errors are those that each format usually has."""
+def describe(source: Source, plan: Plan, options: Options, room: Room) -> CardReport:
     counts = Counter(chosen.label for _, chosen in plan.conversions().values())
     name = ", ".join(f"{count} {label}" for label, count in counts.most_common())
-    return {
-        "memory": room.memory,
-        "purpose": room.need.purpose,
-        "working_memory": room.working(),
-        "room": room.weights(),
-        "text": about_room(room),
-        "formats": _formats(source, options, room),
-        "plan": _row(name, resident_bytes(source, plan), expected_error(plan) if counts else None, room),
-    }
+    planned = _row(name, resident_bytes(source, plan), expected_error(plan) if counts else None, room)
+    formats = _formats(source, options, room)
+    return CardReport(
+        room.memory, room.need.purpose, room.working(), room.weights(), about_room(room), formats, planned
+    )
 
 
-def as_text(card: dict[str, Any]) -> str:
+def as_text(card: CardReport) -> str:
     cells = [
-        (row["format"], human_size(row["bytes"]), f"{row['error']:.2%}", "yes" if row["fits"] else "no")
-        for row in card["formats"]
+        (row.format, human_size(row.bytes), f"{row.error:.2%}", "yes" if row.fits else "no") for row in card.formats
     ]
     table = [columns([("Format", "Size", "Weight error", "Stays on the card"), *cells])] if cells else []
-    plan = card["plan"]
-    verdict = "stays on the card" if plan["fits"] else f"does not fit, so {MOVED_IN}"
-    last = f"As it is, it takes {human_size(plan['bytes'])} and {verdict}."
-    if plan["error"] is not None:
+    plan = card.plan
+    verdict = "stays on the card" if plan.fits else f"does not fit, so {MOVED_IN}"
+    last = f"As it is, it takes {human_size(plan.bytes)} and {verdict}."
+    if plan.error is not None:
         last = (
-            f"With these options it takes {human_size(plan['bytes'])} and {verdict}. Its layers are {plan['format']}, "
-            f"with about {plan['error']:.1%} weight error: {plan['error'] / USUAL_ERRORS['FP8']:.1f} times that of FP8."
+            f"With these options it takes {human_size(plan.bytes)} and {verdict}. Its layers are {plan.format}, "
+            f"with about {plan.error:.1%} weight error: {plan.error / USUAL_ERRORS['FP8']:.1f} times that of FP8."
         )
-    return "\n".join([card["text"], *table, last])
+    return "\n".join([card.text, *table, last])

@@ -6,14 +6,13 @@ import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
 from ..sizes import human_size
-from .report import format_of
+from .report import LayerRow, RankingRow, Report, Rows
 
-Rows = Sequence[Mapping[str, Any]]
 _WIDTH, _LEFT, _RIGHT, _TOP = 860, 56, 20, 14
 _COLOURS = {
     "W6A8 group 16": "#2f7ed8", "W6A8 group 32": "#1aa39a", "W6A8 group 64": "#7a9a1b", "W4A8": "#e0662b",
@@ -69,9 +68,9 @@ def _shares(caption: str, layers: Rows, key: str, unit: Callable[[Any], str], ou
     """The sum of `key` over the same layer of every block, such as blocks.*.ffn.0. `outside` is in no layer."""
     groups = defaultdict(list)
     for row in layers:
-        groups[re.sub(r"\.\d+\.", ".*.", row["layer"], count=1)].append(row)
+        groups[re.sub(r"\.\d+\.", ".*.", row.layer, count=1)].append(row)
     rows = [
-        Bar(name, sum(row.get(key) or 0 for row in members), "", any(map(_is_packed, members)))
+        Bar(name, sum(getattr(row, key) or 0 for row in members), "", any(map(_is_packed, members)))
         for name, members in groups.items()
     ]
     rows.sort(key=lambda row: -row.value)
@@ -85,16 +84,16 @@ def _shares(caption: str, layers: Rows, key: str, unit: Callable[[Any], str], ou
     return bars(caption, shown) if shown else ""
 
 
-def _is_packed(row: Mapping[str, Any]) -> bool:
-    return bool(row["quantized"] or row["rotation"])  # the second: it was quantized in the source already
+def _is_packed(row: LayerRow) -> bool:
+    return bool(row.quantized or row.format.rotation)  # the second: it was quantized in the source already
 
 
-def sizes(report: Mapping[str, Any]) -> str:
+def sizes(report: Report, attention_seconds: float | None = None) -> str:
     """The size before and after, where the bytes are and, where layers were timed, where the time goes."""
-    layers = report["layers"]
-    outside = Bar("other tensors", report["bytes"] - sum(row["bytes"] for row in layers), "")
-    timed = any(row.get("seconds") for row in layers)
-    attention = Bar("attention", (timed and report.get("attention", {}).get("seconds")) or 0, "")
+    layers = report.layers
+    outside = Bar("other tensors", report.bytes - sum(row.bytes for row in layers), "")
+    timed = any(row.seconds for row in layers)
+    attention = Bar("attention", (timed and attention_seconds) or 0, "")
     return (
         _before_and_after(report)
         + _shares("Where the bytes are; grey is not quantized", layers, "bytes", human_size, outside)
@@ -102,21 +101,21 @@ def sizes(report: Mapping[str, Any]) -> str:
     )
 
 
-def _before_and_after(report: Mapping[str, Any]) -> str:
+def _before_and_after(report: Report) -> str:
     """The second bar is split by format."""
     parts: dict[str, int] = {}
-    for row in report["layers"]:
-        parts[format_of(row)] = parts.get(format_of(row), 0) + row["bytes"]
-    parts["other tensors"] = report["bytes"] - sum(parts.values())
-    scale = (_WIDTH - _LEFT - 100) / max(report["bytes_before"], report["bytes"], 1)
-    shapes, x = [_bar(_LEFT, 4, report["bytes_before"] * scale, 20, _OTHER, "before")], float(_LEFT)
+    for row in report.layers:
+        parts[row.format.label] = parts.get(row.format.label, 0) + row.bytes
+    parts["other tensors"] = report.bytes - sum(parts.values())
+    scale = (_WIDTH - _LEFT - 100) / max(report.bytes_before, report.bytes, 1)
+    shapes, x = [_bar(_LEFT, 4, report.bytes_before * scale, 20, _OTHER, "before")], float(_LEFT)
     for index, (label, size) in enumerate(parts.items()):
         text, left, top = f"{label}: {human_size(size)}", _LEFT + index % 4 * 200, 68 + index // 4 * 20
         colour = _COLOURS.get(label, _OTHER)
         shapes += [_bar(x, 32, size * scale, 20, colour, text), _bar(left, top, 10, 10, colour, text)]
         shapes.append(_text(left + 15, top + 9, text))
         x += size * scale
-    for y, name, size in ((18, "Before", report["bytes_before"]), (46, "After", report["bytes"])):
+    for y, name, size in ((18, "Before", report.bytes_before), (46, "After", report.bytes)):
         shapes += [_text(0, y, name), _text(_LEFT + size * scale + 6, y, human_size(size))]
     return _figure("Size", top + 20, shapes)
 
@@ -125,25 +124,25 @@ def layer_errors(layers: Rows) -> str:
     """The median error of each format, and the layers well above it. Where all are alike, a sentence."""
     formats = defaultdict(list)
     for row in layers:
-        if row["error"] is not None:
-            formats[f"{format_of(row)}, {'output' if row['calibrated'] else 'weight'} error"].append(row)
+        if row.error is not None:
+            kind = f"{row.format.label}, {'output' if row.calibrated else 'weight'} error"
+            formats[kind].append(Bar(row.layer, row.error, f"{row.error:.2%}"))
     typical, outliers = [], []
     for label, members in formats.items():
-        median = statistics.median_low(row["error"] for row in members)
+        median = statistics.median_low(bar.value for bar in members)
         typical.append(Bar(label, median, f"{median:.2%} in {len(members)} layer{'s' * (len(members) > 1)}", False))
-        above = [row for row in members if row["error"] > _STANDS_OUT * median]
-        outliers += [Bar(row["layer"], row["error"], f"{row['error']:.2%}") for row in above]
+        outliers += [bar for bar in members if bar.value > _STANDS_OUT * median]
     if len(typical) < 2 and not outliers:
-        return "".join(f"<p>{escape(row.label)}: {row.text}. None stands out.</p>" for row in typical)
-    worst = sorted(outliers, key=lambda row: -row.value)[:_MOST_ROWS]
+        return "".join(f"<p>{escape(bar.label)}: {bar.text}. None stands out.</p>" for bar in typical)
+    worst = sorted(outliers, key=lambda bar: -bar.value)[:_MOST_ROWS]
     return bars("Median error" + f", and the worst of {len(outliers)} above it" * bool(worst), [*typical, *worst])
 
 
-def error_against_size(ranking: Rows) -> str:
-    points = [row for row in ranking if row["error"] > 0]
+def error_against_size(ranking: Sequence[RankingRow]) -> str:
+    points = [row for row in ranking if row.error > 0]
     if not points:
         return ""
-    height, errors, widths = 460, [row["error"] for row in points], [row["bytes"] for row in points]
+    height, errors, widths = 460, [row.error for row in points], [row.bytes for row in points]
     low, high = min(errors) / 1.3, max(errors) * 1.3
 
     def place(error: float) -> float:
@@ -156,12 +155,12 @@ def error_against_size(ranking: Rows) -> str:
     shapes += [
         _text(across(size), _TOP + height + 16, human_size(size), "middle") for size in (min(widths), max(widths))
     ]
-    places = [(across(row["bytes"]), place(row["error"])) for row in points]
+    places = [(across(row.bytes), place(row.error)) for row in points]
     for index, (row, (x, y)) in enumerate(zip(points, places, strict=True)):
-        title = escape(f"{row['format']}: {human_size(row['bytes'])}, {row['error']:.2%}")
-        colour = _COLOURS.get(row["format"], _OTHER)
+        title = escape(f"{row.format}: {human_size(row.bytes)}, {row.error:.2%}")
+        colour = _COLOURS.get(row.format, _OTHER)
         shapes.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="5" fill="{colour}"><title>{title}</title></circle>')
         in_the_way = (0 < (u - x or other - index) < 110 and abs(y - v) < 14 for other, (u, v) in enumerate(places))
         side = -1 if any(in_the_way) else 1
-        shapes.append(_text(x + 9 * side, y + 4, row["format"], "start" if side > 0 else "end"))
+        shapes.append(_text(x + 9 * side, y + 4, row.format, "start" if side > 0 else "end"))
     return _figure("Weight error against size; lower and further left is better", _TOP + height + 24, shapes)

@@ -24,6 +24,7 @@ from ..quantize.encoding import Task
 from ..quantize.quantizer import row_scales
 from ..sources.base import Source
 from . import gguf_formats
+from .report import RankingRow
 
 _LAYERS, _ROWS = 24, 128  # the sample
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
@@ -75,7 +76,7 @@ RIVALS = {
 OWN = {own.label: own for kind in OWN_FORMATS for own in (kind(size, 256) for size in kind.typical_errors)}
 
 
-def rank(source: Source, options: Options, tick: Callable[[], None] = lambda: None) -> list[dict[str, Any]]:
+def rank(source: Source, options: Options, tick: Callable[[], None] = lambda: None) -> list[RankingRow]:
     """A row for each format, from the least error. `bytes` is the whole model, with the same layers quantized.
 
     Its token embedding and head are INT8 in every row.
@@ -104,11 +105,6 @@ def rank(source: Source, options: Options, tick: Callable[[], None] = lambda: No
     sizes = {label: int(weights * rival.bits / 8) for label, rival in RIVALS.items()}
     sizes |= {label: sum(own.nbytes(*planned.shape) for _, (planned, _) in layers) for label, own in OWN.items()}
     return [
-        {
-            "format": label,
-            "bits": 8 * sizes[label] / weights,
-            "bytes": rest + sizes[label],
-            "error": total / len(sample),
-        }
+        RankingRow(label, 8 * sizes[label] / weights, rest + sizes[label], total / len(sample))
         for label, total in sorted(errors.items(), key=lambda item: item[1])
     ]

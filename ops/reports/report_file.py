@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import W6A8Error
 from ..files import output_file
 from ..sizes import human_size
 from ..sources.find import is_side_file
 from . import charts, model_card, report
+from .as_json import plain
+from .results import Converted, Failed, Result, Verified
 
-Results = Sequence[Mapping[str, Any]]
+Results = Sequence[Result]
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>W6A8 report</title>
@@ -41,44 +43,44 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "<table>" + "\n".join(f"<tr>{''.join(line)}</tr>" for line in lines) + "</table>"
 
 
-def _layers(layers: Results) -> str:
-    ran = ["backend"] if layers and "backend" in layers[0] else []
+def _layers(layers: report.Rows) -> str:
+    loaded = any(row.backend for row in layers)
     rows = (
         [
-            row["layer"], "x".join(map(str, row["shape"])), report.format_of(row), human_size(row["bytes"]),
-            report.error_of(row), *(row[key] for key in ran), row["reason"],
+            row.layer, "x".join(map(str, row.shape)), row.format.label, human_size(row.bytes),
+            row.error_text, *[row.backend] * loaded, row.reason,
         ]
         for row in layers
     )  # fmt: skip
-    table = _table(["Layer", "Shape", "Format", "Size", "Error", *map(str.title, ran), "Reason"], rows)
+    table = _table(["Layer", "Shape", "Format", "Size", "Error", *["Backend"] * loaded, "Reason"], rows)
     return f"<details open><summary>All {len(layers)} layers</summary>{table}</details>"
 
 
-def _section(result: Mapping[str, Any]) -> list[str]:
-    parts = [_tag("h2", result["source"] or result["output"])]
-    if result["status"] == "failed":
-        return [*parts, _tag("p", f"Failed: {result['message']}", failed=True)]
-    if result["status"] == "verified":
-        errors = [(layer, f"{error:.2%}") for layer, error in result["errors"].items()]
-        return [
-            *parts,
-            _tag("p", f"{result['output']}: {result['verdict']}."),
-            *(_tag("p", note) for note in result["notes"]),
-            *(_tag("p", f"{name}: {text}") for name, text in report.setting(result).items()),
-            _table(["Layer", "Error"], errors) if errors else "",
-        ]
-    parts.append(_tag("p", f"{report.summary(result)} ({result['status']})"))
-    parts += [_tag("p", f"{name}: {text}") for name, text in report.setting(result).items()]
+def _section(result: Result) -> list[str]:
+    if isinstance(result, Failed):
+        return [_tag("h2", result.source), _tag("p", f"Failed: {result.message}", failed=True)]
+    if isinstance(result, Verified):
+        lines = [f"{result.output}: {result}.", *result.notes, *report.provenance_lines(result.record)]
+        errors = [(layer, f"{error:.2%}") for layer, error in result.errors.items()]
+        table = _table(["Layer", "Error"], errors) if errors else ""
+        return [_tag("h2", result.source or result.output), *(_tag("p", line) for line in lines), table]
+
+    model, notes = result.report, [note.text for note in result.report.notes]
+    if isinstance(result, Converted):
+        title, lines, attention = result.source, report.provenance_lines(model.record), None
+    else:
+        title, lines, attention = result.name or result.source, result.setting(), result.attention
+        notes += result.remarks()
+    parts = [_tag("h2", title), *(_tag("p", line) for line in (f"{report.summary(model)} ({result.status})", *lines))]
     checks = [
-        _tag("li", f"{'Passed' if c['passed'] else 'Failed'}, {c['name']}: {c['detail']}", not c["passed"])
-        for c in result["checks"]
+        _tag("li", f"{'Passed' if c.passed else 'Failed'}, {c.name}: {c.detail}", not c.passed) for c in model.checks
     ]
-    parts += ["<ul>", *checks, *(_tag("li", note) for note in result["notes"]), "</ul>"]
-    parts += [charts.sizes(result), charts.layer_errors(result["layers"])]
-    if ranking := result.get("ranking"):
-        header, *rows = report.ranking_cells(ranking)
-        parts += [charts.error_against_size(ranking), _table(header, rows)]
-    return [*parts, _layers(result["layers"])]
+    parts += ["<ul>", *checks, *(_tag("li", note) for note in notes), "</ul>"]
+    parts += [charts.sizes(model, attention["seconds"] if attention else None), charts.layer_errors(model.layers)]
+    if model.ranking:
+        header, *rows = report.ranking_cells(model.ranking)
+        parts += [charts.error_against_size(model.ranking), _table(header, rows)]
+    return [*parts, _layers(model.layers)]
 
 
 def _page(results: Results) -> str:
@@ -86,7 +88,7 @@ def _page(results: Results) -> str:
 
 
 def _json(results: Results) -> str:
-    return json.dumps({"version": 1, "files": results}, indent=1)
+    return json.dumps({"version": 1, "files": plain(results)}, indent=1)
 
 
 class _Kind(NamedTuple):

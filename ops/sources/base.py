@@ -69,6 +69,13 @@ class Source:
     def by_layer(self) -> dict[str, dict[str, Entry]]:
         return group_by_layer(self.tensors.items())
 
+    def layer_bytes(self) -> dict[str, int]:
+        """What each layer takes as it is stored, without its bias."""
+        return {
+            layer: sum(entry.source_bytes for part, entry in parts.items() if part != "bias")
+            for layer, parts in self.by_layer().items()
+        }
+
 
 def group_by_layer(named: Iterable[tuple[str, Item]]) -> dict[str, dict[str, Item]]:
     """Tensors or entries, grouped by their name up to its last dot."""

@@ -91,7 +91,7 @@ def test_loras_by_name_strength_and_how_they_run(model, folders):
         "4": {"class_type": "W6A8Inspect", "inputs": {"model": ["3", 0]}},
     }
     (lora,) = loras.describe(stock, loras.files_on_the_way(prompt, "4", "model"))
-    assert lora["name"] == "face.safetensors" and not lora["noisy"]
+    assert lora.name == "face.safetensors" and not lora.noisy
 
 
 def test_a_lora_that_must_be_merged_is_marked(model):

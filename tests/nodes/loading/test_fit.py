@@ -63,7 +63,7 @@ def test_a_loader_fits_the_card_and_a_larger_picture_leaves_less(folders, card):
     fitted = W6A8ModelLoader.execute("flux.safetensors", budget="Auto")
     assert "room for 3.30 MB of weights" in fitted.ui["text"][1] and "a 1024x1024 picture" in fitted.ui["text"][1]
     assert "warnings" not in fitted.ui and len({layer.format for layer in six_bit_layers(fitted[0]).values()}) > 1
-    sizes = fitted[0].get_attachment("w6a8_reports")[0]["bytes"]
+    sizes = fitted[0].get_attachment("w6a8_reports")[0].bytes
     assert 0.9 * 3_300_000 < sizes <= 3_300_000
     assert sample(fitted[0]).isfinite().all() and ran_int8(fitted[0])
 
@@ -74,7 +74,7 @@ def test_a_loader_fits_the_card_and_a_larger_picture_leaves_less(folders, card):
 def test_a_loader_takes_a_size(folders):
     save(small("flux"), folders / "diffusion_models" / "flux.safetensors")
     result = W6A8ModelLoader.execute("flux.safetensors", budget="3.3MB", output_size="512x512")
-    assert 3_000_000 < result[0].get_attachment("w6a8_reports")[0]["bytes"] <= 3_300_000
+    assert 3_000_000 < result[0].get_attachment("w6a8_reports")[0].bytes <= 3_300_000
     assert "Set budget to auto" in result.ui["warnings"][0]
     with pytest.raises(W6A8Error, match="Give a budget of at least"):
         W6A8ModelLoader.execute("flux.safetensors", budget="1MB")
@@ -104,7 +104,7 @@ def test_a_loaded_model_fits_the_card(card):
     card(3_300_000)
     options, (line,) = fit.for_loaded(dense := stock_model(), options_from(), "auto")
     assert "room for 3.30 MB" in line
-    assert 0.9 * 3_300_000 < quantize_loaded(dense, options).get_attachment("w6a8_reports")[0]["bytes"] <= 3_300_000
+    assert 0.9 * 3_300_000 < quantize_loaded(dense, options).get_attachment("w6a8_reports")[0].bytes <= 3_300_000
 
 
 def test_the_quantize_node_takes_auto(card):

@@ -1,8 +1,14 @@
 import pytest
 
-from comfy_w6a8.ops.reports import comparison, verdict
+from comfy_w6a8.ops.reports import comparison
+from comfy_w6a8.ops.reports.comparison import Case, Comparison, Reference, Side
 
 REFERENCES = {"FP8": 0.04, "INT8": 0.01, "INT4": 0.15}
+
+
+def compared(error, references, name="", cases=()):
+    side, rows = Side(name, 1, None, 1), [Reference(*pair) for pair in references.items()]
+    return Comparison("CLIP", "cpu", error, 1.0, side, side, rows, "", list(cases))
 
 
 @pytest.mark.parametrize(
@@ -20,18 +26,17 @@ REFERENCES = {"FP8": 0.04, "INT8": 0.01, "INT4": 0.15}
     ],
 )
 def test_the_verdict_places_an_error_among_the_references(error, words, broken):
-    assert verdict.judge(error, REFERENCES) == (words, broken)
+    result = compared(error, REFERENCES)
+    assert (result.verdict, result.broken) == (words, broken)
 
 
 def test_a_reference_that_failed_is_left_out_of_the_verdict():
-    assert verdict.judge(0.02, {"INT8": None, "FP8": 0.04}).verdict == "B is closer to A than FP8"
-    assert verdict.judge(0.02, {"INT8": None}).verdict.startswith("No verdict")
+    assert compared(0.02, {"INT8": None, "FP8": 0.04}).verdict == "B is closer to A than FP8"
+    assert compared(0.02, {"INT8": None}).verdict.startswith("No verdict")
 
 
 def test_names_and_prompts_stay_text_in_the_page(tmp_path):
-    side = {"name": "<b>.safetensors", "seconds": 1, "bytes": 1, "peak_bytes": None}
-    result = {"source": "CLIP", "verdict": "", "summary": "", "error": 0.1, "a": side, "b": side}
-    result |= {"references": [], "references_note": "", "cases": [{"label": "<script>", "error": None}]}
+    result = compared(0.1, {}, "<b>.safetensors", [Case("<script>", None, None)])
     page = comparison.as_page([result], tmp_path)
     assert "A is &lt;b&gt;.safetensors" in page and "B, &lt;script&gt;" in page
     assert "<b>" not in page and "<script>" not in page
