@@ -87,6 +87,11 @@ def folders(tmp_path, monkeypatch):
         monkeypatch.setitem(folder_paths.folder_names_and_paths, kind, (places, folder_paths.supported_pt_extensions))
     monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path / "output"))
     monkeypatch.setattr(folder_paths, "filename_list_cache", {})
+    monkeypatch.setenv(
+        "COMFY_W6A8_LOAD_CACHE", str(tmp_path / "w6a8_cache") if "COMFY_W6A8_CACHE" in os.environ else ""
+    )
+    for name in ("_LEFT_FREE", "_LEFT_SHARE"):  # so that the load cache works on a drive that is nearly full
+        monkeypatch.setattr(f"comfy_w6a8.ops.convert.load_cache.{name}", 0)
     with torch.inference_mode():
         yield tmp_path
         comfy.model_management.unload_all_models()

@@ -6,8 +6,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ...ops.convert.load_cache import OFF, USUAL_LIMIT
 from ...ops.errors import W6A8Error
 from ...ops.planning.options import SETTINGS
+from ...ops.sizes import parse_size
 
 CATEGORY = "W6A8"
 NONE = "(none)"
@@ -34,6 +36,28 @@ def with_settings(*inputs: Any) -> list[Any]:
     return placed + [setting_input(name) for name in SETTINGS if all(one.id != name for one in placed)]
 
 
+def loader_format_input() -> Any:
+    return setting_input(
+        "format",
+        "auto does what is best for this file on this card, and the node says what. int8 is the largest, fastest and "
+        "most exact, w6a8 has 6 bits, and w4a8 is the smallest.",
+    )
+
+
+def cache_input() -> Any:
+    return io.String.Input(
+        "cache", default="", optional=True, advanced=True,
+        tooltip="A model that is quantized while loading is kept on disk, so that the next start reads it at once. "
+        f"Empty: up to {USUAL_LIMIT // 10**9} GB in all. Or give a size, such as 60GB, or off.",
+    )  # fmt: skip
+
+
+def cache_limit(cache: str) -> int | None:
+    if not (text := cache.strip().lower()):
+        return None
+    return 0 if text in OFF else parse_size(cache, "cache size")
+
+
 def budget_input() -> Any:
     return io.String.Input(
         "budget", default="", optional=True,
@@ -45,7 +69,7 @@ def budget_input() -> Any:
 def output_size_input() -> Any:
     return io.String.Input(
         "output_size", default="", optional=True,
-        tooltip="For the budget auto: the largest picture that you make, such as 1536x1024, or video, such as "
+        tooltip="For fitting the card: the largest picture that you make, such as 1536x1024, or video, such as "
         "1280x720x81 for 81 frames. Empty: 1024x1024, or 832x480x81 for a video model.",
     )  # fmt: skip
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import comfy.sd
@@ -11,8 +12,8 @@ from comfy_api.latest import io
 
 from ...ops.errors import W6A8Error
 from ...ops.formats import MARKER
+from ...ops.planning import loader_auto
 from ...ops.planning.options import Options
-from ...ops.sizes import parse_size
 from ...ops.sources import Source
 from ..host import compat, notices
 from ..host.model_origin import HEADER
@@ -23,28 +24,17 @@ from ..patches.attention import DEFAULT, attention_input, choose_attention
 from . import common
 
 
-def _cache_input() -> Any:
-    return io.String.Input(
-        "cache", default="", optional=True, advanced=True,
-        tooltip="The most disk space for models that were quantized while loading, such as 60GB. The next start then "
-        "reads them at once. Those used longest ago make room. Empty: no cache.",
-    )  # fmt: skip
-
-
-def _cache_limit(cache: str) -> int:
-    return parse_size(cache, "cache size") if cache.strip().lower() not in ("", "0", "off") else 0
-
-
 def _read_model(
     folder: str, name: str, budget: str = "", output_size: str = "", cache: str = "", **settings: Any
 ) -> tuple[Read, dict[str, list[str]]]:
     """With what the node shows."""
-    options, limit = conversions.options_from(**settings), _cache_limit(cache)
+    options, limit = conversions.options_from(**settings), common.cache_limit(cache)
     source = reading.open_model(folder, name, options)
-    recognition.require_diffusion_model(source)
+    dtype = recognition.require_diffusion_model(source)
     options, fitted = fit.for_model_file(source, options, budget, output_size)
-    file = reading.read(source, options, limit)
-    return file, {"text": [file.line, *fitted]}
+    choice = loader_auto.for_model(source, options, partial(fit.room_for_file, source, output_size))
+    file = reading.read(reading.plan(source, options, choice, dtype), limit)
+    return file, {"text": [file.lines[0], *fitted, *file.lines[1:]]}
 
 
 def _open_encoders(names: list[str], ckpt_name: str, type: str, options: Options) -> tuple[list[Source], list[Source]]:
@@ -86,15 +76,15 @@ class W6A8ModelLoader(io.ComfyNode):
             has_intermediate_output=True,
             display_name="Load Diffusion Model (W6A8)",
             category=common.CATEGORY,
-            description="Loads a W6A8 diffusion model, or quantizes any other while it loads.",
+            description="Loads any diffusion model in the format that is best for this card, on fast kernels.",
             inputs=common.with_settings(
                 io.Combo.Input("unet_name", files, tooltip="The model file."),
                 *common.FIRST_SETTINGS,
-                "format",
+                common.loader_format_input(),
                 attention_input(),
                 common.budget_input(),
                 common.output_size_input(),
-                _cache_input(),
+                common.cache_input(),
             ),
             outputs=[io.Model.Output()],
         )
@@ -122,7 +112,7 @@ class W6A8TextEncoderLoader(io.ComfyNode):
             has_intermediate_output=True,
             display_name="Load Text Encoder (W6A8)",
             category=common.CATEGORY,
-            description="Loads one to four text encoders as W6A8, quantizing those that are not yet.",
+            description="Loads one to four text encoders. Those of 16 bits, and GGUF files, become W6A8.",
             inputs=common.with_settings(
                 io.Combo.Input("clip_name", files, tooltip="The text encoder file."),
                 io.Combo.Input(
@@ -136,13 +126,13 @@ class W6A8TextEncoderLoader(io.ComfyNode):
                 ),
                 common.weight_only_input(),
                 *common.FIRST_SETTINGS,
-                "format",
+                common.loader_format_input(),
                 io.Combo.Input(
                     "ckpt_name", [common.NONE, *model_files("checkpoints")], optional=True,
                     tooltip="Only for LTX-2: its checkpoint, which holds a part of the text encoder.",
                 ),
                 common.budget_input(),
-                _cache_input(),
+                common.cache_input(),
             ),
             outputs=[io.Clip.Output()],
         )  # fmt: skip
@@ -154,12 +144,12 @@ class W6A8TextEncoderLoader(io.ComfyNode):
         clip_name4: str = common.NONE, weight_only: bool = False, ckpt_name: str = common.NONE, budget: str = "",
         cache: str = "", **settings: Any,
     ) -> io.NodeOutput:  # fmt: skip
-        options, limit = conversions.options_from(**settings), _cache_limit(cache)
+        options, limit = conversions.options_from(**settings), common.cache_limit(cache)
         encoders, projections = _open_encoders(
             [clip_name, clip_name2, clip_name3, clip_name4], ckpt_name, type, options
         )
         options, fitted = fit.for_text_encoder_files(encoders, options, budget)
-        files = reading.read_all(encoders, options, limit)
+        files = [reading.read(job, limit) for job in reading.plan_encoders(encoders, options)]
         clip = comfy.sd.load_text_encoder_state_dicts(
             [*(file.state for file in files), *map(ltx_projection.read, projections)],
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
@@ -167,7 +157,7 @@ class W6A8TextEncoderLoader(io.ComfyNode):
             model_options=compat.text_encoder_options(),
         )
         _finish(clip.patcher, files, weight_only)
-        return io.NodeOutput(clip, ui={"text": [*(file.line for file in files), *fitted]})
+        return io.NodeOutput(clip, ui={"text": [*(line for file in files for line in file.lines), *fitted]})
 
 
 class W6A8CheckpointLoader(io.ComfyNode):
@@ -179,16 +169,16 @@ class W6A8CheckpointLoader(io.ComfyNode):
             has_intermediate_output=True,
             display_name="Load Checkpoint (W6A8)",
             category=common.CATEGORY,
-            description="Loads an all-in-one checkpoint as W6A8, quantizing it while it loads if need be.",
+            description="Loads an all-in-one checkpoint in the formats that are best for this card, on fast kernels.",
             inputs=common.with_settings(
                 io.Combo.Input("ckpt_name", model_files("checkpoints"), tooltip="The checkpoint."),
                 common.weight_only_input(),
                 *common.FIRST_SETTINGS,
-                "format",
+                common.loader_format_input(),
                 attention_input(),
                 common.budget_input(),
                 common.output_size_input(),
-                _cache_input(),
+                common.cache_input(),
             ),
             outputs=[io.Model.Output(), io.Clip.Output(), io.Vae.Output()],
         )

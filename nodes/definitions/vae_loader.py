@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import comfy.model_management
 import comfy.sd
 import folder_paths
 import torch
@@ -16,6 +17,7 @@ import nodes as host_nodes
 from ...ops.errors import W6A8Error
 from ...ops.families import minimax_h3
 from ...ops.formats import MARKER
+from ...ops.planning import loader_auto
 from ...ops.sources import containers
 from ...ops.sources.base import Source, group_by_layer
 from ...ops.sources.model_kinds import ModelKind, model_kind, vae_kind
@@ -86,14 +88,15 @@ class W6A8VAELoader(io.ComfyNode):
             inputs=common.with_settings(
                 io.Combo.Input("vae_name", reading.model_files("vae"), tooltip="The VAE file."),
                 *common.FIRST_SETTINGS,
-                "format",
+                common.loader_format_input(),
+                common.cache_input(),
             ),
             outputs=[io.Vae.Output()],
         )
 
     @classmethod
     @notices.shown
-    def execute(cls, vae_name: str, **settings: Any) -> io.NodeOutput:
+    def execute(cls, vae_name: str, cache: str = "", **settings: Any) -> io.NodeOutput:
         options, plain = conversions.options_from(**settings), _headers(vae_name)
         may_be_vae = model_kind(plain) in (ModelKind.CONVOLUTIONAL_VAE, ModelKind.MODEL)
         if may_be_vae and vae_kind(plain) is ModelKind.CONVOLUTIONAL_VAE:
@@ -103,10 +106,11 @@ class W6A8VAELoader(io.ComfyNode):
 
         source = reading.open_model("vae", vae_name, options)
         recognition.require_vae(source)
-        file = reading.read(source, options)
+        job = reading.plan(source, options, loader_auto.for_encoder(source, options), torch.float16)
+        file = reading.read(job, common.cache_limit(cache))
         knows_formats = minimax_h3.VAE.name in file.families
         vae = _stock_vae(file.state, file) if knows_formats else _with_layers_put_in(file, source)
         take_over(vae.patcher)
         vae.size = None  # it was counted before the layers changed
         vae.patcher.set_attachments(HEADER, (file.origin,))
-        return io.NodeOutput(vae, ui={"text": [file.line]})
+        return io.NodeOutput(vae, ui={"text": file.lines})

@@ -45,6 +45,10 @@ PATCHES = {
         "Attention runs on the fastest installed kernel, where the model's node asks for that",
         "ComfyUI picks one kernel at start-up, without timing it",
     ),
+    "pins": HostPatch(
+        "Layers that were quantized into RAM are pinned where they are",
+        "Dynamic VRAM would keep a pinned copy of each, which doubles their RAM",
+    ),
     "qk_norm": HostPatch(
         "The RMSNorm of attention heads runs on the pack's kernel",
         "Torch's kernel is slow on many short rows",

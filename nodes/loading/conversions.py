@@ -10,7 +10,7 @@ import comfy.model_management
 import comfy.utils
 
 from ...kernels.log import log
-from ...ops.convert.pipeline import Conversion
+from ...ops.convert.pipeline import WORK_VRAM, Conversion
 from ...ops.errors import Note, W6A8Error
 from ...ops.files import integrity, record
 from ...ops.formats import AUTO, TARGETS
@@ -23,7 +23,6 @@ from ..host import compat, notices
 from ..host.model_origin import Origin, header_of
 
 REPORTS = "w6a8_reports"  # the attachment that holds `report.describe` of each network that was quantized
-_WORK_VRAM = 1 << 30
 
 
 def require_sound(paths: Sequence[Path]) -> None:
@@ -49,11 +48,11 @@ def options_from(**inputs: Any) -> Options:
 
 def _unused_settings(source: Source, plan: Plan, options: Options) -> list[Note]:
     """A note on those that cannot act, because the layers are quantized already."""
-    if plan.conversions() or not source.stored:
+    if plan.conversions() or not (held := plan.formats(source).values()):
         return []
     defaults, wanted = Options(), TARGETS[options.format]
     unused = [name for name in SETTINGS if name != "format" and getattr(options, name) != getattr(defaults, name)]
-    if wanted.bits < TARGETS[AUTO].bits and not any(isinstance(held.format, wanted) for held in source.stored.values()):
+    if wanted.bits < TARGETS[AUTO].bits and not any(isinstance(stored, wanted) for stored in held):
         unused.append("format")
     advice = f"It is quantized already, so {' and '.join(unused)} changed nothing. Start from the original model."
     return [Note(advice)] if unused else []
@@ -62,7 +61,7 @@ def _unused_settings(source: Source, plan: Plan, options: Options) -> list[Note]
 def start_conversion(source: Source, options: Options) -> Conversion:
     """Plan `source`, with ComfyUI's progress bar and Cancel attached."""
     if options.calibration:  # planning then works on the GPU too
-        comfy.model_management.free_memory(_WORK_VRAM, options.work_device())
+        comfy.model_management.free_memory(WORK_VRAM, options.work_device())
     plan = make_plan(source, options, comfy.model_management.throw_exception_if_processing_interrupted)
     for note in (*plan.notes, *_unused_settings(source, plan, options)):
         if not note.is_warning:
@@ -70,7 +69,7 @@ def start_conversion(source: Source, options: Options) -> Conversion:
         else:
             notices.warn(f"{Path(source.name).name}: {note.text}" if source.files else note.text)
     if plan.conversions():
-        comfy.model_management.free_memory(_WORK_VRAM, options.work_device())
+        comfy.model_management.free_memory(WORK_VRAM, options.work_device())
     bar = comfy.utils.ProgressBar(1000)
 
     def show(done: int, total: int) -> None:
@@ -83,7 +82,7 @@ def start_conversion(source: Source, options: Options) -> Conversion:
 def origin_after(conversion: Conversion, chosen: bool = False) -> Origin:
     """Of the model that a finished conversion gave."""
     source, plan = conversion.source, conversion.plan
-    passed_through = source.stored and not plan.conversions()
+    passed_through = plan.formats(source) and not plan.conversions()
     made = source.record if passed_through else plan.record_of(source, conversion.errors)
     path, sizes = Path(source.name) if source.files else None, source.layer_bytes()
     layers = {planned.name: (planned, sizes[planned.name]) for planned in plan.layers}

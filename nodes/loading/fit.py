@@ -1,4 +1,4 @@
-"""The budget `auto` inside ComfyUI: this card's memory, and ComfyUI's own estimate of a model's working memory."""
+"""Fitting a card inside ComfyUI: this card's memory, and ComfyUI's own estimate of a model's working memory."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import comfy.model_management
 import torch
 
 from ...ops.errors import W6A8Error
+from ...ops.formats import AUTO
 from ...ops.planning import card_fit, working_memory
 from ...ops.planning.card_fit import Room
 from ...ops.planning.options import Options
@@ -96,6 +97,11 @@ def need_of_file(source: Source, size: OutputSize | None) -> Need:
     return working_memory.estimate(source, size)
 
 
+def room_for_file(source: Source, output_size: str) -> Room | None:
+    device = comfy.model_management.get_torch_device()
+    return room_on(device, need_of_file(source, parse_output_size(output_size))) if card_memory(device) else None
+
+
 def _auto(sources: Sequence[Source], options: Options, need: Callable[[], Need], overhead: int = 0) -> Fitted:
     device = comfy.model_management.get_torch_device()
     if card_memory(device) is None:
@@ -119,7 +125,8 @@ def for_model_file(source: Source, options: Options, budget: str, output_size: s
     """`budget` and `output_size` are as the user typed them."""
     size = parse_output_size(output_size)
     if not is_auto(budget):
-        return _stated(options, budget, size)
+        is_fitted = options.format == AUTO and not budget.strip()  # by `loader_auto`
+        return _stated(options, budget, None if is_fitted else size)
     return _auto([source], options, partial(need_of_file, source, size))
 
 

@@ -13,7 +13,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from ...ops.files import record
-from ...ops.formats import AUTO, MARKER, Entry, Format, Spec, from_marker, marker_tensor, parse_marker
+from ...ops.formats import AUTO, MARKER, Entry, Format, Spec, fp8, from_marker, marker_tensor, parse_marker
 from ...ops.formats.decoding import DECODED, DENSE, FP8
 from ...ops.layer_kinds import is_embedding, is_in_tower
 from ...ops.sources import embeddings
@@ -68,10 +68,18 @@ def _dense_entry(
     unpatched = torch.empty(dense_shape(module) or (), device="meta")
     shape = tuple(comfy.lora.calculate_shape(patcher.patches.get(key, []), unpatched, key))
     load = partial(_dense_weight, patcher, key, module)
+    is_patched = key in patcher.patches
     if not stored:
-        return replace(parts["weight"], spec=Spec(shape, parts["weight"].spec.dtype), load=load)
-    spec, packed = Spec(shape, DECODED), sum(entry.spec.nbytes for name, entry in parts.items() if name != "bias")
-    return Entry(spec, load, stored.name, stored, stays and bool(kind_of(module)), packed_share=packed / spec.nbytes)
+        dense = replace(parts["weight"], spec=Spec(shape, parts["weight"].spec.dtype), load=load)
+        if is_patched or module.weight.dtype not in FP8 or len(shape) != 2:
+            return dense
+        was, held = fp8.with_marker(Entry.of(module.weight.detach()))
+        return replace(dense, was=was, as_stored=held)
+
+    spec, held = Spec(shape, DECODED), {name: entry for name, entry in parts.items() if name != "bias"}
+    share = sum(entry.spec.nbytes for entry in held.values()) / spec.nbytes
+    dense = Entry(spec, load, stored.name, stored, stays and bool(kind_of(module)), packed_share=share)
+    return dense if is_patched else replace(dense, as_stored=held)
 
 
 def _loaded_state(patcher: Any, network: nn.Module) -> dict[str, Tensor]:

@@ -8,20 +8,25 @@ from typing import NamedTuple
 
 import comfy.utils
 import folder_paths
+import torch
 from torch import Tensor
 
 from ...kernels.log import cause
-from ...ops.convert import load_cache
+from ...ops.convert.load_cache import LoadCache, NotCachedError
 from ...ops.convert.pipeline import Conversion
-from ...ops.formats import MARKER
+from ...ops.planning import loader_auto
 from ...ops.planning.options import Options
-from ...ops.reports import report
+from ...ops.reports import card_report, report
+from ...ops.sizes import human_size
 from ...ops.sources import Source, guards, open_source, shards
 from ..host import compat, notices
 from ..host.model_origin import Origin
 from ..layers.kinds import with_loadable_banks
+from ..layers.warm_up import start_compiling
 from . import conversions
 from .shared_budget import SharedBudget
+
+_MOSTLY = 0.8  # of its bytes. A file with less that can be mapped goes through the cache
 
 
 class Read(NamedTuple):
@@ -30,11 +35,14 @@ class Read(NamedTuple):
     origin: Origin
     families: list[str]
     report: report.Report  # only to be shown
-    remark: str = ""  # about the cache and the source
+    lines: list[str]  # for the node
 
-    @property
-    def line(self) -> str:
-        return ". ".join(filter(None, (report.summary(self.report), self.remark)))
+
+class Job(NamedTuple):
+    """A file that is planned, and not yet read."""
+
+    conversion: Conversion
+    choice: loader_auto.Choice | None  # None where the user chose the formats
 
 
 def model_files(folder: str) -> list[str]:
@@ -52,60 +60,86 @@ def open_model(folder: str, name: str, options: Options) -> Source:
     return open_source(Path(folder_paths.get_full_path_or_raise(folder, name)), target=options.format)
 
 
-def mapped_state(source: Source) -> dict[str, Tensor]:
-    """The file mapped, so that dynamic VRAM streams it from the disk, with its markers as the pack has read them."""
-    state = comfy.utils.load_torch_file(str(source.files[0]))
-    state |= {name: entry.read() for name, entry in source.tensors.items() if name.endswith(f".{MARKER}")}
-    source.require_unchanged()
+def _mapped_state(conversion: Conversion) -> dict[str, Tensor]:
+    """What lies unchanged in a safetensors file is mapped, so that dynamic VRAM streams it from the disk."""
+    conversion.require_sound_source()
+    entries = conversion.plan.inputs(conversion.source)
+    paths = {entry.place[0] for entry in entries.values() if entry.place}
+    files = {path: comfy.utils.load_torch_file(str(path)) for path in paths}
+    state = {name: files[one.place[0]][one.place[1]] if one.place else one.read() for name, one in entries.items()}
+    conversion.source.require_unchanged()
     return state
 
 
-def _cached_state(conversion: Conversion, limit: int) -> tuple[dict[str, Tensor], str]:
-    found = load_cache.find(conversion)
-    path = found or load_cache.store(conversion, limit)
+def _can_be_mapped(conversion: Conversion) -> bool:
+    entries = conversion.plan.inputs(conversion.source).values()
+    mapped = sum(entry.spec.nbytes for entry in entries if entry.place)
+    return not conversion.plan.conversions() and mapped >= _MOSTLY * sum(entry.spec.nbytes for entry in entries)
+
+
+def _usual_cache_folder() -> Path:
+    """Beside the folder of diffusion models, wherever the user has put that."""
+    return Path(folder_paths.get_folder_paths("diffusion_models")[0]).resolve().parent / "w6a8_cache"
+
+
+def _cached_state(conversion: Conversion, cache: LoadCache) -> tuple[dict[str, Tensor], str]:
+    found = cache.find(conversion)
+    path = found or cache.store(conversion)
     try:
-        state = comfy.utils.load_torch_file(str(path))
+        state, used = comfy.utils.load_torch_file(str(path)), cache.used()
     except Exception as error:  # each of ComfyUI's readers has its own
-        raise load_cache.NotCachedError(f"{path} cannot be opened ({cause(error)}).") from None
-    return state, "Read from the cache" if found else f"Cached in {load_cache.folder()}"
+        raise NotCachedError(f"{path} cannot be opened ({cause(error)}).") from None
+    sizes = f"which holds {human_size(used)} of at most {human_size(cache.limit)}"
+    return guards.lifted(state), f"{'Read from' if found else 'Written to'} the cache in {cache.folder}, {sizes}."
 
 
-def _state(conversion: Conversion, cache_limit: int) -> tuple[dict[str, Tensor], str]:
-    """With a remark about the cache."""
-    source, converts = conversion.source, bool(conversion.plan.conversions())
-    if source.native and not converts:
-        conversion.require_sound_source()
-        return mapped_state(source), ""
-    if cache_limit and converts:
-        try:
-            return _cached_state(conversion, cache_limit)
-        except load_cache.NotCachedError as reason:
-            notices.warn(f"{Path(source.name).name} is not cached, because {reason}")
+def _state(conversion: Conversion, cache_limit: int | None) -> tuple[dict[str, Tensor], str]:
+    """With a line about the cache."""
+    if _can_be_mapped(conversion):
+        return _mapped_state(conversion), ""
+    try:
+        if cache := LoadCache.as_set(_usual_cache_folder(), cache_limit):
+            return _cached_state(conversion, cache)
+    except NotCachedError as reason:
+        notices.warn(f"{Path(conversion.source.name).name} is not cached, because {reason}")
     return dict(conversion.tensors()), ""
 
 
-def _finish(conversion: Conversion, cache_limit: int) -> Read:
-    state, remark = _state(conversion, cache_limit)
-    source, plan = conversion.source, conversion.plan
-    if any(source.tensors[name].origin == "INT8 convrot" for name in plan.conversions()):
-        remark = ". ".join(filter(None, (remark, "Set format to int8 to load it as it is")))
-    state, origin = compat.relabel(with_loadable_banks(guards.lifted(state))), conversions.origin_after(conversion)
-    return Read(Path(source.name), state, origin, plan.families, conversions.finish(conversion), remark)
+def plan(source: Source, options: Options, choice: loader_auto.Choice | None, dtype: torch.dtype) -> Job:
+    """Its kernels, for inputs of `dtype`, are compiled from now on, beside the reading."""
+    conversion = conversions.start_conversion(source, choice.options if choice else options)
+    formats = conversion.plan.formats(source)
+    shapes = {planned.name: planned.shape for planned in conversion.plan.layers}
+    own = [(held, shapes[layer][-2], shapes[layer][-1], dtype) for layer, held in formats.items() if held.is_own]
+    start_compiling(options.work_device(), own)
+    return Job(conversion, choice)
 
 
-def read(source: Source, options: Options, cache_limit: int = 0) -> Read:
-    return _finish(conversions.start_conversion(source, options), cache_limit)
-
-
-def read_all(sources: list[Source], options: Options, cache_limit: int = 0) -> list[Read]:
-    """Files that share the budget. All are planned first, so that a bad one is refused before any work."""
+def plan_encoders(sources: list[Source], options: Options) -> list[Job]:
+    """They share the budget. All are planned first, so that a bad one is refused before any work."""
     by_size = dict(sorted(enumerate(sources), key=lambda pair: sum(e.spec.nbytes for e in pair[1].tensors.values())))
     named = {str(index): source for index, source in by_size.items()}
     shared = None if options.budget is None else SharedBudget(None, named, options, options.budget)
-    started = {}
+    jobs = {}
     for index, source in by_size.items():  # the largest comes last, and gets what the others leave
         own = replace(options, budget=shared.share(str(index)) if shared else None)
-        started[index] = conversions.start_conversion(source, own)
+        jobs[index] = plan(source, own, loader_auto.for_encoder(source, own), torch.float32)
         if shared:
-            shared.left -= started[index].plan.file_size(source)
-    return [_finish(started[index], cache_limit) for index in range(len(sources))]
+            shared.left -= jobs[index].conversion.plan.file_size(source)
+    return [jobs[index] for index in range(len(sources))]
+
+
+def read(job: Job, cache_limit: int | None = None) -> Read:
+    """`cache_limit` is None for that of the cache's setting, and 0 for no cache."""
+    conversion = job.conversion
+    state, about_cache = _state(conversion, cache_limit)
+    result = conversions.finish(conversion)
+    why = card_report.about_choice(job.choice) if job.choice else ""
+    return Read(
+        Path(conversion.source.name),
+        compat.relabel(with_loadable_banks(state)),
+        conversions.origin_after(conversion),
+        conversion.plan.families,
+        result,
+        [line for line in (report.summary(result), why, about_cache) if line],
+    )

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import comfy.model_detection
+import comfy.model_management
 import comfy.sd
 import torch
 
@@ -62,17 +63,18 @@ def unrecognised(file: object, what: str = "model") -> W6A8Error:
     return W6A8Error(f"ComfyUI does not recognise this {what}", remedy, file=file)
 
 
-def require_diffusion_model(source: Source) -> None:
-    """Alone or in a checkpoint: both of ComfyUI's loaders take either."""
+def require_diffusion_model(source: Source) -> torch.dtype:
+    """Alone or in a checkpoint: both of ComfyUI's loaders take either. Returns the dtype that it will likely run in."""
     kind, lacking = model_kind(source), None
     try:
-        if model_config(source) is not None:
-            return
+        if (config := model_config(source)) is not None:
+            device = comfy.model_management.get_torch_device()
+            return comfy.model_management.unet_manual_cast(None, device, config.supported_inference_dtypes)
     except KeyError as error:
         lacking = error.args[0]
     except Exception:  # ComfyUI needs more than shapes here, so the real load decides
         if kind in (ModelKind.MODEL, ModelKind.CHECKPOINT):
-            return
+            return torch.bfloat16
 
     if kind not in (ModelKind.MODEL, ModelKind.CHECKPOINT):
         raise _wrong_loader(source, kind, "a diffusion model")

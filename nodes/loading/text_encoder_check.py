@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import comfy.sd
+import comfyui_version
 import torch
 
+from ...kernels import cache
 from ...ops.errors import W6A8Error
 from ...ops.sources.base import Source
 from ..host import compat, stand_ins
@@ -73,8 +75,12 @@ def require_fitting(sources: Sequence[Source], kind: comfy.sd.CLIPType, projecti
     encoders = [encoder_in(stand_ins.state_of(source)) for source in sources]
     if rules_out(kind.name.lower(), encoders):
         raise _wrong_type(kind.name.lower(), names, encoders)
-    if UNKNOWN not in encoders and all(source.stored and not source.requantized for source in sources):
+    if UNKNOWN not in encoders and all(source.is_quantized for source in sources):
         return  # there is no work to spare, and the trial builds a tokenizer, which takes a second or more
+    states = [source.states for source in (*sources, *projections)]
+    verdict = f"text encoders {states!a} fit {kind.name} in ComfyUI {comfyui_version.__version__}"
+    if all(states) and cache.load(verdict):
+        return
 
     try:
         clip = _empty_encoder([*sources, *projections], kind)
@@ -86,3 +92,4 @@ def require_fitting(sources: Sequence[Source], kind: comfy.sd.CLIPType, projecti
     for source, encoder in zip(sources, encoders, strict=True):
         if encoder == UNKNOWN and _takes_nothing(clip, source):
             raise recognition.unrecognised(source.name, "text encoder")
+    cache.store(verdict, b"yes")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..host.patch_switches import is_on, warn_of_unfit
-from . import linear_input_act, model_patcher
+from . import linear_input_act, model_patcher, pins
 from .casts import skip_needless_casts
 from .combined_linear import join_groups
 from .fused_blocks.guard import fuse_blocks
@@ -25,6 +25,8 @@ def install_patches(patcher: Any) -> Any:
         model_patcher.install_mixin(patcher)
     if is_on("linear_input_act"):
         linear_input_act.install()
+    if is_on("pins"):
+        pins.install()
     if is_on("combined_linear"):
         join_groups(model)
     if is_on("generation"):

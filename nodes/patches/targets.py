@@ -56,6 +56,11 @@ TARGETS: dict[str, Sequence[Target]] = {
         Target(f"{_ATTENTION}:attention_pytorch", "q k v heads mask attn_precision skip_reshape skip_output_reshape"),
         Target(f"{_ATTENTION}:get_attn_precision", "attn_precision current_dtype"),
     ),
+    "pins": (
+        Target("comfy.pinned_memory:pin_memory", "module subset"),
+        Target("comfy.model_management:pin_memory", "tensor"),
+        Target("comfy.model_management:unpin_memory", "tensor"),
+    ),
     "qk_norm": (Target("comfy.ops:disable_weight_init.RMSNorm.weight_function"), *_CAST),
     "rope_table": (
         Target("comfy.ldm.flux.layers:EmbedND.forward", "self ids"),

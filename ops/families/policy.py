@@ -34,6 +34,8 @@ _NEVER = _UNLOADABLE | {
         r"|(cls|label|query|no_mask|not_a_point)_embed|(style|controlnet_mode)_embedder|embed_image_indicator"
         r"|embedding_table|lyric_embs|trainable_cond_mask|(iou|obj_score|presence)_token|mask_tokens|reference_points)$"
     ),
+    # Of Hunyuan3D and Stable Cascade. ComfyUI never opens one quantized.
+    "the image encoder of a checkpoint": r"^(conditioner\.main_image_encoder|clip_l_vision)\.",
     "the VAE of a checkpoint": r"^(first_stage_model|vae|audio_vae|vocoder|pretransform)\.",
 }
 _AT_AN_END = re.compile(r"(^|\.)(\w*_embedder\d*|time_\w*emb\w*|emb_layers|caption_projection|final_layer)(\.|$)")
@@ -70,6 +72,14 @@ class Policy:
         if columns % 64 or not columns:
             return f"{columns} columns are not a multiple of 64"
         return _first_match(_UNLOADABLE if is_embedding(layer) else _NEVER, layer)
+
+    def may_have_marker(self, layer: str) -> bool:
+        """Whether ComfyUI loads it in a format of 8 bits, which leaves its shape as it is."""
+        reason = _first_match(_UNLOADABLE if is_embedding(layer) else _NEVER, layer)
+        in_bundled_clip = any(
+            family is CLIP and prefix and layer.startswith(prefix) for prefix, family in self.families.items()
+        )
+        return reason in (None, SHAPE_IS_READ) and not in_bundled_clip
 
     def keeps(self, layer: str, rows: int) -> str | None:
         """Why the layer is better left as it is, if it is."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -63,15 +64,34 @@ def _compare(places: dict[str, _Place], checksums: dict[str, str], advance: Adva
         raise W6A8Error(f"it is damaged: the checksum is wrong for {listed(damaged)}", REDOWNLOAD)
 
 
+def _states(paths: Sequence[Path]) -> list[object]:
+    return [(str(path.resolve()), file_state(path)) for path in paths]
+
+
+def _verdict(states: list[object], made: record.Record) -> str:
+    """The key under which it is kept."""
+    return f"checksums {states!a} {made.crc32!a}"
+
+
+def _this_boot() -> bytes:
+    """When the machine started, in minutes. If sleep or a new time of day moves it, a file is only checked again."""
+    return b"%d" % ((time.time() - time.monotonic()) // 60)
+
+
+def trust_until_reboot(path: Path, made: record.Record) -> None:
+    """For a file that was just written. It reads as it was written, whether or not the drive has it yet."""
+    cache.store(_verdict(_states([path]), made), _this_boot())
+
+
 def _check(paths: Sequence[Path], advance: Advance, afresh: bool) -> record.Record | None:
-    states = [(str(path.resolve()), file_state(path)) for path in paths]  # first, so that a later change shows
+    states = _states(paths)  # first, so that a later change shows
     headers = {path: safetensors_io.read_header(path) for path in paths if safetensors_io.is_safetensors(path)}
     made = record.read({key: text for header in headers.values() for key, text in header.metadata.items()})
     if made is None:
         return None
 
-    verdict = f"checksums {states!a} {made.crc32!a}"
-    if cache.load(verdict) == _SOUND:
+    verdict = _verdict(states, made)
+    if cache.load(verdict) in (_SOUND, _this_boot()):
         if not afresh:
             return made
         cache.store(verdict, b"")

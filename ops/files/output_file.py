@@ -105,8 +105,11 @@ def _publish(partial: Path, path: Path, replace: bool) -> None:
 
 
 @contextlib.contextmanager
-def create(path: Path, size: int, replace: bool) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` when the block ends well. Only with `replace` may another have that name."""
+def create(path: Path, size: int, replace: bool, durable: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` when the block ends well. Only with `replace` may another have that name.
+
+    A `durable` one is on the drive by then, and not only in the system's cache.
+    """
     make_room(path, size)
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -115,7 +118,8 @@ def create(path: Path, size: int, replace: bool) -> Iterator[BinaryIO]:
                 _lock(file)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
     except BaseException as error:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -22,7 +22,7 @@ from torch import Tensor
 from ..bounded_json import PAST_LIMIT, parse_object
 from ..errors import DOWNLOAD, W6A8Error
 from ..formats.entry import CPU, Spec
-from . import output_file
+from . import output_file, transfer
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 100_000
@@ -119,10 +119,14 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 
 def read_tensor(path: Path, spec: Spec, offset: int, near: torch.device = CPU) -> Tensor:
-    tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+    """Straight onto `near`, where that is faster than by way of RAM."""
+    direct = transfer.is_worthwhile(near, spec.nbytes)
+    tensor = torch.empty(spec.shape, dtype=spec.dtype, device=near if direct else CPU)
+    if not spec.nbytes:
+        return tensor
     with path.open("rb") as file:
         file.seek(offset)
-        if spec.nbytes and file.readinto(_bytes_of(tensor)) != spec.nbytes:
+        if (transfer.read_into(file, tensor) if direct else file.readinto(_bytes_of(tensor))) != spec.nbytes:
             raise W6A8Error("it became shorter while it was read", "Wait for the download to end", file=path)
     return tensor
 
@@ -180,7 +184,7 @@ FinalMetadata = Callable[[dict[str, str]], Mapping[str, str]]  # from the checks
 
 def write(
     path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str], tensors: Iterable[tuple[str, Tensor]],
-    replace: bool = True, final_metadata: FinalMetadata | None = None,
+    replace: bool = True, final_metadata: FinalMetadata | None = None, durable: bool = True,
 ) -> None:  # fmt: skip
     """Write front to back: NTFS would fill a gap with zeros first. `path` appears only once it is whole.
 
@@ -188,14 +192,15 @@ def write(
     """
     require_readable(path, specs, metadata)
     room = len(_header_text(specs, metadata))
-    with output_file.create(path, file_size(specs, metadata), replace) as file:
+    output = output_file.create(path, file_size(specs, metadata), replace, durable)
+    with output as file, ThreadPoolExecutor(1, "w6a8-sum") as summer:
         file.write(bytes(8 + room))
         checksums = {}
         for name, tensor in _in_file_order(specs, tensors):
-            if final_metadata:
-                checksums[name] = checksum(tensor)
+            summed = summer.submit(checksum, tensor)
             if tensor.numel():
                 file.write(_bytes_of(tensor))
+            checksums[name] = summed.result()
         text = _header_text(specs, final_metadata(checksums) if final_metadata else metadata)
         if len(text) > room:
             raise RuntimeError(f"the header was planned as {room} bytes: got {len(text)}")
@@ -205,7 +210,7 @@ def write(
 
 def write_behind(
     path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str], tensors: Generator[tuple[str, Tensor]],
-    ahead: int = 1, replace: bool = True, final_metadata: FinalMetadata | None = None,
+    ahead: int = 1, replace: bool = True, final_metadata: FinalMetadata | None = None, durable: bool = True,
 ) -> None:  # fmt: skip
     """`write` on another thread, while up to `ahead` more tensors are made on the CPU."""
     handover: queue.Queue[tuple[str, Tensor] | Exception | None] = queue.Queue(maxsize=ahead)
@@ -225,7 +230,7 @@ def write_behind(
 
     # Making them stays on the caller's thread: Ctrl-C and ComfyUI's Cancel arrive there.
     with ThreadPoolExecutor(1, "w6a8-write") as writer, contextlib.closing(tensors) as made:
-        writing = writer.submit(write, path, specs, metadata, received(), replace, final_metadata)
+        writing = writer.submit(write, path, specs, metadata, received(), replace, final_metadata, durable)
         try:
             if all(hand(item) for item in made):
                 hand(None)

@@ -39,6 +39,11 @@ class Format:
         """Claim and check the layer's tensors."""
         raise NotImplementedError
 
+    @classmethod
+    def claims_unnamed(cls, marker: Mapping[str, Any]) -> bool:
+        """Whether a marker that names no format is of this one."""
+        return False
+
     def may_be_padded(self, weight: Entry) -> bool:
         """Whether decoding it may give a weight of another shape than the model's."""
         return False

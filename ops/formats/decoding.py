@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...kernels.types import spans
 from ..errors import REDOWNLOAD, USE_ORIGINAL, W6A8Error
-from .entry import Entry, Spec
+from .entry import CPU, Entry, Spec
 from .marker import MARKER
 
 if TYPE_CHECKING:
@@ -23,13 +23,20 @@ DENSE = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FLOATS = (*DENSE, *FP8, torch.float8_e8m0fnu)
 DECODED = torch.bfloat16  # ComfyUI runs it in any layer, and its rounding is a tenth of that of 6 bits
-_PIECE = 1 << 20  # weights
+_PIECE = 1 << 20  # weights that are decoded at a time
+_GPU_PIECES = 8  # so many at once, as there the launches count and no cache does
 
 Tensors = dict[str, Tensor]
 
 
-def row_spans(rows: int, columns: int) -> Iterable[slice]:
-    return spans(rows, max(_PIECE // max(columns, 1) // 128, 1) * 128)  # swizzled scales come in tiles of 128 rows
+def piece_on(device: torch.device) -> int:
+    return _PIECE if device == CPU else _PIECE * _GPU_PIECES
+
+
+def row_spans(rows: int, columns: int, device: torch.device) -> Iterable[slice]:
+    return spans(
+        rows, max(piece_on(device) // max(columns, 1) // 128, 1) * 128
+    )  # swizzled scales come in tiles of 128 rows
 
 
 class Grid(NamedTuple):
@@ -42,7 +49,7 @@ class Grid(NamedTuple):
         """The scales of some rows of an [n, k] weight, ready to multiply them."""
         first = span.start // self.rows
         scales = scales.reshape(-(-n // self.rows), -1)[first : -(-span.stop // self.rows)].float()
-        scales = scales[torch.arange(span.start, span.stop) // self.rows - first]
+        scales = scales[torch.arange(span.start, span.stop, device=scales.device) // self.rows - first]
         return scales if scales.shape[1] == 1 else scales.repeat_interleave(self.columns, dim=1)[:, :k]
 
 
@@ -52,6 +59,7 @@ class Decoded(NamedTuple):
     shape: tuple[int, int]  # of one expert, in a bank
     rows: Callable[[Tensors, slice], Tensor]  # some rows of the weight, from the tensors that were taken
     was: Format | None = None
+    on_any_device: bool = False  # otherwise `rows` runs on the CPU
 
 
 @dataclass
@@ -119,11 +127,12 @@ class LayerTensors:
             self.take("pre_quant_scale", DENSE, (k,), (1, k))
 
         def load(near: torch.device) -> Tensor:
-            stacks = {part: entry.read() for part, entry in self.taken.items()}
-            weight = torch.empty(*self.bank, n, k, dtype=DECODED, device="cpu")
+            device = near if decoded.on_any_device else CPU
+            stacks = {part: entry.read(device).to(device) for part, entry in self.taken.items()}
+            weight = torch.empty(*self.bank, n, k, dtype=DECODED, device=device)
             for index, matrix in enumerate(weight.view(-1, n, k)):
                 tensors = {part: t[index] if self.bank and part not in self.shared else t for part, t in stacks.items()}
-                for span in row_spans(n, k):
+                for span in row_spans(n, k, device):
                     rows = decoded.rows(tensors, span)
                     matrix[span] = rows * tensors["pre_quant_scale"] if "pre_quant_scale" in tensors else rows
             return weight
@@ -140,7 +149,11 @@ def scaled(
     """An 8-bit weight times its scales."""
     n, k = layer.take_matrix("weight", *dtypes)
     grid = layer.take_scales(scale, n, k, grids)
-    return Decoded(origin, 8, (n, k), lambda t, span: t["weight"][span].float() * grid.spread(t[scale], span, n, k))
+
+    def rows(t: Tensors, span: slice) -> Tensor:
+        return t["weight"][span].float() * grid.spread(t[scale], span, n, k)
+
+    return Decoded(origin, 8, (n, k), rows, on_any_device=True)
 
 
 def swizzled_rows(scales: Tensor, span: slice) -> Tensor:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -42,6 +43,10 @@ class Entry:
     peek: Callable[[], Tensor] | None = None
     # Set on a tensor that was decoded: its size in the source, over that of `spec`.
     packed_share: float = 1.0
+    # Set on a decoded weight whose layer ComfyUI can also load undecoded: its tensors for that, but for the bias.
+    as_stored: Mapping[str, Entry] | None = None
+    # The safetensors file that holds just this tensor, and its name there, so that a loader may map it.
+    place: tuple[Path, str] | None = None
 
     def read(self, near: torch.device = CPU) -> Tensor:
         return self.load(near)
@@ -69,4 +74,5 @@ class Entry:
 
     def then(self, change: Callable[[Tensor], Tensor], spec: Spec | None = None) -> Entry:
         """This tensor after `change`, whose result has `spec` if its shape or type is another."""
-        return replace(self, spec=spec or self.spec, load=lambda near: change(self.read(near)), peek=None)
+        changed = replace(self, peek=None, as_stored=None, place=None)
+        return replace(changed, spec=spec or self.spec, load=lambda near: change(self.read(near)))

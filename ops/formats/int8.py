@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from comfy_kitchen.tensor import TensorWiseINT8Layout
@@ -12,7 +13,7 @@ from ...kernels import codec, gptq
 from ..quantize import quantizer
 from ..quantize.encoding import Encoded, Task, stochastically, with_feedback
 from .base import OwnFormat
-from .decoding import Decoded, LayerTensors, Tensors, by_kitchen, scaled
+from .decoding import Decoded, LayerTensors, scaled
 from .entry import Spec
 
 
@@ -25,6 +26,11 @@ class INT8(OwnFormat):
     option = "int8"
     typical_errors: ClassVar = {0: 0.0085}
     most_error = 0.025
+
+    @classmethod
+    def claims_unnamed(cls, marker: Mapping[str, Any]) -> bool:
+        """ComfyUI-INT8-Fast and comfy-quants write these keys, and no format."""
+        return not marker.keys().isdisjoint(("convrot", "convrot_groupsize", "per_row"))
 
     @property
     def label(self) -> str:
@@ -52,20 +58,13 @@ class INT8(OwnFormat):
             values[span], scales[span] = rounded.to(torch.int8), steps
             norms[0, span], norms[1, span] = (rounded - exact).norm(dim=1), exact.norm(dim=1)
 
-        for span in quantizer.in_pieces(fit, n, (1 << 22) // k):
+        for span in quantizer.in_pieces(fit, n, (1 << (22 if task.device.type == "cpu" else 24)) // k):
             task.tick((span.stop - span.start) * k)
         return Encoded({"weight": values, "weight_scale": scales}, float(quantizer.relative_error(norms, scales[:, 0])))
 
     def decode(self, layer: LayerTensors) -> Decoded:
+        rotated = scaled(layer, "weight_scale", self.label, (torch.int8,))
         if not self.rotation:
-            return scaled(layer, "weight_scale", self.label, (torch.int8,))
-        n, k = layer.take_matrix("weight", torch.int8)
-        grid = layer.take_scales("weight_scale", n, k)
-        self.check_rotation(k)
-
-        def rows(t: Tensors, span: slice) -> Tensor:
-            rotation = {"convrot": True, "convrot_groupsize": self.rotation}
-            scales = grid.spread(t["weight_scale"], span, n, k)
-            return by_kitchen(TensorWiseINT8Layout, t["weight"][span], k, scale=scales, **rotation)
-
-        return Decoded(self.label, self.bits, (n, k), rows)
+            return rotated
+        self.check_rotation(rotated.shape[1])
+        return rotated._replace(rows=lambda t, span: codec.rotate(rotated.rows(t, span), self.rotation))

@@ -44,8 +44,9 @@ def from_marker(marker: Mapping[str, Any]) -> Format:
 
 
 def format_of(parts: Mapping[str, Entry]) -> Format:
-    """Of a layer that has a marker, whatever name a converter for an older ComfyUI gave it there."""
+    """Of a layer that has a marker, even one that names no format, or its stand-in."""
     marker = read_marker(parts[MARKER])
+    marker.setdefault("format", next((name for name, kind in FORMATS.items() if kind.claims_unnamed(marker)), None))
     if not isinstance(name := marker.get("format"), str) or name not in FORMATS:
         raise W6A8Error(f"its marker names the format {name!r:.80}, which this pack does not know", USE_ORIGINAL)
     others = (from_marker(marker | {"format": kind.name}) for kind in FORMATS.values() if kind.stand_in == name)

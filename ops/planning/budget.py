@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..errors import W6A8Error
-from ..formats import INT8, OWN_FORMATS, OwnFormat
+from ..formats import INT8, OWN_FORMATS, Entry, OwnFormat
 from ..layer_kinds import is_vocabulary
 from ..quantize import hessian
 from ..quantize.quantizer import row_scales
@@ -28,7 +28,7 @@ class Exposure(NamedTuple):
 
 
 class Choice(NamedTuple):
-    format: OwnFormat | None  # None: the original precision
+    format: OwnFormat | None  # None: as it is in the source
     nbytes: int
     cost: float  # its part of the model's squared error. Rounding errors are independent, so these add up
 
@@ -48,15 +48,19 @@ def exposure(rows: Tensor, inputs: Tensor, rotation: int) -> Exposure:
 
 
 def candidates(
-    layer: str, shape: Sequence[int], original_bytes: int, usual: OwnFormat, portable: bool, exposed: Exposure,
+    layer: str, shape: Sequence[int], original: Entry, usual: OwnFormat, portable: bool, exposed: Exposure,
     depth: float | None = None,
 ) -> Candidates:  # fmt: skip
     share = importance(layer, shape, depth)
-    choices = [Choice(None, original_bytes, 0.0)]
+    stays = original.packed_share == 1 or (original.as_stored and original.was and original.was.is_own)
+    choices = [Choice(None, original.source_bytes, 0.0)] if stays else []  # another format would run slowly
+
+    # More bits than a decoded weight had bring nothing back.
+    most_bits = max(8 * original.spec.dtype.itemsize * original.packed_share, usual.bits)
     for kind in (INT8,) if is_vocabulary(layer) else OWN_FORMATS:
         for group_size, error in kind.typical_errors.items():
             chosen = kind(group_size, usual.rotation, usual.weight_only)
-            if not (portable and chosen.is_slow_in_stock):
+            if kind.bits <= most_bits and not (portable and chosen.is_slow_in_stock):
                 cost = share * (exposed.weight * error**2 + exposed.activations * _ACTIVATION_ERROR**2)
                 choices.append(Choice(chosen, chosen.nbytes(*shape), cost))
     useful: list[Choice] = []

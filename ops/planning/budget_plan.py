@@ -29,9 +29,8 @@ def _candidates(
             device = options.work_device()
             rows = entry.read()[:: -(-planned.shape[0] // _SAMPLE_ROWS)].to(device, torch.float32)
             exposed = budget.exposure(rows, hessians.read(planned.recording, device), chosen.rotation)
-        original, depth = entry.spec.nbytes, depths.get(planned.name)
         by_layer[planned.name] = budget.candidates(
-            planned.name, planned.shape, original, chosen, options.portable, exposed, depth
+            planned.name, planned.shape, entry, chosen, options.portable, exposed, depths.get(planned.name)
         )
         if tick:
             tick()

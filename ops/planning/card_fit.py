@@ -15,6 +15,7 @@ from .working_memory import Need
 
 RESERVED = 700 << 20  # the most that ComfyUI leaves to other programs by default
 IN_USE = 800_000_000  # assumed for the desktop and CUDA. The free memory would give another model at every start
+LORA_SHARE = 0.05  # of the weights. A LoRA of rank 64 on every layer of Flux or Wan takes about that
 _LEAST_WORKING = round(0.8 * 2**30)  # ComfyUI never plans with less
 _IN_CHECKPOINT = "model.diffusion_model."
 _HALVINGS = 10
@@ -33,7 +34,7 @@ class Room(NamedTuple):
         return max(self.need.fused if fused else self.need.unfused, _LEAST_WORKING)
 
     def weights(self, fused: bool = True) -> int:
-        return max(self.memory - self.others - self.working(fused), 0)
+        return max(round((self.memory - self.others - self.working(fused)) / (1 + LORA_SHARE)), 0)
 
 
 class Fit(NamedTuple):

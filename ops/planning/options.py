@@ -64,6 +64,7 @@ class Options:
     )
     budget: int | None = None  # the most bytes that the file may have. It overrides `group_size`
     calibration: tuple[CalibrationFile, ...] = ()  # one for each network that was recorded
+    untouched: frozenset[str] = frozenset()  # layers that a loader has chosen to leave as they are stored
     format: str = _setting(
         AUTO,
         "auto gives 6 bits, and leaves a W6A8 model or one made by this pack as it is. int8 is the largest, fastest "
@@ -87,7 +88,7 @@ class Options:
 
     def recorded(self) -> dict[str, Any]:
         """Those that decide the result, for its header. Calibration files are recorded by their content."""
-        return {name: value for name, value in vars(self).items() if name not in ("device", "calibration")}
+        return {name: value for name, value in vars(self).items() if name not in ("device", "calibration", "untouched")}
 
     def match(self, recorded: Mapping[str, Any]) -> bool:
         """Whether a file with this record was made with these options. One that it does not name had its default."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..calibration.stats_file import CalibrationFile
 from ..errors import Note
 from ..files import record, safetensors_io
-from ..formats import MARKER, Format, OwnFormat, Spec
+from ..formats import MARKER, Entry, Format, OwnFormat, Spec
 from ..layer_kinds import is_bank
 from ..sources.base import Source
 from ..sources.guards import guard_spec
@@ -69,10 +69,28 @@ class Plan:
         """The layers to quantize, by the name of their weight."""
         return {f"{planned.name}.weight": (planned, planned.format) for planned in self.layers if planned.format}
 
+    def _undecoded(self, source: Source) -> dict[str, Entry]:
+        """The decoded weights, by their layer, that are not quantized again, and so stay as they are stored."""
+        weights = (
+            (planned.name, source.tensors[f"{planned.name}.weight"]) for planned in self.layers if not planned.format
+        )
+        return {layer: weight for layer, weight in weights if weight.as_stored}
+
+    def inputs(self, source: Source) -> dict[str, Entry]:
+        """What is read: the weights to quantize, and the tensors to copy."""
+        undecoded, entries = self._undecoded(source), dict[str, Entry]()
+        for name, entry in source.tensors.items():
+            layer = name.removesuffix(".weight")
+            if entry.as_stored and layer in undecoded:
+                entries |= {f"{layer}.{part}": stored for part, stored in entry.as_stored.items()}
+            else:
+                entries[name] = entry
+        return entries
+
     def specs(self, source: Source) -> dict[str, Spec]:
         """Every tensor of the result, in the order in which they are made."""
         conversions, specs = self.conversions(), dict[str, Spec]()
-        for name, entry in source.tensors.items():
+        for name, entry in self.inputs(source).items():
             if name in conversions:
                 planned, chosen = conversions[name]
                 specs |= {f"{planned.name}.{part}": spec for part, spec in chosen.specs(*planned.shape).items()}
@@ -83,6 +101,7 @@ class Plan:
     def formats(self, source: Source) -> dict[str, Format]:
         """Of every quantized layer of the result."""
         kept = {layer: held.format for layer, held in source.stored.items() if f"{layer}.{MARKER}" in source.tensors}
+        kept |= {layer: weight.was for layer, weight in self._undecoded(source).items() if weight.was}
         return kept | {planned.name: planned.format for planned in self.layers if planned.format}
 
     def file_specs(self, source: Source) -> dict[str, Spec]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ..errors import Note, W6A8Error
 from ..families.policy import Policy
 from ..files.record import Record
-from ..formats import AUTO, INT8, TARGETS, Dense, Entry, OwnFormat
+from ..formats import AUTO, INT8, TARGETS, W4A8, Dense, Entry, OwnFormat
 from ..layer_kinds import is_bank, is_embedding, is_vocabulary
 from ..quantize.quantizer import rotation_for
 from ..sources.base import Source
@@ -23,9 +23,6 @@ from .patterns import pattern_notes
 from .plan import LayerPlan, Plan
 from .recordings import attach_recordings
 from .stock_loaders import Misread, misread_networks
-
-# Where the checkpoints of Hunyuan3D and Stable Cascade hold an image encoder, which ComfyUI never opens quantized.
-_IMAGE_ENCODERS = ("conditioner.main_image_encoder.", "clip_l_vision.")
 
 
 def _is_layer(layer: str, parts: dict[str, Entry]) -> bool:
@@ -48,12 +45,12 @@ def _plan_layer(layer: str, source: Source, policy: Policy, options: Options, fi
     included = bool(options.include and re.search(options.include, layer))
     if reason := policy.forbids(layer, shape[-1]) or (None if entry.linear else "not a Linear layer"):
         return LayerPlan(layer, shape, None, reason)
-    if layer.startswith(_IMAGE_ENCODERS):
-        return LayerPlan(layer, shape, None, "the image encoder of a checkpoint")
     if options.keep and re.search(options.keep, layer):
         return LayerPlan(layer, shape, None, "matches the keep pattern")
     if not included and (reason := policy.keeps(layer, shape[-2])):
         return LayerPlan(layer, shape, None, reason)
+    if layer in options.untouched and not included:
+        return LayerPlan(layer, shape, None, "loaded as it is")
     if finished and not (included or entry.origin):
         return LayerPlan(layer, shape, None, "left unquantized by the source")
     if entry.patched and isinstance(entry.was, OwnFormat):  # only on its own levels does a small change survive
@@ -68,6 +65,8 @@ def _plan_layer(layer: str, source: Source, policy: Policy, options: Options, fi
     chosen = kind.usual(rotation, options.group_size)
     if options.portable and chosen.is_slow_in_stock:
         chosen, reason = INT8.usual(rotation), "stock ComfyUI is slow on fewer bits at this width"
+    if entry.as_stored and entry.was and entry.was.is_own and entry.was.bits <= chosen.bits:
+        return LayerPlan(layer, shape, None, f"already {entry.was}")
     return LayerPlan(layer, shape, replace(chosen, weight_only=entry.weight_only), reason)
 
 
@@ -96,8 +95,27 @@ def _provenance(source: Source, options: Options) -> Record:
     )
 
 
+def _requantizing_note(count: int, origin: str, bits: float, new_bits: int) -> Note:
+    start = f"{count} layers are {origin} already"
+    if bits < new_bits:
+        change = f"At {new_bits} bits they become larger and slightly worse"
+        smaller = f", and the format {W4A8.option} one of about their size" if bits < 5 else ""
+        return Note(f"{start}. {change}; the BF16 original gives a better file{smaller}.")
+    if bits < new_bits + 1:
+        text = f"{start}. They become no smaller, and slightly worse; the BF16 original gives a better file."
+        return Note(text, is_warning=bits < 8)  # INT8 runs faster than any other 8 bits
+    text = f"{start}. Their error adds to that of {new_bits} bits; the BF16 original gives a slightly better file."
+    return Note(text, is_warning=False)
+
+
 def _notes(plan: Plan, source: Source, options: Options, misread: list[Misread]) -> list[Note]:
-    notes = list(map(Note, pattern_notes(plan, source, options)))
+    origins = Counter(source.tensors[name].origin for name in plan.conversions())
+    notes = [
+        _requantizing_note(origins[origin], origin, bits, TARGETS[options.format].bits)
+        for origin, bits in source.origin_bits.items()
+        if origins[origin]
+    ]
+    notes += map(Note, pattern_notes(plan, source, options))
     if narrow := sum(chosen.is_slow_in_stock for _, chosen in plan.conversions().values()):
         notes.append(
             Note(
@@ -106,7 +124,7 @@ def _notes(plan: Plan, source: Source, options: Options, misread: list[Misread])
             )
         )
     converted = plan.conversions()
-    stacks = (name for name, entry in source.tensors.items() if entry.origin and len(entry.spec.shape) == 3)
+    stacks = (name for name, entry in plan.inputs(source).items() if entry.origin and len(entry.spec.shape) == 3)
     if widened := sum("experts" in name and name not in converted for name in stacks):
         notes.append(
             Note(f"{widened} stacked banks of experts are written as BF16, which is larger than they are now.")
@@ -132,7 +150,7 @@ def make_plan(source: Source, options: Options, tick: Callable[[], None] | None 
         or any(entry.patched for entry in source.tensors.values())
     )
     layer_plans = [_plan_layer(layer, source, policy, options, finished) for layer in layers]
-    if not (source.stored or source.finished or unquantized) and not any(planned.format for planned in layer_plans):
+    if not (source.is_quantized or source.finished or unquantized or any(planned.format for planned in layer_plans)):
         raise W6A8Error(
             "it has no layer to quantize",
             "Give a diffusion model or a text encoder, or change the keep and include patterns",

@@ -6,8 +6,9 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from ..formats import TARGETS
+from ..formats import INT8, TARGETS
 from ..planning.card_fit import Fit, Room, resident_bytes, resident_names
+from ..planning.loader_auto import Choice, Stored
 from ..planning.options import Options
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
@@ -58,6 +59,30 @@ def about_misfit(fit: Fit) -> str:
     if fit.finished:
         return f"It is quantized already and does not fit, so {MOVED_IN}. Give the original model to make it smaller."
     return f"Not even 4 bits fit, so it gets 6 bits, and {MOVED_IN}. A smaller output size leaves more room."
+
+
+def _why(choice: Choice) -> str:
+    if choice.found is Stored.FINISHED:
+        return "it is made by this pack, or has 6 bits or fewer"
+    if choice.found is Stored.OTHER:
+        return "it has 16 bits or more, or a packing such as GGUF that the INT8 kernels cannot run"
+    if choice.is_encoder:
+        return "ComfyUI cannot load these 8 bits as they are" if choice.converts else "it has 8 bits, and runs briefly"
+
+    size, faster = human_size(choice.int8_bytes), "" if choice.found is Stored.INT8 else "INT8 runs faster, and "
+    if choice.room is None:
+        return f"{faster}there is no GPU to fit"
+    card = f"this {card_size(choice.room.memory)} card"
+    if choice.fits_as_int8:
+        return f"{faster}at {size} it stays on {card}"
+    room = f"{card} has room for {human_size(choice.room.weights())} beside {choice.room.need.purpose}"
+    return f"as INT8 it takes {size}, and {room}. For INT8 all the same, set format to {INT8.option}"
+
+
+def about_choice(choice: Choice) -> str:
+    """What a loader's `auto` does, and why."""
+    what = f"Quantized to {TARGETS[choice.options.format].option.upper()}" if choice.converts else "Loaded as it is"
+    return f"{what}, because {_why(choice)}."
 
 
 def expected_error(plan: Plan) -> float:

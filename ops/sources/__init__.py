@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..errors import Note, W6A8Error
+from ..errors import W6A8Error
 from ..files import record
-from ..formats import AUTO, TARGETS
+from ..formats import AUTO
 from . import checks, containers, embeddings, guards, missing, packings, tokenizers, unloadable
 from .base import Source, StoredLayer
-from .decoding import growth_note
 from .rename import to_comfy
 from .side_files import Scheme
 
@@ -28,9 +27,6 @@ def open_source(path: Path, rename: bool = True, target: str = AUTO) -> Source:
         scheme = Scheme(source)
         source.record = record.read(source.metadata)
         packings.unpack(source, scheme, target)
-        source.notes += [
-            Note(growth_note(count, *kind, TARGETS[target].bits)) for kind, count in source.requantized.items()
-        ]
         if rename:
             to_comfy(source)
             unloadable.unpack(source)

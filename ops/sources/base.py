@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ from ..errors import Note, W6A8Error
 from ..files.integrity import file_state
 from ..files.record import Record
 from ..files.safetensors_io import check_tensor_count
-from ..formats import Entry, Format
+from ..formats import MARKER, Entry, Format
 
 Item = TypeVar("Item")
 
@@ -32,17 +31,29 @@ class Source:
     metadata: dict[str, str] = field(default_factory=dict)
     stored: dict[str, StoredLayer] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)  # what the user should know before starting
-    # True where ComfyUI's own reader gives these same tensors, markers apart, so that a loader may map the file.
-    native: bool = False
     files: list[Path] = field(default_factory=list)  # all that it is read from
     states: dict[Path, tuple[int, ...] | None] = field(default_factory=dict)  # of those files, before they were read
-    # How many weights were decoded, by the name and the bits of the format that they had.
-    requantized: Counter[tuple[str, float]] = field(default_factory=Counter)
+    origin_bits: dict[str, float] = field(default_factory=dict)  # a weight, for each `Entry.origin` of its files
     mislabelled: int = 0  # 6-bit layers that the file calls 4-bit
     merged_patches: int = 0  # tensors of a loaded model that LoRAs or merges change
     finished: bool = False  # see `finished.is_finished`
     file_name: str = ""  # of the model as one file, where that is known
     record: Record | None = None  # of how this pack made it
+
+    @property
+    def native(self) -> bool:
+        """Whether ComfyUI's own reader gives these same tensors, markers apart."""
+        unchanged = (entry.place == (self.files[0], name) for name, entry in self.tensors.items() if MARKER not in name)
+        return len(self.files) == 1 and all(unchanged)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it has layers that ComfyUI can load in fewer than 16 bits."""
+        return bool(self.stored) or any(entry.as_stored for entry in self.tensors.values())
+
+    def bits_of(self, weight: Entry) -> float | None:
+        """That it had in its file, if it was decoded."""
+        return self.origin_bits.get(weight.origin)
 
     def add_file(self, path: Path) -> None:
         """Call it before the file is read."""

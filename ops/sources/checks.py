@@ -50,9 +50,15 @@ def _read_finite(file: str, name: str, entry: Entry, near: torch.device) -> Tens
     return tensor
 
 
+def _checking(file: str, name: str, entry: Entry) -> Entry:
+    is_float = entry.spec.dtype.is_floating_point or name.endswith(".weight_s_rel")  # some store it as bytes
+    if not (is_float and entry.spec.nbytes and _VALUES.search(name)):
+        return entry
+    layer = name.rpartition(".")[0]
+    parts = entry.as_stored and {part: _checking(file, f"{layer}.{part}", one) for part, one in entry.as_stored.items()}
+    return replace(entry, load=partial(_read_finite, file, name, entry), as_stored=parts)
+
+
 def require_finite(source: Source) -> None:
     """Make each weight, scale and bias check itself when it is read."""
-    for name, entry in source.tensors.items():
-        is_float = entry.spec.dtype.is_floating_point or name.endswith(".weight_s_rel")  # some store it as bytes
-        if is_float and entry.spec.nbytes and _VALUES.search(name):
-            source.tensors[name] = replace(entry, load=partial(_read_finite, source.name, name, entry))
+    source.tensors = {name: _checking(source.name, name, entry) for name, entry in source.tensors.items()}

@@ -17,14 +17,17 @@ from .side_files import beside, read_json, refuse_stand_ins
 
 
 def _safetensors(paths: list[Path]) -> Source:
-    source = Source("", {}, native=len(paths) == 1 and paths[0].suffix.lower() in shards.SAFETENSORS)
+    source = Source("", {})
     for path in paths:
         header = safetensors_io.read_header(path)
         source.metadata |= header.metadata
         for name, (spec, offset) in header.tensors.items():
             last = offset + spec.nbytes - spec.dtype.itemsize
             peek = partial(safetensors_io.read_tensor, path, Spec((), spec.dtype), last)
-            source.add(name, Entry(spec, partial(safetensors_io.read_tensor, path, spec, offset), peek=peek))
+            place = (path, name) if path.suffix.lower() in shards.SAFETENSORS else None  # ComfyUI goes by the suffix
+            source.add(
+                name, Entry(spec, partial(safetensors_io.read_tensor, path, spec, offset), peek=peek, place=place)
+            )
     return source
 
 
@@ -87,7 +90,6 @@ def read(path: Path) -> Source:
     source = readers[0](paths)
     source.name, source.files, source.states = str(path), [*states, *source.files], states | source.states
     source.file_name = shards.whole_name(path.name).name
-    source.native &= paths == [path]
     if absent := next((name for name in places if name not in source.tensors), None):
         problem = f"the index lists {absent}, which {places[absent]} does not hold"
         raise W6A8Error(problem, "Download the index and all shards from the same version of the model")

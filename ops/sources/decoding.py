@@ -45,15 +45,3 @@ class Layer(LayerTensors):
     def unread_method(self) -> W6A8Error:
         problem = f"it is packed by {self.scheme.method!r:.80} in a way that this pack does not read"
         return W6A8Error(problem, USE_ORIGINAL)
-
-
-def growth_note(count: int, origin: str, bits: float, new_bits: int) -> str:
-    """What the user should know about `count` layers that were quantized before."""
-    start = f"{count} layers are {origin} already"
-    if bits < new_bits:
-        change = f"At {new_bits} bits they become larger and slightly worse"
-        smaller = ", and the format w4a8 one of about their size" if bits < 5 else ""
-        return f"{start}. {change}; the BF16 original gives a better file{smaller}."
-    if bits < new_bits + 1:
-        return f"{start}. They become no smaller, and slightly worse; the BF16 original gives a better file."
-    return f"{start}. Their error adds to that of {new_bits} bits; the BF16 original gives a slightly better file."

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import torch
-
-from ..formats import FORMATS, MARKER, Dense, Entry, marker_tensor
+from ..formats import Entry, fp8
 from ..layer_kinds import is_embedding
 from .base import Source, StoredLayer
 
@@ -12,14 +10,10 @@ _HEAD, _LOADED_HEAD = "lm_head", "model.lm_head"
 
 
 def keep_fp8(source: Source, layer: str, weight: Entry) -> None:
-    """Let a plain FP8 embedding pass through. With a marker and a scale of 1, ComfyUI holds it in 8 bits."""
-    stored = FORMATS[Dense.of(weight.spec.dtype).name]()
+    """Let a plain FP8 embedding pass through."""
+    stored, parts = fp8.with_marker(weight)
     source.stored[layer] = StoredLayer(stored, weight.spec.shape)
-    source.tensors |= {
-        f"{layer}.weight": weight,
-        f"{layer}.weight_scale": Entry.of(torch.ones((), dtype=torch.float32, device="cpu")),
-        f"{layer}.{MARKER}": Entry.of(marker_tensor(stored.marker())),
-    }
+    source.tensors |= {f"{layer}.{part}": entry for part, entry in parts.items()}
 
 
 def loaded_name(name: str) -> str:
@@ -41,4 +35,3 @@ def move_head(source: Source) -> None:
     source.tensors = {loaded_name(name): entry for name, entry in source.tensors.items()}
     if _HEAD in source.stored:
         source.stored[_LOADED_HEAD] = source.stored.pop(_HEAD)
-        source.native = False

@@ -24,7 +24,7 @@ def is_finished(formats: Mapping[str, Format], ours: bool, target: str) -> bool:
 
 def was_left_unquantized(source: Source) -> bool:
     """Whether it is a file that this pack made under a budget that had room for every layer as it was."""
-    return bool(source.files) and record.KEY in source.metadata and not (source.stored or source.requantized)
+    return bool(source.files) and record.KEY in source.metadata and not (source.stored or source.origin_bits)
 
 
 def passes_through(layer: str, stored: Format, finished: bool, target: str) -> bool:

@@ -17,7 +17,7 @@ from ..bounded_json import parse_object
 from ..errors import DOWNLOAD, USE_ORIGINAL, Note, W6A8Error
 from ..files import safetensors_io
 from ..formats import MARKER, Entry, Spec, marker_tensor
-from ..formats.decoding import DECODED
+from ..formats.decoding import DECODED, piece_on
 from . import gguf_text, gguf_vision
 from .base import Source
 from .decoding import library
@@ -27,7 +27,6 @@ from .gguf_header import Header, Place, read_header
 _OWN_FIELDS = ("general.", "tokenizer.", "comfy.gguf.", "quantize.", "split.")
 _MARKER_FIELD = "comfy.gguf.quant."
 _SD1_CONTEXT = 768
-_CPU_PIECE, _GPU_PIECE = 1 << 20, 1 << 22  # weights decoded at a time. A GPU would wait for the launches of fewer
 
 
 def _by_library(gguf: ModuleType, kind: Any, blocks: Tensor) -> Tensor:
@@ -44,9 +43,9 @@ def _decode(gguf: ModuleType, kind: Any, stored: Entry, shape: tuple[int, ...], 
     else:
         decoder, blocks = partial(_by_library, gguf, kind), stored.read()
 
-    size, piece = gguf.GGML_QUANT_SIZES[kind][0], _CPU_PIECE if blocks.is_cpu else _GPU_PIECE
+    size = gguf.GGML_QUANT_SIZES[kind][0]
     weight = torch.empty(shape, dtype=DECODED, device=blocks.device)
-    for span in spans(len(blocks), piece // size):
+    for span in spans(len(blocks), piece_on(blocks.device) // size):
         weight.view(-1, size)[span] = decoder(blocks[span])
     return weight
 
@@ -80,16 +79,16 @@ def _add_tensors(source: Source, path: Path, header: Header) -> None:
             spec = Spec(shape, safetensors_io.DTYPES[kind.name])
             source.add(name, Entry(spec, partial(safetensors_io.read_tensor, path, spec, place.offset)))
             continue
-        origin = f"GGUF {kind.name}", nbytes * 8 / size
-        if kind.name not in DECODERS and origin not in source.requantized:
+        origin = f"GGUF {kind.name}"
+        if kind.name not in DECODERS and origin not in source.origin_bits:
             try:
                 _by_library(gguf, kind, torch.zeros(1, nbytes, dtype=torch.uint8, device="cpu"))
             except NotImplementedError:
                 raise W6A8Error(f"the gguf library cannot decode {kind.name}", USE_ORIGINAL, layer=name) from None
-        source.requantized[origin] += 1
+        source.origin_bits[origin] = nbytes * 8 / size
         stored = Entry(blocks, partial(safetensors_io.read_tensor, path, blocks, place.offset))
         decode = partial(_decode, gguf, kind, stored, shape)
-        source.add(name, Entry(Spec(shape, DECODED), decode, origin[0], packed_share=nbytes / size / DECODED.itemsize))
+        source.add(name, Entry(Spec(shape, DECODED), decode, origin, packed_share=nbytes / size / DECODED.itemsize))
     safetensors_io.check_places(places, path.stat().st_size)
 
 

@@ -13,7 +13,7 @@ import torch
 from ..bounded_json import parse_object
 from ..errors import REDOWNLOAD, USE_ORIGINAL, Note, W6A8Error
 from ..files import record
-from ..formats import MARKER, Dense, Entry, Format, Spec, format_of, marker_tensor, read_marker
+from ..formats import MARKER, Dense, Entry, Format, Spec, format_of, fp8, marker_tensor, read_marker
 from ..formats.decoding import DECODED, DENSE, FP8, Decoded
 from ..layer_kinds import is_bank, is_embedding, is_vocabulary
 from . import embeddings, floats, integers, sdnq, stray_scales
@@ -81,6 +81,11 @@ def _decode(layer: Layer, stored: Format | None) -> Decoded | None:
         raise W6A8Error(problem, "Download the model's config.json again") from None
 
 
+def _has_one_fp8_scale(layer: Layer, scale: Entry) -> bool:
+    is_one_number = math.prod(scale.spec.shape) == 1 and scale.spec.dtype in DENSE
+    return is_one_number and layer.has("weight", *FP8) and len(layer.taken) == 2
+
+
 class _Unpacker:
     def __init__(self, source: Source, scheme: Scheme, target: str) -> None:
         self.source, self.target = source, target
@@ -127,15 +132,31 @@ class _Unpacker:
         for part in layer.parts:
             if part not in layer.taken and part != "bias" and not _DROPPED.fullmatch(part):
                 raise W6A8Error(f"its {part} is no part of {decoded.origin} as this pack knows it", USE_ORIGINAL)
-        if stored and self.stays(layer, stored):
-            self.source.stored[layer.name] = StoredLayer(stored, weight.spec.shape)
-            if stored.stand_in:
-                marker = read_marker(layer.parts[MARKER])
-                self.source.mislabelled += marker["format"] != stored.name
-                tensors[f"{layer.name}.{MARKER}"] = Entry.of(marker_tensor(marker | stored.marker()))
-            return
+        if stored:
+            tensors |= {f"{layer.name}.{part}": entry for part, entry in self.relabelled(layer, stored).items()}
+            if self.stays(layer, stored):
+                self.source.stored[layer.name] = StoredLayer(stored, weight.spec.shape)
+                return
+            parts = {part: tensors[f"{layer.name}.{part}"] for part in before if part != "bias"}
+            weight = replace(weight, as_stored=parts)
+        elif scale and _has_one_fp8_scale(layer, scale) and len(shape) == 2:
+            was, parts = fp8.with_marker(layer.parts["weight"], scale)
+            weight = replace(weight, was=was, as_stored=parts)
         self.source.unpack_layer(layer.name, before, weight)
-        self.source.requantized[decoded.origin, decoded.bits] += 1
+        self.source.origin_bits[decoded.origin] = decoded.bits
+
+    def relabelled(self, layer: Layer, stored: Format) -> dict[str, Entry]:
+        """The tensors that must change for ComfyUI to load a layer that has another tool's label."""
+        marker = read_marker(layer.parts[MARKER])
+        if "format" in marker and not stored.stand_in:
+            return {}
+        self.source.mislabelled += marker.get("format") == stored.stand_in
+        changed = {MARKER: Entry.of(marker_tensor(marker | stored.marker()))}
+        if (scale := layer.parts.get("weight_scale")) and len(scale.spec.shape) == 1:  # it would scale the columns
+            changed["weight_scale"] = scale.then(
+                lambda rows: rows[:, None], Spec((*scale.spec.shape, 1), scale.spec.dtype)
+            )
+        return changed
 
     def widen_fp8(self) -> None:
         """ComfyUI would compute in the type of an FP8 norm, so none is left in a file with markers."""
@@ -143,14 +164,11 @@ class _Unpacker:
             layer, _, part = name.rpartition(".")
             if entry.spec.dtype not in FP8 or layer in self.source.stored:
                 continue
-            self.source.native = False
             if part == "weight" and is_embedding(layer) and len(entry.spec.shape) == 2:
                 embeddings.keep_fp8(self.source, layer, entry)
             else:
-                wide = entry.then(lambda tensor: tensor.to(DECODED), Spec(entry.spec.shape, DECODED))
-                self.source.tensors[name] = replace(wide, origin="FP8", packed_share=1 / DECODED.itemsize)
-                if part == "weight" and len(entry.spec.shape) == 2:
-                    self.source.requantized["FP8", 8] += 1
+                self.source.tensors[name] = replace(fp8.widened(entry, is_weight=part == "weight"), origin="FP8")
+                self.source.origin_bits["FP8"] = 8
 
 
 def _unfold_header_markers(source: Source) -> None:
@@ -170,7 +188,6 @@ def _unfold_header_markers(source: Source) -> None:
 def _drop_legacy_markers(source: Source) -> None:
     for name in [name for name in source.tensors if name.rpartition(".")[2] == "scaled_fp8"]:
         del source.tensors[name]
-        source.native = False
         parts = {key: entry for key, entry in source.tensors.items() if key.startswith(name.removesuffix("scaled_fp8"))}
         has_scales = any(key.endswith((".scale_weight", ".weight_scale")) for key in parts)
         if not has_scales and any(entry.spec.dtype in FP8 for entry in parts.values()):
@@ -189,7 +206,6 @@ def unpack(source: Source, scheme: Scheme, target: str) -> None:
     stray_scales.refuse_elsewhere(source)
     if not source.finished:
         unpacker.widen_fp8()
-    source.native &= not source.requantized
 
 
 def passing_notes(source: Source) -> list[Note]:

@@ -122,7 +122,7 @@ class _Renamer:
                         renamed.add(new, _change(fuse([tensors[piece] for piece in old]), change))
                 except W6A8Error as error:
                     raise error.at(None, name.rpartition(".")[0]) from None
-        self.source.tensors, self.source.native = renamed.tensors, False
+        self.source.tensors = renamed.tensors
         self.source.notes.append(Note(f"It has {self.naming.name} names, which become ComfyUI's.", is_warning=False))
 
 

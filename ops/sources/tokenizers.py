@@ -41,7 +41,6 @@ def restore_bytes(source: Source) -> None:
     for name, entry in source.tensors.items():
         if is_tokenizer(name) and entry.spec.dtype != torch.uint8:
             source.tensors[name] = replace(Entry.of(_as_bytes(name, entry)), packed_share=entry.spec.dtype.itemsize)
-            source.native = False
 
 
 def needed_by(source: Source) -> Tokenizer | None:
@@ -62,7 +61,6 @@ def embed(source: Source) -> None:
         source.add_file(path)
         refuse_stand_ins(path)
         source.tensors[needed.tensor] = Entry.of_bytes(path.read_bytes())
-        source.native = False
     else:
         source.notes.append(
             Note(f"ComfyUI needs this encoder's tokenizer inside the file. Put its {needed.file} beside the source.")

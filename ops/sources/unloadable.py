@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -74,6 +75,11 @@ def _replacement(source: Source, layer: str, parts: dict[str, Entry]) -> Entry |
 
 def unpack(source: Source) -> None:
     """The source must have ComfyUI's names."""
+    rules = policy.Policy(list(source.tensors), [])
+    for name, entry in source.tensors.items():
+        if entry.as_stored and not rules.may_have_marker(name.removesuffix(".weight")):
+            source.tensors[name] = replace(entry, as_stored=None)
+
     layers, decoded = source.by_layer(), []
     for layer in list(source.stored):
         try:
@@ -85,7 +91,6 @@ def unpack(source: Source) -> None:
             del source.stored[layer]
             decoded.append(layer)
     if decoded:
-        source.native = False
         source.notes.append(
             Note(
                 f"{len(decoded)} layers, such as {decoded[0]}, are decoded: ComfyUI cannot load the model with "

@@ -1,9 +1,6 @@
-"""The cache, the notes on the node, and text encoder files that do or do not go together."""
+"""The notes on the node, and text encoder files that do or do not go together."""
 
 import io
-import os
-import shutil
-import time
 
 import pytest
 import sentencepiece
@@ -18,14 +15,13 @@ from dataclasses import replace
 
 import comfy.sd
 import comfy.text_encoders.llama
-from host_support import encode, ran_int8, run, sample, small
+from host_support import encode, ran_int8, run, small
 
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader, W6A8TextEncoderLoader
 from comfy_w6a8.nodes.host import compat, text_encoder_types
 from comfy_w6a8.nodes.loading import reading, text_encoder_check
 from comfy_w6a8.nodes.loading.conversions import options_from
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.convert import load_cache
 from comfy_w6a8.ops.formats import Entry, OwnFormat, Spec
 from comfy_w6a8.ops.planning.planner import size_range
 from comfy_w6a8.ops.sources import Source, open_source
@@ -36,63 +32,12 @@ pytestmark = pytest.mark.usefixtures("folders")
 
 
 @pytest.fixture
-def flux(folders, monkeypatch):
-    monkeypatch.setattr(load_cache, "folder", lambda: folders / "cache")
+def flux(folders):
     return save(small("flux"), folders / "diffusion_models" / "flux.safetensors")
 
 
 def load(**inputs):
     return W6A8ModelLoader.execute(**{"unet_name": "flux.safetensors"} | inputs)
-
-
-def cached():
-    return sorted(load_cache.folder().glob("*"))
-
-
-def test_the_second_start_reads_the_cache(flux, monkeypatch):
-    plain = load()
-    assert not cached()
-    first = load(cache="1GB")
-    monkeypatch.delattr(OwnFormat, "encode")
-    second = load(cache="1 GB")
-    assert first.ui["text"][0].startswith(f"{plain.ui['text'][0]}. Cached in")
-    assert second.ui["text"] == [f"{plain.ui['text'][0]}. Read from the cache"]
-    assert torch.equal(sample(second[0]), sample(plain[0])) and ran_int8(second[0])
-
-
-@pytest.mark.parametrize("change", ["options", "source", "damage"])
-def test_the_cache_is_not_used_after_a_change(flux, change):
-    load(cache="1GB")
-    if change == "source":
-        save({name: tensor * 2 for name, tensor in small("flux").items()}, flux)
-    if change == "damage":
-        os.truncate(cached()[0], 100_000)
-    settings = {"group_size": "32"} if change == "options" else {}
-    again = load(cache="1GB", **settings)
-    assert "Cached in" in again.ui["text"][0]
-    assert torch.equal(sample(again[0]), sample(load(**settings)[0]))
-
-
-def test_the_cache_keeps_its_limit_by_dropping_what_was_used_longest_ago(flux):
-    for name in "abc":
-        shutil.copy(flux, flux.with_stem(name))
-    load(unet_name="a.safetensors", cache="1GB")
-    limit = int(2.5 * cached()[0].stat().st_size)
-    (own := load_cache.folder() / "my own model.safetensors").write_bytes(bytes(limit))
-    (load_cache.folder() / f"killed.{'0' * 24}.safetensors.{'0' * 8}.partial").write_bytes(bytes(100))
-    for name in "bac":
-        time.sleep(0.02)
-        load(unet_name=f"{name}.safetensors", cache=f"{limit}B")
-    assert [path.name.partition(".")[0] for path in cached()] == ["a", "c", own.stem]
-
-
-def test_a_model_that_cannot_be_cached_still_loads_and_says_why(flux):
-    (warning,) = load(cache="1MB").ui["warnings"]
-    assert "flux.safetensors is not cached" in warning and "Raise `cache`" in warning and not cached()
-    load_cache.folder().touch()
-    assert "COMFY_W6A8_CACHE" in load(cache="1GB").ui["warnings"][0]
-    with pytest.raises(W6A8Error, match="the cache size 'yes' is not a size"):
-        load(cache="yes")
 
 
 def test_a_pattern_that_matches_nothing_is_on_the_node_at_every_run(flux):
@@ -104,7 +49,7 @@ def test_a_pattern_that_matches_nothing_is_on_the_node_at_every_run(flux):
 
 def test_settings_for_a_model_that_is_quantized_already(flux):
     assert convert(flux, "-o", flux.with_stem("done")) == 0
-    assert "warnings" not in load(unet_name="done.safetensors", cache="1GB").ui and not cached()
+    assert "warnings" not in load(unet_name="done.safetensors").ui
     (warning,) = load(unet_name="done.safetensors", group_size="64", keep="attn").ui["warnings"]
     assert "so group_size and keep changed nothing. Start from the original model" in warning
 
@@ -202,7 +147,7 @@ def test_the_files_of_a_text_encoder_share_its_budget(folders):
     sources = [open_source(save(state, folders / f"{name}.safetensors")) for name, state in parts.items()]
     options = options_from(keep=r"^(?!.*layers\.[01]\.mlp)")
     least = sum(size_range(source, options)[0] for source in sources)
-    files = reading.read_all(sources, replace(options, budget=least + 6_000_000))
+    files = map(reading.read, reading.plan_encoders(sources, replace(options, budget=least + 6_000_000)))
     assert [file.path.stem for file in files] == ["a", "b"]
     assert least + 4_500_000 < sum(file.report["bytes"] for file in files) <= least + 6_000_000
 

@@ -23,7 +23,6 @@ from host_support import encode, run
 from comfy_w6a8.nodes.definitions.loaders import W6A8TextEncoderLoader
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.definitions.vae_loader import W6A8VAELoader
-from comfy_w6a8.ops.convert import load_cache
 from comfy_w6a8.ops.planning import plan
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import size_range
@@ -99,7 +98,6 @@ def test_a_file_whose_layers_are_all_narrower_has_no_guard(folders):
 
 @pytest.mark.slow
 def test_our_loader_opens_guarded_cached_and_earlier_files_and_save_guards_them(folders, monkeypatch):
-    monkeypatch.setattr(load_cache, "folder", lambda: folders / "cache")
     dense = save(randomise(clip_module(), torch.half), folders / "text_encoders" / "dense.safetensors")
     flags = ("--format", "int8", "--keep", TWO_LAYERS)
     assert convert(dense, "-o", dense.with_stem("guarded"), *flags) == 0

@@ -27,7 +27,9 @@ def card(monkeypatch):
 
     def with_room(weights):
         others = comfy.model_management.extra_reserved_memory() + card_fit.IN_USE
-        memory = round(weights + others + stock_model().model.memory_required([1, 16, 128, 128]))
+        memory = round(
+            weights * (1 + card_fit.LORA_SHARE) + others + stock_model().model.memory_required([1, 16, 128, 128])
+        )
         monkeypatch.setattr(fit, "card_memory", lambda device: memory)
 
     return with_room
