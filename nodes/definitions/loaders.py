@@ -18,7 +18,7 @@ from ...ops.sources import Source
 from ..host import compat, notices
 from ..host.model_origin import HEADER
 from ..loading import conversions, fit, ltx_projection, reading, recognition, text_encoder_check
-from ..loading.model_copy import take_over
+from ..loading.model_copy import int8_networks, take_over
 from ..loading.reading import Read, model_files
 from ..patches.attention import DEFAULT, attention_input, choose_attention
 from . import common
@@ -61,7 +61,9 @@ def _open_encoders(names: list[str], ckpt_name: str, type: str, options: Options
 
 def _finish(patcher: Any, files: list[Read], weight_only: bool = False, chosen: bool = True) -> None:
     """`chosen` makes Save keep the formats that it has, even if a budget left every layer unquantized."""
-    take_over(patcher, weight_only)
+    # ComfyUI does not round the activations of an INT8 encoder. The pack's kernels would, which adds error.
+    as_in_stock = patcher.is_clip and any(file.is_left_in_8_bits for file in files)
+    take_over(patcher, weight_only, int8_networks(patcher) if as_in_stock else ())
     patcher.set_attachments(HEADER, tuple(replace(file.origin, chosen=chosen) for file in files))
     patcher.set_attachments(conversions.REPORTS, [file.report for file in files])
 

@@ -15,10 +15,12 @@ import comfy.utils
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
+from ...ops.formats import INT8
+from ...ops.tensor import layout
 from ..host import compat, linear_groups
 from ..host.load_state import without_load_state
 from ..host.patch_switches import is_on
-from ..layers.kinds import adopted
+from ..layers.kinds import adopted, kind_of
 from ..layers.linear import W6A8Linear
 from ..layers.warm_up import warm_up
 from ..patches.install import install_patches
@@ -90,15 +92,23 @@ def _reload_from_memory(patcher: Any) -> None:
     patcher.cached_patcher_init = (_reload, (*patcher.get_clone_model_override(), devices, patcher.clone_base_uuid))
 
 
-def take_over(patcher: Any, weight_only: bool = False) -> int:
-    """Move the layers of a model that nobody else holds onto the pack's kernels. Returns how many."""
+def int8_networks(patcher: Any) -> tuple[str, ...]:
+    """The prefixes of those that have no packed layer of fewer bits."""
+    return tuple(
+        prefix
+        for prefix, network in compat.networks(patcher)
+        if all(isinstance(layout.format_of(module.weight), INT8) for module in network.modules() if kind_of(module))
+    )
+
+
+def take_over(patcher: Any, weight_only: bool = False, left_to_comfyui: tuple[str, ...] = ()) -> None:
+    """Move the layers of a model that nobody else holds onto the pack's kernels, but for those under some prefixes."""
     compat.unload(patcher)  # a text encoder can arrive on the GPU already, where layers must not be swapped
     layers = adopted(patcher.model, weight_only)
-    replace_layers(patcher.model, layers)
+    replace_layers(patcher.model, {name: one for name, one in layers.items() if not name.startswith(left_to_comfyui)})
     patcher.size = 0
     _reload_from_memory(install_patches(patcher))
     warm_up(patcher)
-    return len(layers)
 
 
 def _merge_unquantized(patcher: Any) -> None:

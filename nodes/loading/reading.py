@@ -36,6 +36,7 @@ class Read(NamedTuple):
     families: list[str]
     report: report.Report  # only to be shown
     lines: list[str]  # for the node
+    is_left_in_8_bits: bool  # by `auto`: all of it, or a checkpoint's text encoder
 
 
 class Job(NamedTuple):
@@ -142,4 +143,5 @@ def read(job: Job, cache_limit: int | None = None) -> Read:
         conversion.plan.families,
         result,
         [line for line in (report.summary(result), why, about_cache) if line],
+        any(conversion.source.tensors[f"{layer}.weight"].as_stored for layer in conversion.options.untouched),
     )

@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 import torch
-from support import header_of, needs_host
+from support import header_of, needs_gpu, needs_host
 
 from testbed.metrics import relative_error
 
@@ -100,6 +100,15 @@ def test_without_a_gpu_the_default_says_that_it_does_not_calibrate():
     result = W6A8QuantizeTextEncoder.execute(clip=t5().load())
     assert "slow without a GPU" in result.ui["text"][1]
     assert len(W6A8QuantizeTextEncoder.execute(clip=result.args[0], auto_calibrate="always").ui["text"]) == 1
+
+
+@needs_gpu
+def test_with_a_gpu_the_default_calibrates_and_gains():
+    result = W6A8QuantizeTextEncoder.execute(clip=t5().load())
+    plain = run(W6A8QuantizeTextEncoder, clip=t5().load(), auto_calibrate="never")
+    assert "14 of 14 calibrated" in result.ui["text"][0]
+    expected = encode(t5().load())
+    assert relative_error(encode(result[0]), expected) < relative_error(encode(plain), expected)
 
 
 def test_cancel_stops_the_recording_and_leaves_no_hooks():

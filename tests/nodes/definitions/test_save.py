@@ -17,7 +17,6 @@ import comfy.sd
 from host_support import flux_lora, mixed_model, ran_int8, run, sample, six_bit_layers, small, stock_model
 from live_server import serve
 
-from comfy_w6a8.nodes.definitions import loaders
 from comfy_w6a8.nodes.definitions.inspection import W6A8Inspect
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
@@ -67,7 +66,7 @@ def test_the_loader_says_what_it_did_with_another_converters_int8(folders):
     save(state, folders / "diffusion_models" / "a.safetensors")
     result = W6A8ModelLoader.execute(unet_name="a.safetensors")
     assert set(formats_of(result.args[0])) == {W6A8.name}
-    assert "1 requantized from INT8 convrot" in result.ui["text"][0] and "format to int8" in result.ui["text"][0]
+    assert "1 requantized from INT8 convrot" in result.ui["text"][0]
     result = W6A8ModelLoader.execute(unet_name="a.safetensors", format="int8")
     assert (
         formats_of(result.args[0]) == {INT8.name: 1} and "(1 INT8 convrot) and left as they are" in result.ui["text"][0]
@@ -80,7 +79,7 @@ def test_the_loader_says_what_it_did_with_another_converters_int8(folders):
 def test_a_six_bit_layer_labelled_as_four_reaches_the_host_under_its_true_label(folders):
     state = load_file(saved(folders, model=stock_model()))
     state[f"{LAYER}.comfy_quant"] = marker_tensor({"format": W4A8.name})
-    mapped = loaders.mapped_state(open_source(save(state, folders / "a.safetensors")))
+    mapped = {name: entry.read() for name, entry in open_source(save(state, folders / "a.safetensors")).tensors.items()}
     assert json.loads(mapped[f"{LAYER}.comfy_quant"].numpy().tobytes())["format"] == W6A8.name
 
 

@@ -185,7 +185,7 @@ def test_an_8_bit_text_encoder_stays_as_it_is(folders, monkeypatch, kind):
     assert len(weights) == 12 and all(isinstance(weight, QuantizedTensor) for weight in weights)
     options = {} if kind == "plain FP8" else {"quantization_metadata": {"mixed_ops": True}}  # as for a T5-XXL
     in_stock = comfy.sd.load_clip([str(path)], clip_type=comfy.sd.CLIPType.STABLE_AUDIO, model_options=options)
-    assert relative_error(encode(result[0]), encode(in_stock)) < (0.03 if kind == "INT8" else 0.005)
+    assert relative_error(encode(result[0]), encode(in_stock)) < 0.005
 
 
 def test_an_8_bit_encoder_that_comfyui_cannot_load_becomes_int8(folders):
