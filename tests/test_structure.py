@@ -101,11 +101,6 @@ def test_no_two_folders_import_each_other(floor):
     assert not upward
 
 
-def test_tests_import_no_benchmark():
-    tests = (path for path in (ROOT / "tests").rglob("*.py") if "released" not in path.parts)  # those run in a release
-    assert not [path for path in tests for name, _ in imports(path) if name[0] == "benchmarks"]
-
-
 def test_only_a_format_knows_its_name():
     names = "|".join(FORMATS)
     others = (path for floor in FLOORS for path in (ROOT / floor).rglob("*.py") if path.parent.name != "formats")

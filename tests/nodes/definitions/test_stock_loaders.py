@@ -61,7 +61,7 @@ ENCODERS = {
     "CLIP-L": lambda: first_block(clip_module()),
     "T5-base": lambda: t5("t5_config_base.json"),
     "T5-XL": lambda: t5("t5_pile_config_xl.json", r"block\.23\..*wi_1"),
-    "T5Gemma": lambda: first_block(inside(comfy.text_encoders.sa3.T5GemmaModel)) | tokenizer(),
+    "T5Gemma": lambda: first_block(inside(comfy.text_encoders.sa3.T5GemmaSDClipModel)) | tokenizer(),
     "Jina": lambda: first_block(inside(comfy.text_encoders.jina_clip_2.JinaClip2TextModel)) | tokenizer(),
 }
 
@@ -75,6 +75,8 @@ def test_an_int8_text_encoder_raises_in_the_stock_loader(folders, name):
     dense, result = save(ENCODERS[name](), folders / "dense.safetensors"), folders / "int8.safetensors"
     assert convert(dense, "-o", result, "--format", "int8") == 0
     with pytest.raises(RuntimeError, match=REFUSED):
+        if name == "Jina":  # the stock loader opens it only beside a Gemma, and then does this
+            comfy.text_encoders.jina_clip_2.JinaClip2TextModel(dtype=torch.half).load_sd(load_file(result))
         stock_clip(result)
     assert convert(dense, "--verify", result) == 0
 

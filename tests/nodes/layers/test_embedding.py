@@ -72,7 +72,7 @@ def test_the_stock_loader_reads_an_int8_embedding_and_head_with_their_scales(fol
     options = {"qwen3_06b_model_config": config}
     clip = comfy.sd.load_clip([str(output)], model_options=options)
     model, tokens = clip.cond_stage_model.qwen3_06b.transformer.model.cpu(), torch.tensor([[3, 511, 0]])
-    assert model.embed_tokens.quant_format == model.lm_head.quant_format == INT8
+    assert model.embed_tokens.quant_format == model.lm_head.quant_format == INT8.name
     assert relative_error(model.embed_tokens(tokens), state[f"{TABLE}.weight"][tokens]) < 0.012
     assert relative_error(model.lm_head.weight.dequantize(), state["lm_head.weight"]) < 0.012
 
