@@ -11,22 +11,17 @@ import comfyui_version
 import folder_paths
 from comfy_api.latest import io
 
-from ...ops.convert.pipeline import Conversion
 from ...ops.errors import W6A8Error
 from ...ops.files import header_keys
-from ...ops.sources.base import Source
 from ..host import compat, notices, unsaved
 from ..layers.base import PackedLayer
 from ..loading import checkpoint_parts, conversions, model_files
-from ..loading.model_source import settle_copies, source_and_origin
 from ..lora import bypass
 from . import common
 
 # By filename_prefix: the files that cached results name, and how often one of them has gone.
 _saved: dict[str, list[Path]] = {}
 _losses: Counter[str] = Counter()
-
-
 _LOADERS = {
     "diffusion_models": "Load Diffusion Model",
     "clip": "Load Text Encoder",
@@ -52,11 +47,8 @@ def _target(folder: str, filename_prefix: str) -> Path:
     return Path(directory, f"{stem}_{counter:05}_.safetensors")
 
 
-def _start(source: Source) -> Conversion:
-    return conversions.start_conversion(source, conversions.options_from())
-
-
-def _write(conversion: Conversion, folder: str, name: str) -> _Saved:
+def _write(file: model_files.ModelFile, folder: str, name: str) -> _Saved:
+    conversion = file.conversion()
     oldest = conversion.write(path := _target(folder, name)).oldest_comfyui
     conversions.finish(conversion)
     stock = "The stock loader does not open it."
@@ -72,27 +64,18 @@ def _is_quantized(vae: Any) -> bool:
     )
 
 
-def _vae_alone(vae: Any) -> Conversion:
-    compat.unload(vae.patcher)
-    source, _ = source_and_origin(vae.patcher, "", vae.first_stage_model, saving=True)
-    conversion = _start(source)
-    settle_copies(source, vae.patcher, "", set())
-    return conversion
-
-
 def _save(filename_prefix: str, model: Any, clip: Any, vae: Any) -> list[_Saved]:
     if vae is not None and not _is_quantized(vae):
         apart = clip is not None and checkpoint_parts.has_projection(clip)  # no loader reads it from a checkpoint
-        conversion = model_files.checkpoint(_start, model, None if apart else clip, vae)
-        checkpoint = _write(conversion, "checkpoints", filename_prefix)
+        checkpoint = _write(model_files.checkpoint(model, None if apart else clip, vae), "checkpoints", filename_prefix)
         return [checkpoint, *(_save(filename_prefix, None, clip, None) if apart else [])]
-    paths = [] if vae is None else [_write(_vae_alone(vae), "vae", filename_prefix)]
+    paths = [] if vae is None else [_write(model_files.quantized_vae(vae), "vae", filename_prefix)]
     if model is not None:
-        paths.append(_write(model_files.diffusion_model(_start, model), "diffusion_models", filename_prefix))
+        paths.append(_write(model_files.diffusion_model(model), "diffusion_models", filename_prefix))
     if clip is not None:
         several = len(list(compat.networks(clip.patcher))) > 1
-        for encoder, conversion in model_files.text_encoders(_start, clip):
-            paths.append(_write(conversion, "clip", f"{filename_prefix}_{encoder}" if several else filename_prefix))
+        for encoder, file in model_files.text_encoders(clip):
+            paths.append(_write(file, "clip", f"{filename_prefix}_{encoder}" if several else filename_prefix))
     return paths
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import comfy.model_detection
@@ -36,13 +37,12 @@ def _reopen(patcher: Any, network: nn.Module) -> Source | None:
         return None
 
 
-def _copy(names: Collection[str], original: Source, result: Source) -> None:
-    copied = {name: original.tensors[name] for name in names if name not in result.tensors}
-    result.tensors |= copied
-    result.stored |= {layer: held for layer, held in original.stored.items() if f"{layer}.weight" in copied}
-    if copied:
-        integrity.require_sound(original.files)
-        result.states |= original.states
+def _with_copies(result: Source, original: Source, names: Collection[str]) -> Source:
+    if not (copied := {name: original.tensors[name] for name in names if name not in result.tensors}):
+        return result
+    integrity.require_sound(original.files)
+    stored = result.stored | {layer: held for layer, held in original.stored.items() if f"{layer}.weight" in copied}
+    return replace(result, tensors=result.tensors | copied, stored=stored, states=result.states | original.states)
 
 
 def _other_parts(original: Source, model: Any) -> list[str]:
@@ -61,13 +61,13 @@ def _other_parts(original: Source, model: Any) -> list[str]:
     return [name for name in original.tensors if name in left or name in vision]
 
 
-def add_other_parts(result: Source, patcher: Any) -> None:
-    """To a checkpoint, from the one that the MODEL was read from."""
-    if original := _reopen(patcher, patcher.model.diffusion_model):
-        _copy(_other_parts(original, patcher.model), original, result)
+def with_other_parts(result: Source, patcher: Any) -> Source:
+    """Those of the checkpoint that the MODEL was read from."""
+    original = _reopen(patcher, patcher.model.diffusion_model)
+    return _with_copies(result, original, _other_parts(original, patcher.model)) if original else result
 
 
-def add_vae_config(result: Source, vae: Any) -> None:
+def with_vae_config(result: Source, vae: Any) -> Source:
     """ComfyUI builds LTX's VAE by the header of its file, which need not be the model's file."""
     for origin in header_of(vae.patcher):
         if '"vae"' not in origin.metadata.get("config", ""):
@@ -77,7 +77,8 @@ def add_vae_config(result: Source, vae: Any) -> None:
             for metadata in (result.metadata, origin.metadata)
         )
         if "vae" in theirs and ours.get("vae") != theirs["vae"]:
-            result.metadata["config"] = json.dumps(ours | {"vae": theirs["vae"]})
+            result = replace(result, metadata=result.metadata | {"config": json.dumps(ours | {"vae": theirs["vae"]})})
+    return result
 
 
 def has_projection(clip: Any) -> bool:
@@ -85,8 +86,9 @@ def has_projection(clip: Any) -> bool:
     return hasattr(clip.cond_stage_model, "text_embedding_projection")
 
 
-def add_own_projection(result: Source, clip: Any, network: nn.Module) -> None:
-    """To Gemma's file, if the one that it was read from had it too."""
+def with_own_projection(result: Source, clip: Any, network: nn.Module) -> Source:
+    """For Gemma's file, if the one that it was read from had it too."""
     original = _reopen(clip.patcher, network) if has_projection(clip) else None
     if original and ltx_projection.has_projection(original):
-        _copy(ltx_projection.projection_of(original).tensors, original, result)
+        return _with_copies(result, original, ltx_projection.projection_of(original).tensors)
+    return result

@@ -70,6 +70,10 @@ def start_conversion(source: Source, options: Options) -> Conversion:
             notices.warn(f"{Path(source.name).name}: {note.text}" if source.files else note.text)
     if plan.conversions():
         comfy.model_management.free_memory(WORK_VRAM, options.work_device())
+    return with_progress(source, plan, options)
+
+
+def with_progress(source: Source, plan: Plan, options: Options) -> Conversion:
     bar = comfy.utils.ProgressBar(1000)
 
     def show(done: int, total: int) -> None:

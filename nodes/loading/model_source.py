@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -143,8 +144,9 @@ def model_source(patcher: Any, prefix: str, network: nn.Module, target: str = AU
     return source_and_origin(patcher, prefix, network, target)[0]
 
 
-def settle_copies(source: Source, patcher: Any, prefix: str, converted: set[str]) -> None:
-    """Before saving: give the tensors that are not quantized the values that the model runs with, in their specs."""
+def with_settled_copies(source: Source, patcher: Any, prefix: str, converted: Container[str]) -> Source:
+    """For saving: the tensors that are not quantized have the values that the model runs with, in their specs."""
+    settled = {}
     for name, entry in source.tensors.items():
         if name in converted:
             continue
@@ -153,4 +155,5 @@ def settle_copies(source: Source, patcher: Any, prefix: str, converted: set[str]
             shape = comfy.lora.calculate_shape(patcher.patches[key], torch.empty(spec.shape, device="meta"), key)
             spec = Spec(tuple(shape), spec.dtype)
             read = partial(patcher.patch_weight_to_device, key, device_to=patcher.load_device, return_weight=True)
-        source.tensors[name] = replace(entry, spec=spec, load=partial(_cast, read, spec.dtype))
+        settled[name] = replace(entry, spec=spec, load=partial(_cast, read, spec.dtype))
+    return replace(source, tensors=source.tensors | settled)
