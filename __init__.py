@@ -16,8 +16,8 @@ async def comfy_entrypoint() -> Any:
     return W6A8Extension()
 
 
-if _host := sys.modules.get("comfyui_version"):
+if _comfyui := sys.modules.get("comfyui_version"):
     _kitchen = version_check.installed("comfy-kitchen") or "none"
-    if _complaint := version_check.complaint({"ComfyUI": _host.__version__, "comfy-kitchen": _kitchen}):
+    if _complaint := version_check.complaint({"ComfyUI": _comfyui.__version__, "comfy-kitchen": _kitchen}):
         logging.getLogger("comfy_w6a8").error(_complaint)
         NODE_CLASS_MAPPINGS: dict[str, Any] = {}  # ComfyUI then never calls the entry point

@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from comfy_w6a8.nodes.host.patch_switches import SWITCH
+from comfy_w6a8.nodes.patch_switches import SWITCH
 from comfy_w6a8.ops.formats import INT8, Entry, OwnFormat
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 from host_support import load
 
-from comfy_w6a8.nodes.host import patch_switches
+from comfy_w6a8.nodes import patch_switches
 from comfy_w6a8.nodes.loading.model_copy import take_over
 from testbed.conversion import converted
 from testbed.families import FAMILIES

@@ -21,7 +21,7 @@ from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import dispatch, unfused
 from comfy_w6a8.kernels.backend import Kernel
 from comfy_w6a8.kernels.types import Call
-from comfy_w6a8.nodes.host import patch_switches
+from comfy_w6a8.nodes import patch_switches
 from comfy_w6a8.nodes.inspection.running import fusion
 from comfy_w6a8.nodes.loading.model_copy import take_over
 from comfy_w6a8.ops.planning.options import Options

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from comfy_w6a8.nodes.host import version_check
-from comfy_w6a8.nodes.host.patch_switches import PATCHES
+from comfy_w6a8.nodes.patch_switches import PATCHES
 from comfy_w6a8.ops.formats import FORMATS
 from testbed import ROOT
 

@@ -16,7 +16,7 @@ from ...ops.calibration import stats_file
 from ...ops.calibration.recorder import Recorder, sum_bytes
 from ...ops.quantize import hessian
 from ..host import compat
-from ..host.weight_rows import first_rows
+from ..layers.likeness import first_rows
 from ..patches.linear_input_act import called_as_modules
 
 _PROBES = 5

@@ -19,7 +19,7 @@ from torch import Tensor
 from ...kernels import Packed, devices, dispatch, linear, ranking, selftest
 from ...kernels.log import cause
 from ...kernels.types import DispatchKey, UnavailableError
-from ..host import patch_switches
+from .. import patch_switches
 from . import doctor
 from .benchmark_work import Block, Linear, dense_linear, fp8_linear, kitchen_linear, packed_weight
 

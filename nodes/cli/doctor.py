@@ -15,11 +15,11 @@ import torch
 from ...kernels import cache, dispatch
 from ...kernels.log import cause
 from ...kernels.types import DispatchKey
-from ..host import patch_switches
+from .. import patch_switches
 from ..host.version_check import installed
 
 _ROOT = Path(__file__).resolve().parents[2]
-_HOST = _ROOT.parent.parent  # if the pack is in custom_nodes
+_COMFYUI = _ROOT.parent.parent  # if the pack is in custom_nodes
 
 
 def _version_in(path: Path) -> str | None:
@@ -42,11 +42,11 @@ def _backends(key: DispatchKey) -> Iterator[str]:
 def _check_patches(device: torch.device) -> str:
     """Import the ComfyUI around the pack, and check the patches as its start does. Returns why that failed."""
     is_running = "comfy.ops" in sys.modules
-    if not (is_running or (_HOST / "comfyui_version.py").exists()):
+    if not (is_running or (_COMFYUI / "comfyui_version.py").exists()):
         return "there is none around this copy of the pack"
     try:
         if not is_running:
-            sys.path.insert(0, str(_HOST))
+            sys.path.insert(0, str(_COMFYUI))
             importlib.import_module("comfy.cli_args").args.cpu = device.type == "cpu"
         importlib.import_module("..patches.targets", __package__).switch_off_misfits()
     except Exception as error:  # this may be another Python than ComfyUI's
@@ -64,10 +64,10 @@ def _patches(device: torch.device) -> Iterator[str]:
 
 
 def versions() -> Iterator[str]:
-    host = getattr(sys.modules.get("comfyui_version"), "__version__", None)
-    host = host or _version_in(_HOST / "comfyui_version.py")
+    comfyui = getattr(sys.modules.get("comfyui_version"), "__version__", None)
+    comfyui = comfyui or _version_in(_COMFYUI / "comfyui_version.py")
     yield f"comfy-w6a8: {_version_in(_ROOT / 'pyproject.toml') or installed('comfy-w6a8')}"
-    yield f"ComfyUI: {host or 'not around this copy of the pack'}"
+    yield f"ComfyUI: {comfyui or 'not around this copy of the pack'}"
     yield f"Python: {platform.python_version()} on {platform.platform()}"
     yield f"torch: {torch.__version__}, CUDA {torch.version.cuda}, ROCm {torch.version.hip}"
     yield f"comfy-kitchen: {installed('comfy-kitchen')}"

@@ -16,12 +16,12 @@ from ...ops.layer_kinds import is_bank, is_vocabulary
 from ...ops.layer_names import match_layers
 from ...ops.sources import Source, open_source
 from ..host import compat, notices, text_encoder_names
-from ..host.likeness import Likeness, likeness
-from ..host.model_origin import HEADER, Origin, header_of
 from ..layers.kinds import adopted, dense_shape, in_place_of
+from ..layers.likeness import Likeness, likeness
 from ..loading import conversions
 from ..loading.in_memory import compute_dtype
 from ..loading.model_copy import rebuild
+from ..loading.model_origin import HEADER, Origin, header_of
 from ..lora import bypass
 from ..patches.attention import DEFAULT, attention_input, choose_attention
 from . import common

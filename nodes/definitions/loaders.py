@@ -16,9 +16,9 @@ from ...ops.planning import loader_auto
 from ...ops.planning.options import Options
 from ...ops.sources import Source
 from ..host import compat, notices
-from ..host.model_origin import HEADER
 from ..loading import conversions, fit, ltx_projection, reading, recognition, text_encoder_check
 from ..loading.model_copy import int8_networks, take_over
+from ..loading.model_origin import HEADER
 from ..loading.reading import Read, model_files
 from ..patches.attention import DEFAULT, attention_input, choose_attention
 from . import common

@@ -15,9 +15,9 @@ from ...ops.reports import report
 from ..calibration import one_click
 from ..calibration.prompt_runs import EncoderRuns, PromptRuns, SamplerRuns
 from ..host import compat, execution_order, notices
-from ..host.model_origin import header_of
 from ..loading import conversions, fit
 from ..loading.in_memory import quantize
+from ..loading.model_origin import header_of
 from ..lora import bypass
 from ..patches.attention import DEFAULT, attention_input, choose_attention
 from . import calibrate, common

@@ -12,7 +12,7 @@ import torch
 from comfy_api.latest import io
 from torch import Tensor
 
-import nodes as host_nodes
+import nodes as comfy_nodes
 
 from ...ops.errors import W6A8Error
 from ...ops.families import minimax_h3
@@ -22,10 +22,10 @@ from ...ops.sources import containers
 from ...ops.sources.base import Source, group_by_layer
 from ...ops.sources.model_kinds import ModelKind, model_kind, vae_kind
 from ..host import compat, notices, stand_ins
-from ..host.model_origin import HEADER
 from ..layers.kinds import in_place_of
 from ..loading import conversions, reading, recognition
 from ..loading.model_copy import take_over
+from ..loading.model_origin import HEADER
 from . import common
 
 
@@ -38,7 +38,7 @@ def _stock_vae(state: dict[str, Tensor], file: reading.Read) -> Any:
 
 def _as_it_is(source: Source, vae_name: str) -> Any:
     if source.native:
-        return vars(host_nodes)["VAELoader"]().load_vae(vae_name)[0]
+        return vars(comfy_nodes)["VAELoader"]().load_vae(vae_name)[0]
     state = {name: entry.read() for name, entry in source.tensors.items()}
     source.require_unchanged()
     return comfy.sd.VAE(sd=state, metadata=source.metadata)

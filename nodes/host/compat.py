@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import uuid
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -23,7 +22,7 @@ from ...ops.formats import MARKER, Format, from_marker, marker_tensor, parse_mar
 MixedLinear: Any = comfy.ops.mixed_precision_ops().Linear
 MixedExperts: Any = comfy.ops.mixed_precision_ops().MoEExperts
 
-# On newer hosts, a child module by which a model's file or a LoRA names the kernel of its parent's attention.
+# In newer ComfyUI, a child module by which a model's file or a LoRA names the kernel of its parent's attention.
 ATTENTION_SETTING = "comfy_attention"
 
 _GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
@@ -38,7 +37,7 @@ def text_encoder_options() -> dict[str, Any]:
 
 
 def relabel(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Give the 6-bit layers of a state dict the format that this host loads. All else that a marker says stays."""
+    """Give the 6-bit layers of a state dict the format that this ComfyUI loads. All else that a marker says stays."""
     for key in [key for key in state if key.rpartition(".")[2] == MARKER]:
         marker = parse_marker(state[key])
         if (stored := from_marker(marker)).stand_in:
@@ -47,7 +46,7 @@ def relabel(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def loadable_name(stored: Format) -> str:
-    """What this host calls the format. Before 0.38 it has no 6-bit name, but its 4-bit one takes the same tensors."""
+    """What ComfyUI calls the format. Before 0.38 it has no 6-bit name, but its 4-bit one takes the same tensors."""
     return stored.name if stored.name in comfy.quant_ops.QUANT_ALGOS else stored.stand_in or stored.name
 
 
@@ -88,9 +87,9 @@ def is_watched(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def outliving_the_block() -> Iterator[None]:
-    """For VRAM that is taken during a forward and kept. Newer hosts record a block's allocations to replay them.
+    """For VRAM that is taken during a forward and kept. Newer ComfyUIs record a block's allocations to replay them.
 
-    Nothing that the block allocated may be freed in here. The host's pause is a flag, so only the outermost sets it.
+    Nothing that the block allocated may be freed in here. ComfyUI's pause is a flag, so only the outermost sets it.
     """
     pause = getattr(comfy.model_prefetch, "pause_malloc_graph", None)
     if pause is None or _is_paused.get():
@@ -164,22 +163,3 @@ def unload(patcher: Any) -> None:
 def loaded_dtype(module: nn.Module, name: str) -> torch.dtype:
     """Dynamic VRAM leaves a tensor in the dtype of its file, and casts it to this as it loads."""
     return getattr(module, f"{name}_comfy_model_dtype", None) or getattr(module, name).dtype
-
-
-def settle_dtypes(model: nn.Module) -> None:
-    """For a plain patcher, which does not cast as it loads."""
-    for module in model.modules():
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if (dtype := loaded_dtype(module, name)) != tensor.dtype and type(tensor) in (Tensor, nn.Parameter):
-                cast = tensor.to(dtype)
-                setattr(module, name, nn.Parameter(cast, requires_grad=False) if name in module._parameters else cast)
-
-
-def with_model(patcher: Any, model: nn.Module) -> Any:
-    """A patcher with the options and patches of `patcher` around another model."""
-    twin = patcher.clone(model_override=(model, ({}, {}, {}, set())))
-    twin.parent = None  # or the old model would stay in RAM
-    twin.size = 0
-    twin.hook_backup, twin.cached_hook_patches = {}, {}
-    twin.patches_uuid, twin.clone_base_uuid = uuid.uuid4(), uuid.uuid4()
-    return twin

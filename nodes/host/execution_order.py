@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import nodes as host_nodes
+import nodes as comfy_nodes
 
 from ...ops.errors import W6A8Error
 
@@ -18,7 +18,7 @@ def _links(node: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
 
 
 def _outputs(node: Mapping[str, Any]) -> list[str]:
-    return list(map(str, vars(host_nodes)["NODE_CLASS_MAPPINGS"][node["class_type"]].RETURN_TYPES))
+    return list(map(str, vars(comfy_nodes)["NODE_CLASS_MAPPINGS"][node["class_type"]].RETURN_TYPES))
 
 
 def nearest_pack_nodes(prompt: Prompt, node_id: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""The groups in which newer hosts hold layers that share an input: q, k and v, or gate and up.
+"""The groups in which newer ComfyUIs hold layers that share an input: q, k and v, or gate and up.
 
 A group is a `comfy.ops.CombinedLinear`. It is no module, so nothing tells it when one of its `linears` is replaced.
 """
@@ -14,7 +14,7 @@ from torch import nn
 BACK_POINTER = "_combined_linear"  # from a layer to its group
 
 
-def host_has_groups() -> bool:
+def comfyui_has_groups() -> bool:
     return hasattr(comfy.ops, "CombinedLinear")
 
 

@@ -22,11 +22,11 @@ from ...ops.reports.results import Inspected
 from ...ops.sources.base import Source
 from ...ops.tensor import layout
 from ..host import compat
-from ..host.model_origin import Origin
 from ..layers.base import PackedLayer
 from ..layers.kinds import dense_shape, kind_of
 from ..loading import conversions, fit
 from ..loading.in_memory import compute_dtype
+from ..loading.model_origin import Origin
 from ..loading.model_source import source_and_origin
 from ..patches.attention_report import attention_report
 from . import loras, running

@@ -12,8 +12,8 @@ from ...kernels import dispatch
 from ...kernels.types import DispatchKey
 from ...ops.reports.report import Rows
 from ...ops.reports.results import BlockCalls, Card, KernelCalls
-from ..host.patch_switches import why_off
 from ..loading import fit
+from ..patch_switches import why_off
 
 _SLOW = ("eager", "dequantized")
 

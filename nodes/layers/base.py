@@ -70,7 +70,7 @@ class PackedLayer(nn.Module):
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
         self.weight_function: list[Any] = []
         self.bias_function: list[Any] = []
-        # Newer hosts switch the first while they generate text, and take the second for the user's wish.
+        # Newer ComfyUIs switch the first while they generate text, and take the second for the user's wish.
         self._full_precision_mm = self._full_precision_mm_config = weight_only
         self.layout_type, self.quant_format = self.weight._layout_cls, compat.loadable_name(self.format)
         self.calls = Tally()  # by the name of the kernel that ran

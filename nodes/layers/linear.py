@@ -21,7 +21,8 @@ from ...kernels.torch_ops import PLAIN, joined_linear
 from ...kernels.types import Layer
 from ...ops.tensor import layout
 from ...ops.tensor.change import Factors
-from ..host import compat, linear_groups, patch_switches
+from .. import patch_switches
+from ..host import compat, linear_groups
 from .base import PackedLayer
 from .patched_weight import KeptOperands, PatchedWeight
 
@@ -34,7 +35,7 @@ class W6A8Linear(PackedLayer, compat.MixedLinear):
     It ignores the patcher's `force_cast_weights`, which is what keeps stock text encoders off INT8.
     """
 
-    comfy_force_forward = True  # or newer hosts would take the weight and pass the branch by
+    comfy_force_forward = True  # or newer ComfyUIs would take the weight and pass the branch by
 
     def __init__(self, weight: QuantizedTensor, bias: Tensor | None, weight_only: bool = False) -> None:
         n, k = weight.shape

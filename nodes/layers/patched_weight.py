@@ -17,7 +17,7 @@ from ..lora.merge import Merge
 
 
 class KeptOperands(NamedTuple):
-    """A layer's checked operands, with what they were made from. Making them costs as much host time as a launch."""
+    """A layer's checked operands, with what they were made from. Making them costs as much CPU time as a launch."""
 
     weight: Tensor
     bias: Tensor | None

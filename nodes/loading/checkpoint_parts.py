@@ -17,8 +17,8 @@ from ...ops.errors import REDOWNLOAD, W6A8Error
 from ...ops.files import integrity
 from ...ops.sources import Source, open_source
 from ..host import sampling_markers
-from ..host.model_origin import header_of, origin_of
 from . import ltx_projection
+from .model_origin import header_of, origin_of
 
 _EMA = "model_ema."  # a trainer's second copy of the weights, which no loader reads
 

@@ -20,7 +20,7 @@ from ...ops.planning.planner import make_plan
 from ...ops.reports import report
 from ...ops.sources.base import Source
 from ..host import compat, notices
-from ..host.model_origin import Origin, header_of
+from .model_origin import Origin, header_of
 
 REPORTS = "w6a8_reports"  # the attachment that holds `report.describe` of each network that was quantized
 

@@ -24,7 +24,7 @@ from ...ops.reports import card_report
 from ...ops.sizes import OutputSize, is_auto, parse_output_size, parse_size
 from ...ops.sources.base import Source
 from ..host import compat, notices, stand_ins
-from ..host.patch_switches import is_on
+from ..patch_switches import is_on
 from ..patches.fused_blocks.families import FUSED
 from .model_source import model_source
 from .shared_budget import outside_plans

@@ -17,10 +17,10 @@ from ...ops.planning.options import Options
 from ...ops.planning.planner import make_plan
 from ...ops.sources.base import Source, group_by_layer
 from ..host import compat
-from ..host.model_origin import HEADER, Origin, origin_of
 from ..layers.kinds import adopted, in_place_of
 from . import conversions
 from .model_copy import rebuild
+from .model_origin import HEADER, Origin, origin_of
 from .model_source import model_source, source_and_origin
 from .shared_budget import SharedBudget
 

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ...ops.errors import W6A8Error
 from ...ops.tensor import layout
-from ..host import compat, patch_switches
+from .. import patch_switches
+from ..host import compat
 from ..layers.kinds import dense_shape
 from ..lora.adapters import Patch, fits, target_key
 from ..patches.model_patcher import branches_of
@@ -86,7 +87,7 @@ def _is_misfit(patcher: Any, target: Any, value: Any) -> bool:
         weight = comfy.utils.get_attr(patcher.model, key)
     except AttributeError:
         return False
-    if not isinstance(weight, Tensor):  # newer hosts patch settings too
+    if not isinstance(weight, Tensor):  # newer ComfyUIs patch settings too
         return False
     patch = Patch(1.0, value, 1.0, *(() if isinstance(target, str) else target[1:]))
     if key.endswith(".weight") and (shape := dense_shape(comfy.utils.get_attr(patcher.model, key.rpartition(".")[0]))):

@@ -7,22 +7,23 @@ from __future__ import annotations
 
 import copy
 import types
+import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import comfy.model_patcher
 import comfy.utils
 from comfy_kitchen.tensor import QuantizedTensor
-from torch import nn
+from torch import Tensor, nn
 
 from ...ops.formats import INT8
 from ...ops.tensor import layout
 from ..host import compat, linear_groups
 from ..host.load_state import without_load_state
-from ..host.patch_switches import is_on
 from ..layers.kinds import adopted, kind_of
 from ..layers.linear import W6A8Linear
 from ..layers.warm_up import warm_up
+from ..patch_switches import is_on
 from ..patches.install import install_patches
 from ..patches.model_patcher import install_mixin
 
@@ -70,6 +71,25 @@ def replace_layers(model: nn.Module, replacements: Mapping[str, nn.Module]) -> N
         linear_groups.regroup(group, successors)
 
 
+def _settle_dtypes(model: nn.Module) -> None:
+    """For a plain patcher, which does not cast as it loads."""
+    for module in model.modules():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if (dtype := compat.loaded_dtype(module, name)) != tensor.dtype and type(tensor) in (Tensor, nn.Parameter):
+                cast = tensor.to(dtype)
+                setattr(module, name, nn.Parameter(cast, requires_grad=False) if name in module._parameters else cast)
+
+
+def _with_model(patcher: Any, model: nn.Module) -> Any:
+    """A patcher with the options and patches of `patcher` around another model."""
+    twin = patcher.clone(model_override=(model, ({}, {}, {}, set())))
+    twin.parent = None  # or the old model would stay in RAM
+    twin.size = 0
+    twin.hook_backup, twin.cached_hook_patches = {}, {}
+    twin.patches_uuid, twin.clone_base_uuid = uuid.uuid4(), uuid.uuid4()
+    return twin
+
+
 def _reload(
     model: nn.Module, backups: tuple[Any, ...], devices: tuple[Any, Any], family: Any, disable_dynamic: bool = False
 ) -> Any:
@@ -82,7 +102,7 @@ def _reload(
     patcher = comfy.model_patcher.ModelPatcher if disable_dynamic else comfy.model_patcher.CoreModelPatcher
     twin = _copy_model(model, {}, {})
     if disable_dynamic and hasattr(model, "dynamic_vbars"):
-        compat.settle_dtypes(twin)
+        _settle_dtypes(twin)
     return install_patches(patcher(twin, *devices))
 
 
@@ -130,7 +150,7 @@ def rebuild(subject: Any, replacements: Mapping[str, nn.Module], merged: Iterabl
     compat.refuse_gguf(patcher.model)
     compat.unload(patcher)
     memo: dict[int, Any] = {}
-    twin = install_patches(compat.with_model(patcher, _copy_model(patcher.model, replacements, memo)))
+    twin = install_patches(_with_model(patcher, _copy_model(patcher.model, replacements, memo)))
     merged = list(merged)
     for key in merged:
         twin.patches.pop(key, None)

@@ -17,9 +17,9 @@ from ...ops.formats import MARKER, Entry, dense_weight
 from ...ops.planning.plan import Plan
 from ...ops.sources.base import Source, StoredLayer, group_by_layer
 from ..host import compat, sampling_markers, text_encoder_names
-from ..host.model_origin import narrowest_type
 from ..patches.model_patcher import BAKING
 from . import checkpoint_parts, conversions
+from .model_origin import narrowest_type
 from .model_source import source_and_origin, with_settled_copies
 
 

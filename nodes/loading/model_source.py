@@ -21,10 +21,10 @@ from ...ops.sources import embeddings
 from ...ops.sources.base import Source, StoredLayer, group_by_layer
 from ...ops.sources.finished import is_finished, passes_through
 from ...ops.tensor import layout
-from ..host.model_origin import Origin, header_of, narrowest_type, origin_of
 from ..layers.base import PackedLayer, is_marked_full_precision
 from ..layers.embedding import is_table
 from ..layers.kinds import dense_shape, kind_of
+from .model_origin import Origin, header_of, narrowest_type, origin_of
 
 
 def _dense_weight(patcher: Any, key: str, module: Any, near: torch.device) -> Tensor:

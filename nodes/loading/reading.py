@@ -20,10 +20,10 @@ from ...ops.reports import card_report, report
 from ...ops.sizes import human_size
 from ...ops.sources import Source, guards, open_source, shards
 from ..host import compat, notices
-from ..host.model_origin import Origin
 from ..layers.kinds import with_loadable_banks
 from ..layers.warm_up import start_compiling
 from . import conversions
+from .model_origin import Origin
 from .shared_budget import SharedBudget
 
 _MOSTLY = 0.8  # of its bytes. A file with less that can be mapped goes through the cache

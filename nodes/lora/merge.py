@@ -31,7 +31,7 @@ class Storage(NamedTuple):
         rows, columns = weight.shape
         return (self.experts, rows // self.experts, columns) if self.experts else (rows, columns)
 
-    def dense(self, weight: QuantizedTensor, **host_options: object) -> Tensor:
+    def dense(self, weight: QuantizedTensor, **comfyui_options: object) -> Tensor:
         """In float32. ComfyUI calls it as a layer's `convert_weight`."""
         if layout.is_own(weight):
             dense = kernels.dequantize(layout.unwrap(weight))

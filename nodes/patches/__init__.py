@@ -1,1 +1,1 @@
-"""Everything that changes ComfyUI's behaviour. `host/patch_switches.py` lists the patches and switches them."""
+"""Everything that changes ComfyUI's behaviour. `nodes/patch_switches.py` lists the patches and switches them."""

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from ...kernels.log import warn_once
 from ...ops.errors import W6A8Error
 from ..host.compat import ATTENTION_SETTING
-from ..host.patch_switches import why_off
+from ..patch_switches import why_off
 from . import attention_ranking
 from .attention_kernels import Call, Kernel, describe
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from ..host.patch_switches import why_off
+from ..patch_switches import why_off
 from . import attention_ranking
 from .attention import CHOICES, COMFYUI, EXACT, FASTEST, OTHER_NODE, OVERRIDE, Use, chooser_of, replaces
 

@@ -10,7 +10,7 @@ _KINDS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Conv2d)
 
 
 def skip_needless_casts(model: Any) -> None:
-    """One that is in the model's type already runs as it does in a dense model, which costs less host time.
+    """One that is in the model's type already runs as it does in a dense model, which costs less CPU time.
 
     ComfyUI turns the cast on again for a layer that it offloads.
     """

@@ -1,7 +1,7 @@
 """Check the kernels for text generation when it begins.
 
 It runs in another dtype than encoding does, and most encoders that could generate never will. Its first act is to make
-the cache of keys and values, in that dtype and outside the blocks that newer hosts record.
+the cache of keys and values, in that dtype and outside the blocks that newer ComfyUIs record.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..host.patch_switches import is_on, warn_of_unfit
+from ..patch_switches import is_on, warn_of_unfit
 from . import linear_input_act, model_patcher, pins
 from .casts import skip_needless_casts
 from .combined_linear import join_groups

@@ -1,6 +1,6 @@
 """Wrappers of `comfy.ops.linear_input_act`. Each passes on every call that is not for one of its own layers.
 
-No host fuses through the module: older ones know only their own INT8 layout, and the newest calls the
+No ComfyUI fuses through the module: older ones know only their own INT8 layout, and the newest calls the
 bare weight, which has no branch and is never recorded.
 """
 
@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from ...kernels import Fusion
 from ...kernels.unfused import fusion_for
-from ..host import linear_groups, patch_switches
+from .. import patch_switches
+from ..host import linear_groups
 from ..host.compat import is_watched
 from ..layers.linear import W6A8Linear
 
@@ -79,7 +80,7 @@ def called_as_modules(layers: Iterable[nn.Module]) -> Iterator[None]:
 
     comfy.ops.linear_input_act = apart
     for layer in forced:
-        vars(layer)["comfy_force_forward"] = True  # newer hosts ask this
+        vars(layer)["comfy_force_forward"] = True  # newer ComfyUIs ask this
     for group in linear_groups.groups_of(forced):
         linear_groups.regroup(group, {})  # one that is joined already would not ask again
     try:

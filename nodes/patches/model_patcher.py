@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
-# Of a card. Under dynamic VRAM, LoRAs up to this size stay there: moving them costs more host time than bus time.
+# Of a card. Under dynamic VRAM, LoRAs up to this size stay there: moving them costs more CPU time than bus time.
 _BRANCH_SHARE = 1 / 16
 _STORED_BESIDE = ("comfy_quant", "input_scale", "pre_quant_scale")
 BAKING = (
@@ -140,7 +140,7 @@ class BranchingPatcher(_Base):
     def add_patches(self, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> Any:
         before, layers = self.patches_uuid, self.quantized_layers
         added = super().add_patches(patches, *args, **kwargs)
-        keys = sorted(self.patches.keys() & map(target_key, added))  # on newer hosts, a LoRA has settings too
+        keys = sorted(self.patches.keys() & map(target_key, added))  # in newer ComfyUI, a LoRA has settings too
         if not (keys and all(key in layers for key in keys)):
             return added
 
@@ -208,7 +208,7 @@ class BranchingPatcher(_Base):
             return super().partially_unload(*args, **kwargs)
 
     def pin_weight_to_device(self, key: str) -> None:
-        """ComfyUI pins only the codes. A copy of scales from pageable memory makes the host wait for the GPU."""
+        """ComfyUI pins only the codes. A copy of scales from pageable memory makes the CPU wait for the GPU."""
         self.unpin_weight(key)  # the key may name another tensor by now
         super().pin_weight_to_device(key)
         if key in self.pinned:

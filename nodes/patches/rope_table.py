@@ -10,7 +10,7 @@ from typing import Any
 
 import comfy.model_management
 import torch
-from comfy.ldm.flux import layers as host
+from comfy.ldm.flux import layers as flux_layers
 from torch import Tensor
 
 from ...kernels.log import warn_once
@@ -33,17 +33,16 @@ def _table(ids: Tensor, widths: tuple[int, ...], theta: float) -> Tensor:
     return torch.stack((cosines, -sines, sines, cosines), dim=-1).view(len(ids), 1, *angles.shape[1:], 2, 2)
 
 
-class EmbedND(host.EmbedND):
+class EmbedND(flux_layers.EmbedND):
     """The first table of each kind is ComfyUI's own, and is compared with the pack's."""
 
     w6a8_verdicts: dict[object, bool]
 
     def forward(self, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        stock = host.EmbedND.forward
+        stock = flux_layers.EmbedND.forward
         is_usual = not (args or kwargs or torch.compiler.is_compiling()) and ids.dim() == 3
-        if not (
-            is_usual and stock is _FORWARD and host.rope is _ROPE and comfy.model_management.supports_fp64(ids.device)
-        ):
+        is_known = stock is _FORWARD and flux_layers.rope is _ROPE
+        if not (is_usual and is_known and comfy.model_management.supports_fp64(ids.device)):
             return stock(self, ids, *args, **kwargs)
 
         widths = tuple(self.axes_dim[: ids.shape[2]])
@@ -59,10 +58,10 @@ class EmbedND(host.EmbedND):
         return expected
 
 
-_FORWARD, _ROPE = host.EmbedND.forward, getattr(host, "rope", None)
+_FORWARD, _ROPE = flux_layers.EmbedND.forward, getattr(flux_layers, "rope", None)
 
 
 def use_one_rope_table(model: Any) -> None:
     for module in model.modules():
-        if type(module) is host.EmbedND:
+        if type(module) is flux_layers.EmbedND:
             module.__class__, module.w6a8_verdicts = EmbedND, {}

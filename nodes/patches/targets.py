@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..host import linear_groups, patch_switches
+from .. import patch_switches
+from ..host import linear_groups
 from .model_patcher import BranchingPatcher
 
 
@@ -16,7 +17,7 @@ class Target(NamedTuple):
     path: str  # "module:attribute"
     leading: str = ""  # the names of its first parameters, which the patch passes or takes by position
     keywords: str = ""  # those that it passes by name
-    optional: str = ""  # those that newer hosts have after the leading ones
+    optional: str = ""  # those that newer ComfyUIs have after the leading ones
 
 
 _PATCHER = "comfy.model_patcher:ModelPatcher"
@@ -90,7 +91,7 @@ def _serves(target: Target, function: Callable[..., Any]) -> bool:
 
 
 def _can_override(method: Callable[..., Any], theirs: Callable[..., Any]) -> bool:
-    """Whether it takes every call that the host's method takes, and means the same by each argument."""
+    """Whether it takes every call that ComfyUI's method takes, and means the same by each argument."""
     own, expected = _positional(method), _positional(theirs)
     if len(expected) > len(own) and not inspect.getfullargspec(method).varargs:
         return False
@@ -101,7 +102,7 @@ def _can_override(method: Callable[..., Any], theirs: Callable[..., Any]) -> boo
 
 def _checks(patch: str) -> Iterator[tuple[str, Callable[[Any], bool]]]:
     """The paths of its targets, each with what must be true of it."""
-    if patch == "combined_linear" and not linear_groups.host_has_groups():
+    if patch == "combined_linear" and not linear_groups.comfyui_has_groups():
         return  # it has nothing to act on
     for target in TARGETS[patch]:
         yield target.path, partial(_serves, target)

@@ -111,7 +111,7 @@ class W6A8Layout(_OnOwnKernels, AsymW4A8Int8Layout):
         convrot_groupsize: int | None = None,
         effort: str = "auto",
         stochastic_rounding: int | None = 0,
-        **host_options: object,
+        **comfyui_options: object,
     ) -> tuple[Tensor, Any]:
         seed = stochastic_rounding or None
         packed, _ = quantizer.quantize(tensor, group_size, effort, rotation=convrot_groupsize, seed=seed)

@@ -18,8 +18,8 @@ from torch import Tensor
 from ....kernels import dispatch
 from ....kernels.log import warn_once
 from ....ops.errors import W6A8Error
-from ...host.patch_switches import SWITCH
 from ...layers.linear import W6A8Linear
+from ...patch_switches import SWITCH
 from . import trial
 from .families import FUSED, Fused
 from .parts import Parts, is_stock

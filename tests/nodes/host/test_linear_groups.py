@@ -22,9 +22,10 @@ from host_support import encode, load, run
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import dispatch
+from comfy_w6a8.nodes import patch_switches
 from comfy_w6a8.nodes.definitions.apply import W6A8Apply
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeTextEncoder
-from comfy_w6a8.nodes.host import compat, patch_switches
+from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.nodes.layers.kinds import adopted
 from comfy_w6a8.nodes.layers.linear import W6A8Linear
 from comfy_w6a8.nodes.loading import model_copy

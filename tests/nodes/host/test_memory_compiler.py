@@ -16,8 +16,9 @@ from family_support import packed, predict
 from host_support import encode, flux_lora, load, memory_compiler, mixed_model, run, six_bit_layers
 
 from comfy_w6a8.kernels import codec, dispatch
+from comfy_w6a8.nodes import patch_switches
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeTextEncoder
-from comfy_w6a8.nodes.host import compat, patch_switches
+from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.nodes.layers import warm_up
 from comfy_w6a8.nodes.patches.fused_blocks import pieces
 from testbed import random_encoders

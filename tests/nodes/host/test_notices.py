@@ -9,7 +9,7 @@ needs_host()
 
 from comfy_api.latest import io
 
-import nodes as host_nodes
+import nodes as comfy_nodes
 from comfy_w6a8.kernels.log import warn_once
 from comfy_w6a8.nodes.extension import NODES
 from comfy_w6a8.nodes.host import notices
@@ -46,7 +46,7 @@ def test_a_node_that_fails_leaves_no_warning_to_the_next():
 
 def test_a_later_warning_goes_to_the_node_that_gave_the_model(monkeypatch):
     for node in NODES:
-        monkeypatch.setitem(host_nodes.NODE_CLASS_MAPPINGS, node.define_schema().node_id, node)
+        monkeypatch.setitem(comfy_nodes.NODE_CLASS_MAPPINGS, node.define_schema().node_id, node)
     graph = {
         "model": ("W6A8ModelLoader", {}),
         "clip": ("W6A8TextEncoderLoader", {}),

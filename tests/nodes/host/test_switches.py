@@ -22,8 +22,8 @@ import comfy.ops
 import comfy.sd
 from host_support import denoise, flux_lora, ran_int8, run, sample, small, stock_model
 
+from comfy_w6a8.nodes import patch_switches
 from comfy_w6a8.nodes.definitions.calibrate import W6A8Calibrate
-from comfy_w6a8.nodes.host import patch_switches
 from comfy_w6a8.nodes.loading.model_copy import take_over
 from comfy_w6a8.nodes.patches import attention, linear_input_act, qk_norm, targets
 from comfy_w6a8.nodes.patches.model_patcher import branches_of
@@ -189,7 +189,7 @@ before = [dict(vars(owner)) for owner in owners]
 
 import comfy_w6a8
 asyncio.run(comfy_w6a8.comfy_entrypoint())
-from comfy_w6a8.nodes.host import patch_switches
+from comfy_w6a8.nodes import patch_switches
 assert [name for name in patch_switches.PATCHES if not patch_switches.is_on(name)] == ["attention"]
 
 from host_support import sample, stock_model

@@ -17,8 +17,8 @@ from comfy_extras.nodes_torch_compile import TorchCompileModel
 from host_support import run, sample, stock_model
 
 from comfy_w6a8.kernels import autotune
-from comfy_w6a8.nodes.host.patch_switches import SWITCH
 from comfy_w6a8.nodes.loading.model_copy import take_over
+from comfy_w6a8.nodes.patch_switches import SWITCH
 from comfy_w6a8.nodes.patches import attention, attention_kernels, attention_ranking
 from comfy_w6a8.nodes.patches.attention import COMFYUI, EXACT, FASTEST, choose_attention
 from comfy_w6a8.nodes.patches.attention_kernels import Call

@@ -18,7 +18,7 @@ from family_support import packed, packed_state, predict
 from host_support import flux_lora, load, mixed_model, ran_int8
 
 from comfy_w6a8.kernels import dispatch
-from comfy_w6a8.nodes.host import patch_switches
+from comfy_w6a8.nodes import patch_switches
 from comfy_w6a8.nodes.loading.model_copy import take_over
 from comfy_w6a8.nodes.patches.fused_blocks import pieces
 from comfy_w6a8.ops.errors import W6A8Error

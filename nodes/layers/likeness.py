@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
-from torch import nn
+from torch import Tensor, nn
 
+from ... import kernels
 from ...ops.calibration.stats_file import SAME_WEIGHTS
 from ...ops.formats import FORMATS, Format
 from ...ops.formats.decoding import FP8
 from ...ops.tensor import layout
-from . import compat
-from .weight_rows import first_rows
+from ..host import compat
 
 _LAYERS, _ROWS = 9, 64
 
@@ -35,6 +35,18 @@ class Likeness(NamedTuple):
     @property
     def is_finetune(self) -> bool:
         return self.distance > self.rounding
+
+
+def first_rows(layer: Any, count: int) -> Tensor:
+    """Of a Linear's weight, however it is stored: in float32 on the CPU, without the patches of its model."""
+    weight = layer.weight.detach()
+    if layout.is_packed(weight):  # an older comfy-kitchen cannot decode it
+        weight = kernels.dequantize(layout.unwrap(weight).rows(slice(count)))
+    elif isinstance(weight, QuantizedTensor):
+        weight = weight.dequantize()
+    rows = weight[:count].to("cpu", torch.float32)
+    smoothing = getattr(layer, "pre_quant_scale", None)
+    return rows if smoothing is None else rows * smoothing.to(rows)
 
 
 def _rounding(layer: Any) -> float:

@@ -9,57 +9,57 @@ import os
 import re
 from typing import NamedTuple
 
-from ...kernels.log import warn_once
+from ..kernels.log import warn_once
 
 SWITCH = "COMFY_W6A8_DISABLE_PATCHES"  # names with commas between them, or "all"
 
 
-class HostPatch(NamedTuple):
+class Patch(NamedTuple):
     change: str
     why: str
 
 
 # By the name of the module.
 PATCHES = {
-    "model_patcher": HostPatch(
+    "model_patcher": Patch(
         "The model's patcher runs LoRAs as branches, and merges, hooks and saves packed weights itself",
         "ComfyUI would round each LoRA into the weights, at every step for an offloaded layer",
     ),
-    "linear_input_act": HostPatch(
+    "linear_input_act": Patch(
         "comfy.ops.linear_input_act hands the pack's layers their activation, and calls recorded layers as modules",
         "ComfyUI fuses the activation for its own layouts only, and then never calls the module",
     ),
-    "combined_linear": HostPatch(
+    "combined_linear": Patch(
         "A CombinedLinear of the pack's layers runs them together, each with its LoRA's branch",
         "Newer versions of ComfyUI join only their own layers, and only their bare weights",
     ),
-    "generation": HostPatch(
+    "generation": Patch(
         "Text generation checks and times the kernels for its dtype before its first block",
         "It runs in another dtype than encoding, and newer versions of ComfyUI record what a block allocates",
     ),
-    "fused_blocks": HostPatch(
+    "fused_blocks": Patch(
         "Transformer blocks run their norms, modulation, activations, gates and RoPE inside the pack's kernels",
         "Apart, these take as long as the matrix products",
     ),
-    "attention": HostPatch(
+    "attention": Patch(
         "Attention runs on the fastest installed kernel, where the model's node asks for that",
         "ComfyUI picks one kernel at start-up, without timing it",
     ),
-    "pins": HostPatch(
+    "pins": Patch(
         "Layers that were quantized into RAM are pinned where they are",
         "Dynamic VRAM would keep a pinned copy of each, which doubles their RAM",
     ),
-    "qk_norm": HostPatch(
+    "qk_norm": Patch(
         "The RMSNorm of attention heads runs on the pack's kernel",
         "Torch's kernel is slow on many short rows",
     ),
-    "rope_table": HostPatch(
+    "rope_table": Patch(
         "The table of RoPE rotations is made for all axes at once",
         "ComfyUI makes it axis by axis at every step, while the GPU waits",
     ),
-    "casts": HostPatch(
+    "casts": Patch(
         "Norms and convolutions that are in the model's dtype are not cast",
-        "ComfyUI casts every layer of a quantized model, which costs host time",
+        "ComfyUI casts every layer of a quantized model, which costs CPU time",
     ),
 }
 
