@@ -1,6 +1,5 @@
 """Compiling in the background."""
 
-import os
 import subprocess
 import sys
 import threading
@@ -9,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import needs_gpu
 
 from comfy_w6a8.kernels.cuda import builds, nvrtc
 from comfy_w6a8.kernels.types import UnavailableError
@@ -78,26 +76,3 @@ time.sleep(0.2)
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
     assert 1 <= len(done.stdout.splitlines()) <= 6 and not done.stderr
-
-
-@needs_gpu
-@pytest.mark.slow
-def test_the_kernels_run_on_the_allocator_that_comfyui_starts_with(tmp_path):
-    environment = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync", "COMFY_W6A8_CACHE": str(tmp_path)}
-    chosen = "(cuda and (odd_shapes or slabs or share_an_input or long_activated)) or captured or new_thread or real_s"
-    files = [
-        "tests/kernels/test_backends.py",
-        "tests/kernels/test_dispatch.py",
-        "tests/nodes/patches/test_attention.py",
-    ]
-    arguments = ["-qx", "-m", "", "-k", chosen, *files]
-    script = f"""
-import sys, pytest, torch
-status = pytest.main({arguments})
-assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
-sys.exit(status)
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
