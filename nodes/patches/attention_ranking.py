@@ -138,6 +138,7 @@ def fastest(call: Call, exact: bool) -> tuple[str, Kernel]:
 def give_up(call: Call, name: str, error: Exception) -> None:
     """For a kernel that passed its trial and then failed in a model. It holds until the next start."""
     for (kind, _), ranking in _rankings.items():
-        if kind == call.shape_class() and ranking.costs.pop(name, None):
+        if kind == call.shape_class() and name in ranking.costs:
+            del ranking.costs[name]
             ranking.rejected[name] = cause(error)
     warn_once(f"the attention kernel {name} failed ({cause(error)}), so ComfyUI's {call.comfy_kernel} runs instead.")
