@@ -10,8 +10,7 @@ import comfy.utils
 from torch import Tensor
 
 from ...ops.calibration.prompts import CALIBRATION, HELD_BACK
-from ..compare.tasks import Denoising, Encoding
-from ..compare.trial import Trial
+from ..compare.tasks import Denoising, Encoding, Trial
 
 # Some encoders pad every prompt to 512 tokens, and the padding would drown the words. Others' padding is read.
 _PADDED_EVERY = 16

@@ -25,7 +25,7 @@ from ...ops.reports.results import Converted, Failed, Result, Verified
 from ...ops.sources import open_source
 from ...ops.sources.find import Found, find
 from . import benchmark, doctor, flags
-from .card import Card
+from .flags import Card
 
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
 

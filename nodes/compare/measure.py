@@ -3,18 +3,42 @@
 from __future__ import annotations
 
 import math
+import uuid
+from pathlib import Path
 from typing import Any
 
 import comfy.utils
+import folder_paths
 import torch
+from PIL import Image
 from torch import Tensor
 
 from ...ops.errors import W6A8Error
 from ...ops.reports.comparison import Case, Comparison, Reference, Side
 from ..host import compat
-from . import pictures, references
-from .tasks import Denoising, Encoding
-from .trial import Trial
+from . import references
+from .tasks import Denoising, Encoding, Trial
+
+
+def check_vae(vae: Any, model: Any) -> None:
+    ours, theirs = vae.latent_channels, model.get_model_object("latent_format").latent_channels
+    if ours != theirs:
+        problem = f"the VAE takes latents of {ours} channels, and these models make {theirs}"
+        raise W6A8Error(problem, "Connect the VAE of this model, or none")
+
+
+def _save_picture(vae: Any, latent: Any) -> str:
+    """The first picture of a batch, or the middle frame of a video. Returns its name in ComfyUI's temp folder."""
+    visual = latent.unbind()[0] if latent.is_nested else latent  # the rest is sound
+    frames = vae.decode(visual[:1])
+    if frames.dim() < 4:
+        raise W6A8Error("this VAE makes no pictures", "Disconnect the input vae")
+    frames = frames.flatten(end_dim=-4)
+    pixels = (255 * frames[len(frames) // 2].float().nan_to_num().clamp(0, 1)).round().to("cpu", torch.uint8)
+    path = Path(folder_paths.get_temp_directory(), f"w6a8_compare_{uuid.uuid4().hex}.png")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels.numpy()).save(path)
+    return path.name
 
 
 def _difference(got: list[Tensor], expected: list[Tensor]) -> list[float | None]:
@@ -44,6 +68,6 @@ def compare(
     saved = None
     if vae is not None and isinstance(task, Denoising):
         latents = {"a": task.first_latent, "b": task.run_freely(Trial(b, bar, timed=False))}
-        saved = {side: pictures.save(vae, latent) for side, latent in latents.items()}
+        saved = {side: _save_picture(vae, latent) for side, latent in latents.items()}
     device = compat.patcher_of(b).load_device.type
     return Comparison(task.source, device, error, cosine, side_a, side_b, rivals, note, cases, saved)

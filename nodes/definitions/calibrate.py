@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import sys
 import types
 from collections.abc import Iterator
 from functools import partial
@@ -104,8 +103,7 @@ def _show_progress(job: _Recording, patcher: Any, grew: bool) -> None:
     if not grew:
         lines.append("The last run added no new rows.")
     log.info("W6A8: %s", " ".join(lines))
-    server: Any = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-    if server is not None and server.client_id is not None and job.node_id is not None:
+    if (server := notices.server_with_page()) and job.node_id is not None:
         place = {"node": job.node_id, "display_node": job.node_id, "prompt_id": server.last_prompt_id}
         server.send_sync("executed", place | {"output": {"text": lines}}, server.client_id)
 
@@ -145,15 +143,18 @@ class _Encode(partial[Any]):
     key = _KEY
 
 
-def stop_recording(patcher: Any) -> None:
+def unrecorded(subject: Any) -> Any:
+    """A clone of a MODEL or CLIP whose runs go into no calibration."""
+    patcher = compat.patcher_of(twin := subject.clone())
     patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, _KEY)
     if isinstance(getattr(patcher.object_patches.get(_ENCODE), "__func__", None), _Encode):
         del patcher.object_patches[_ENCODE]
+    return twin
 
 
 def record(subject: Any, name: str, node_id: str | None = None) -> Any:
     """A clone of a MODEL or CLIP that adds each of its runs to the statistics called `name`."""
-    twin = subject.clone()
+    twin = unrecorded(subject)
     patcher, probes = compat.patcher_of(twin), {}
     for prefix, network in compat.networks(patcher):
         path, probes[prefix] = _path(name, prefix), probes_of(network)
@@ -161,7 +162,6 @@ def record(subject: Any, name: str, node_id: str | None = None) -> Any:
             stats_file.Statistics(path).match(shapes_of(network), probes[prefix].get)
     if not probes:
         raise conversions.no_network()
-    stop_recording(patcher)
     job = _Recording(name, probes, node_id)
     if patcher.is_clip:
         # As a method, it moves with the model when a later node rebuilds that.

@@ -12,20 +12,14 @@ from comfy_api.latest import io
 from ...ops.errors import W6A8Error
 from ...ops.reports import comparison
 from ...ops.reports.as_json import plain
-from ..compare import measure, names, pictures
+from ..compare import measure
 from ..compare.tasks import Denoising, Encoding
-from ..host import compat, notices
-from . import calibrate, common
+from ..host import notices, workflow
+from . import common
+from .calibrate import unrecorded
 from .inspection import NO_REPORT, report_output, report_path, save_report_input
 
 _PROMPT = "A lighthouse on a rocky coast at dusk, with waves breaking below and gulls overhead."
-
-
-def _unrecorded(subject: Any) -> Any:
-    """A clone whose runs do not go into a calibration."""
-    clone = subject.clone()
-    calibrate.stop_recording(compat.patcher_of(clone))
-    return clone
 
 
 def _check_models(a: Any, b: Any, conditioning: Any, latent: Any, vae: Any) -> None:
@@ -34,7 +28,7 @@ def _check_models(a: Any, b: Any, conditioning: Any, latent: Any, vae: Any) -> N
     if type(a.model.latent_format) is not type(b.model.latent_format):
         raise W6A8Error("the two models work on different kinds of latent", "Compare two versions of the same model")
     if vae is not None:
-        pictures.check_fits(vae, a)
+        measure.check_vae(vae, a)
 
 
 def _save(path: Path, results: list[comparison.Comparison]) -> None:
@@ -106,8 +100,8 @@ class W6A8Compare(io.ComfyNode):
         prompt, node_id = (cls.hidden.prompt, cls.hidden.unique_id) if cls.hidden else ({}, "")
         results = []
         for a, b, task, decoder in jobs:
-            called = [names.lineage(prompt, node_id, f"{task.source.lower()}_{side}") for side in "ab"]
-            results.append(measure.compare(_unrecorded(a), _unrecorded(b), called, task, references, decoder))
+            called = [workflow.lineage(prompt, node_id, f"{task.source.lower()}_{side}") for side in "ab"]
+            results.append(measure.compare(unrecorded(a), unrecorded(b), called, task, references, decoder))
         if path := report_path("compare", save_report):
             _save(path, results)
         return report_output(results, path)

@@ -12,8 +12,7 @@ from comfy_api.latest import io
 
 from ...ops.reports import report, report_file
 from ...ops.reports.as_json import plain
-from ..compare import names
-from ..host import notices
+from ..host import notices, workflow
 from ..inspection import loras
 from ..inspection.model import inspect_loaded
 from . import common
@@ -84,7 +83,7 @@ class W6A8Inspect(io.ComfyNode):
         results = []
         for kind, subject in (("model", model), ("clip", clip)):
             if subject is not None:
-                name, files = names.lineage(prompt, node_id, kind), loras.files_on_the_way(prompt, node_id, kind)
+                name, files = workflow.lineage(prompt, node_id, kind), loras.files_on_the_way(prompt, node_id, kind)
                 results.append(inspect_loaded(subject, name, rank_formats, after, files))
         if path := report_path("inspect", save_report):
             report_file.write(path, results)

@@ -14,7 +14,7 @@ from ...ops.planning.options import Options
 from ...ops.reports import report
 from ..calibration import one_click
 from ..calibration.prompt_runs import EncoderRuns, PromptRuns, SamplerRuns
-from ..host import compat, execution_order, notices
+from ..host import compat, notices, workflow
 from ..loading import conversions, fit
 from ..loading.in_memory import quantize
 from ..loading.model_origin import header_of
@@ -27,9 +27,7 @@ _COMPOSERS = re.compile("ace15|music|yue")  # the modules of encoders that write
 
 
 def _not_recording(subject: Any) -> Any:
-    twin = bypass.as_patches(subject).clone()
-    calibrate.stop_recording(compat.patcher_of(twin))
-    return twin
+    return calibrate.unrecorded(bypass.as_patches(subject))
 
 
 def quantize_loaded(subject: Any, options: Options, weight_only: bool = False, calibration: str = "") -> Any:
@@ -66,7 +64,7 @@ def _execute(
     conversions.require_readable(subject)
     options, remarks = fit.for_loaded(subject, conversions.options_from(**settings), budget, output_size)
     if (name := calibration.strip()) and node.hidden is not None:
-        execution_order.require_recording_done(
+        workflow.require_recording_done(
             node.hidden.prompt, node.hidden.unique_id, name, compat.patcher_of(subject).is_clip
         )
     if runs and not name:

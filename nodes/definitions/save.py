@@ -12,7 +12,7 @@ import folder_paths
 from comfy_api.latest import io
 
 from ...ops.errors import W6A8Error
-from ...ops.files import header_keys
+from ...ops.files import record
 from ..host import compat, notices, unsaved
 from ..layers.base import PackedLayer
 from ..loading import checkpoint_parts, conversions, model_files
@@ -54,7 +54,7 @@ def _write(file: model_files.ModelFile, folder: str, name: str) -> _Saved:
     stock = "The stock loader does not open it."
     if oldest:
         stock = f"The stock loader opens it from ComfyUI {oldest} on; this is {comfyui_version.__version__}."
-    left_out = header_keys.note_on_the_rest(conversion.source.metadata)
+    left_out = record.note_on_the_rest(conversion.source.metadata)
     return _Saved(path, f"Load {path.name} with {_LOADERS[folder]} (W6A8). {stock} {left_out}".rstrip())
 
 

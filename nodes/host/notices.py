@@ -14,7 +14,7 @@ from typing import Any, ParamSpec
 from comfy_api.latest import io
 
 from ...kernels import log
-from .execution_order import nearest_pack_nodes
+from .workflow import nearest_pack_nodes
 
 EVENT = "comfy_w6a8.notice"
 _NAMES = ("cpu", "cuda", "mps", "xpu", "triton", "kitchen")
@@ -31,10 +31,15 @@ def _sentence(message: str) -> str:
     return message[:1].upper() + message[1:] if first.isalpha() and first not in _NAMES else message
 
 
-def _send(message: str) -> None:
+def server_with_page() -> Any:
+    """ComfyUI's server, or None unless a page is open."""
     module = sys.modules.get("server")  # importing it would be slow, and no page can be open without it
     server: Any = getattr(getattr(module, "PromptServer", None), "instance", None)
-    if server is None or server.client_id is None or server.last_node_id is None:
+    return None if server is None or server.client_id is None else server
+
+
+def _send(message: str) -> None:
+    if not (server := server_with_page()) or server.last_node_id is None:
         return
     prompt_id, running = place = server.last_prompt_id, server.last_node_id
     if place not in _sent:

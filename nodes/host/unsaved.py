@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...kernels.log import warn_once
+from ...ops.errors import listed
 from . import compat, sampling_markers
 
 _OWN = "w6a8_"  # the start of the keys of the pack's wrappers and patches, which do not change the model
@@ -66,8 +67,7 @@ def warn_of_changes(subject: Any) -> None:
 
     names = [name for name in dict.fromkeys(changes) if not name.endswith(compat.ATTENTION_SETTING)]
     if names:
-        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
         warn_once(
             f"no file can hold these changes to the {'CLIP' if patcher.is_clip else 'MODEL'}: "
-            f"{', '.join(names[:_MOST_NAMED])}{more}. Put the nodes that made them after the loader."
+            f"{listed(names, _MOST_NAMED)}. Put the nodes that made them after the loader."
         )

@@ -10,7 +10,7 @@ import folder_paths
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...ops.reports.results import Lora
-from ..compare.names import upstream
+from ..host.workflow import upstream
 from ..patches.model_patcher import branches_of
 
 _NAMES = "w6a8_lora_names"  # the attachment that holds a file's name by the id of each of its parts

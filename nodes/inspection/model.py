@@ -17,7 +17,7 @@ from ...ops.formats import MARKER, Dense, Format, from_marker, parse_marker
 from ...ops.planning.options import Options
 from ...ops.planning.plan import LayerPlan
 from ...ops.planning.planner import make_plan, size_range
-from ...ops.reports import advice, format_comparison, report
+from ...ops.reports import card_report, format_comparison, report
 from ...ops.reports.results import Inspected
 from ...ops.sources.base import Source
 from ...ops.tensor import layout
@@ -30,7 +30,7 @@ from ..loading.model_origin import Origin
 from ..loading.model_source import source_and_origin
 from ..patches.attention_report import attention_report
 from . import loras, running
-from .timing import LayerTimes
+from .running import LayerTimes
 
 _WIDTHS = {"float32": 4, "FP8": 1}
 
@@ -114,7 +114,7 @@ def inspect_loaded(subject: Any, name: str, rank_formats: bool, after: Any, lora
     largest = max(zip(parts, sources, strict=True), key=lambda pair: pair[0])[1]
     errors = report.mean_error(rows, False), report.mean_error(rows, True)
     room = fit.room_on(patcher.load_device, fit.need_of_loaded(patcher, largest, fit.size_of(patcher.model, after)))
-    facts = advice.Situation(
+    facts = card_report.Situation(
         room, min(size, in_memory), min(six_bit_size, in_memory), smallest, bool(runnable),
         errors[0] is not None and errors[1] is None, stock, backend.cause, patcher.is_clip,
     )  # fmt: skip
@@ -134,5 +134,5 @@ def inspect_loaded(subject: Any, name: str, rank_formats: bool, after: Any, lora
         fusion=running.fusion(patcher, bool(backend.ran)) if has_blocks else None,
         attention=_attention(patcher) if has_blocks else None,
         loras=loras.describe(patcher, lora_files),
-        recommendation=advice.recommend(facts),
+        recommendation=card_report.recommend(facts),
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from ...ops.formats import MARKER, from_marker, parse_marker
@@ -12,10 +13,11 @@ from ...ops.layer_kinds import is_bank
 from ...ops.sources.base import group_by_layer
 from ...ops.tensor import layout
 from ..host import compat
+from ..lora.merge import PLAIN, Storage
 from .base import PackedLayer, is_marked_full_precision
 from .embedding import W6A8Embedding, is_table
 from .experts import W6A8Experts, flattened, is_experts
-from .linear import W6A8Linear
+from .linear import PatchedWeight, W6A8Linear
 
 KINDS: tuple[type[PackedLayer], ...] = (W6A8Linear, W6A8Experts, W6A8Embedding)
 
@@ -38,6 +40,27 @@ def adopted(model: nn.Module, weight_only: bool = False) -> dict[str, nn.Module]
     """The pack's module for each layer that it can run, by name."""
     modules = model.named_modules()
     return {name: kind.adopt(module, weight_only) for name, module in modules if (kind := kind_of(module))}
+
+
+def tracked_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """By the key of their weight. Each is given a `patched`, as the pack's Linear has."""
+    layers = {}
+    for name, module in model.named_modules():
+        weight = module._parameters.get("weight")
+        if isinstance(weight, QuantizedTensor) and weight.dim() == 2:
+            vars(module).setdefault("patched", PatchedWeight())
+            layers[f"{name}.weight"] = module
+    return layers
+
+
+def storage_of(layer: Any) -> Storage:
+    if isinstance(layer, W6A8Linear):
+        return PLAIN
+    if is_experts(layer):
+        return Storage(experts=layer.num_experts, why_merged="a bank of experts")
+    if is_table(layer):
+        return Storage(why_merged="an embedding")
+    return Storage(smoothing=getattr(layer, "pre_quant_scale", None), why_merged="another format")
 
 
 def from_tensors(

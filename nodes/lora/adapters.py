@@ -10,10 +10,8 @@ import comfy.lora
 import torch
 from torch import Tensor
 
-from ...ops.tensor import lowrank
 from ...ops.tensor.change import Change, block_of
-from ...ops.tensor.kronecker import Kronecker
-from ...ops.tensor.lowrank import Term
+from ...ops.tensor.terms import Kronecker, Term, hadamard, kronecker, of_matrix
 
 # Above this, a LoHa or LoKr written out at low rank takes a large share of its layer's memory and time.
 MAX_EXPANDED_RANK = 256
@@ -53,7 +51,7 @@ def _lora(up: Tensor, down: Tensor, alpha: float | None, *_: Any) -> Term:
 
 
 def _loha(up1: Tensor, down1: Tensor, alpha: float | None, up2: Tensor, down2: Tensor, *_: Any) -> Term:
-    return lowrank.hadamard(_lora(up1, down1, alpha), _lora(up2, down2, None))
+    return hadamard(_lora(up1, down1, alpha), _lora(up2, down2, None))
 
 
 def _lokr(
@@ -61,10 +59,10 @@ def _lokr(
     up1: Tensor, down1: Tensor, up2: Tensor, down2: Tensor, *_: Any,
 ) -> Term | Kronecker:  # fmt: skip
     # Alpha goes over the rank of the last factor that has one.
-    outer = _lora(up1, down1, None if whole2 is None else alpha) if whole1 is None else lowrank.of_matrix(whole1)
-    inner = _lora(up2, down2, alpha) if whole2 is None else lowrank.of_matrix(whole2.flatten(1))
+    outer = _lora(up1, down1, None if whole2 is None else alpha) if whole1 is None else of_matrix(whole1)
+    inner = _lora(up2, down2, alpha) if whole2 is None else of_matrix(whole2.flatten(1))
     if _is_thin(outer.rank * inner.rank, [a * b for a, b in zip(outer.shape, inner.shape, strict=True)]):
-        return lowrank.kronecker(outer, inner)
+        return kronecker(outer, inner)
     return Kronecker(outer.dense(), inner.dense() if whole2 is None else whole2.flatten(1))
 
 

@@ -16,10 +16,8 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from ...kernels.types import MAX_INT8_RANK
-from ...ops.tensor import lowrank
 from ...ops.tensor.change import AnyTerm, Change, Factors, block_of, parts_in
-from ...ops.tensor.kronecker import Kronecker
-from ...ops.tensor.lowrank import Term
+from ...ops.tensor.terms import Kronecker, Term, padded_rank
 from . import adapters
 from .adapters import Patch
 from .merge import PLAIN, Merge, Storage
@@ -77,7 +75,7 @@ class Branch:
 
     @property
     def rank(self) -> int:
-        return lowrank.padded_rank([term for term in self._sizes[0] if isinstance(term, Term)])
+        return padded_rank([term for term in self._sizes[0] if isinstance(term, Term)])
 
     def nbytes(self, device: torch.device) -> int:
         """Without its vectors of scales, so that no strength changes it."""

@@ -21,7 +21,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from ...kernels.log import warn_once
-from ..layers.quantized import storage_of, tracked_layers
+from ..layers.kinds import storage_of, tracked_layers
 from ..lora.adapters import same_patches, target_key
 from ..lora.branch import Branch
 from ..lora.merge import merged, patched_dense

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from ..quantize import hessian
-from . import repeats
 
 # Of a longer input, a fresh random sample of this many rows is taken at each call. The cost of
 # recording then does not grow with the picture.
@@ -113,7 +112,8 @@ class Recorder:
         with torch.autocast(batch.device.type, enabled=False):
             rows = torch.cat([call for calls in layers.values() for call in calls])
             layers.clear()
-            for layer, part in zip(sizes, repeats.row_hashes(rows).split([*sizes.values()]), strict=True):
+            hashes = rows.view(torch.int64).sum(dim=1)  # exact, so a row has the same in any batch and on any device
+            for layer, part in zip(sizes, hashes.split([*sizes.values()]), strict=True):
                 self._hashes.setdefault(layer, []).append(part)
             if first.device != batch.device or not _sums_in_float32(batch.device, batch.dtype):
                 rows = rows.float()

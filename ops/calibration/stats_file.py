@@ -19,7 +19,6 @@ from ..files import safetensors_io
 from ..formats import Spec
 from ..layer_names import Shapes, match_layers
 from ..quantize import hessian
-from . import repeats
 
 KEY = "comfy_w6a8_calibration"
 VERSION = 1
@@ -27,6 +26,8 @@ PROBE_ROWS = 4
 _RECORD = "Record it again with the Calibrate node"
 # Quantizing, a LoRA or a finetune leave a weight's direction nearly as it was. Other training leaves none of it.
 SAME_WEIGHTS = 0.8
+# Many times what a layer needs. Past these, only a run that repeats as a whole is known, and the file stays small.
+REMEMBERED_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,16 @@ class Statistics:
         return {layer: recorded for recorded, layer in names.items()}
 
 
+def count_new(hashes: Tensor, seen: Tensor) -> tuple[int, Tensor]:
+    """How many of one run's distinct `hashes` are not among `seen`, and what has been seen after that run."""
+    of_run = hashes.sum(dim=0, keepdim=True) + len(hashes)
+    new = hashes[~torch.isin(hashes, seen)]
+    if not len(new) or torch.isin(of_run, seen):
+        return 0, seen
+    room = max(REMEMBERED_ROWS - len(seen), 0)
+    return len(new), torch.cat([seen, new[:room], of_run])
+
+
 def add_run(
     path: Path,
     shapes: Shapes,
@@ -176,7 +187,7 @@ def add_run(
     new = dict(rows)
     seen = {layer: earlier.seen(layer) for layer in before} if earlier else {}
     for layer, distinct in (hashes or {}).items():
-        new[layer], seen[layer] = repeats.count_new(distinct, seen.get(layer, _nothing_seen()))
+        new[layer], seen[layer] = count_new(distinct, seen.get(layer, _nothing_seen()))
     if not any(new.values()):
         return False
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Note, W6A8Error
-from ..files import checksums, header_keys, integrity, output_file, record, safetensors_io
+from ..files import integrity, output_file, record, safetensors_io
 from ..formats import AUTO
 from ..planning.options import Options
 from ..planning.plan import Plan
@@ -98,8 +98,8 @@ class Prepared:
             made
             and self.options.match(made.options)
             and made.source_bytes == self.plan.provenance.source_bytes
-            and made.calibration_sha256 == [checksums.sha256(Path(file.path)) for file in self.options.calibration]
-            and made.source_sha256 == [checksums.sha256(file) for file in self.source.files]
+            and made.calibration_sha256 == [integrity.sha256(Path(file.path)) for file in self.options.calibration]
+            and made.source_sha256 == [integrity.sha256(file) for file in self.source.files]
         ):
             return self
         try:
@@ -119,7 +119,7 @@ class Prepared:
             )
         output_file.make_room(self.job.output, self.size())
         conversion, count = Conversion(self.source, self.plan, self.options, progress), len(self.source.files)
-        with checksums.hashing(
+        with integrity.hashing(
             [*self.source.files, *(Path(file.path) for file in self.options.calibration)]
         ) as digests:
             made = conversion.write(
@@ -142,4 +142,4 @@ def prepare(job: Job, options: Options) -> Prepared:
     )
     plan = replace(plan, provenance=unhashed)
     safetensors_io.require_readable(job.source, plan.specs(source), plan.widest_header(source))
-    return Prepared(job, options, source, plan).with_note(header_keys.note_on_the_rest(source.metadata))
+    return Prepared(job, options, source, plan).with_note(record.note_on_the_rest(source.metadata))

@@ -1,11 +1,14 @@
-"""Check a file against the checksums that it was written with, so that damage is neither run nor passed on."""
+"""Checksums: of a result's tensors, so that damage is neither run nor passed on, and of whole sources, for reruns."""
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import os
+import threading
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -119,3 +122,26 @@ def require_sound(
         raise error.at(paths[0]) from None
     except OSError as error:
         raise W6A8Error(f"reading it failed ({error})", "Check the drive", file=paths[0]) from None
+
+
+def sha256(path: Path, stopped: Callable[[], bool] = lambda: False) -> str:
+    digest = hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            while not stopped() and (chunk := file.read(_CHUNK)):
+                digest.update(chunk)
+    except OSError as error:
+        raise W6A8Error(f"reading it failed ({error})", "Check the drive", file=path) from None
+    return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def hashing(paths: Sequence[Path]) -> Iterator[Callable[[], list[str]]]:
+    """Hash files beside other work. Gives a function that waits for the digests."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(1, "w6a8-hash") as hasher:
+        digests = [hasher.submit(sha256, path, stop.is_set) for path in paths]
+        try:
+            yield lambda: [digest.result() for digest in digests]
+        finally:
+            stop.set()

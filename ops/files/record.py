@@ -1,22 +1,28 @@
-"""What a file's header says about how the file was made."""
+"""What a file's header says about how the file was made, and what it keeps of its source's header."""
 
 from __future__ import annotations
 
 import json
+import re
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..bounded_json import parse_object
-from ..errors import REDOWNLOAD, W6A8Error
-from . import header_keys
+from ..errors import REDOWNLOAD, W6A8Error, listed
 
-KEY = header_keys.RECORD  # version 1 is only a digest of the job
+KEY = "comfy_w6a8"  # version 1 is only a digest of the job
 VERSION = 2
 PACK_VERSION = "0.1.0"
 WIDEST_ERROR = 0.123456  # no error takes more characters
 _ACTED_ON = "config"  # the one other entry that changes what ComfyUI builds
+# A result keeps these of its source's entries. Any other may hold a trainer's paths, captions or keys.
+_READ_BY_LOADERS = ("config", "format", "model_version", "tae_latent_channels")
+_CREDITS = re.compile(
+    r"(modelspec\.)?(licen[cs]e(_name|_link)?|authors?|title|trigger([_ ]?(word|phrase))?s?)", re.IGNORECASE
+)
+_NAMED = 30
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,17 @@ class Record:
     crc32: dict[str, str] = field(default_factory=dict)  # of each tensor's bytes
 
 
+def _is_kept(key: str) -> bool:
+    return key in _READ_BY_LOADERS or bool(_CREDITS.fullmatch(key))
+
+
+def note_on_the_rest(metadata: Mapping[str, str]) -> str:
+    """Empty where nothing is left out."""
+    if not (rest := sorted(key for key in metadata if key != KEY and not _is_kept(key))):
+        return ""
+    return f"Header entries that may be private, or fit only the source, are left out: {listed(rest, _NAMED)}."
+
+
 def _text(fields: object) -> str:
     return json.dumps(fields, separators=(",", ":"))
 
@@ -47,7 +64,7 @@ def _own_checksum(fields: Mapping[str, Any], metadata: Mapping[str, str]) -> str
 
 def header(source_metadata: Mapping[str, str], record: Record) -> dict[str, str]:
     """The metadata of a result."""
-    metadata = header_keys.kept(source_metadata)
+    metadata = {key: text for key, text in source_metadata.items() if _is_kept(key)}
     fields = {"version": VERSION, **vars(record)}
     return metadata | {KEY: _text(fields | {"record_crc32": _own_checksum(fields, metadata)})}
 

@@ -18,10 +18,8 @@ from torch.nn import functional
 from ... import kernels
 from ...kernels import Packed, eager
 from ...kernels.types import MAX_INT8_RANK, ROTATIONS
-from . import layout, lowrank
-from .kronecker import Kronecker
-from .lowrank import Term
-from .rescaled import Rescaled
+from . import layout
+from .terms import Kronecker, Rescaled, Term, stack
 
 AnyTerm = Term | Kronecker | Rescaled
 Block = tuple[slice, slice]  # of rows and of columns
@@ -162,7 +160,7 @@ class Change:
         if not (thin := [term for term in self.terms if isinstance(term, Term) and term.rank]):
             return factors
 
-        up, down, *_ = lowrank.stack(thin, weight.shape, dtype, self.device)
+        up, down, *_ = stack(thin, weight.shape, dtype, self.device)
         factors = factors._replace(down=down, up=up)
         if quantize_down and columns is None and len(down) <= MAX_INT8_RANK and weight.rotation in ROTATIONS:
             values, row_scales = eager.quantize_activations(down, weight.rotation)

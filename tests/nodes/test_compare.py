@@ -16,9 +16,10 @@ from comfy.taesd.taesd import TAESD
 from host_support import run, sample, small, stock_model
 from PIL import Image
 
-from comfy_w6a8.nodes.compare import names, references
+from comfy_w6a8.nodes.compare import references
 from comfy_w6a8.nodes.definitions.compare import W6A8Compare
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
+from comfy_w6a8.nodes.host import workflow
 from comfy_w6a8.ops import W6A8Error
 from testbed.random_models import randomise
 
@@ -109,5 +110,5 @@ def test_a_model_is_named_by_the_nodes_that_made_it():
         "3": {"class_type": "LoraLoader", "inputs": {"clip": ["2", 0], "model": ["1", 0], "lora_name": "ink.sft"}},
         "4": {"class_type": "W6A8Compare", "inputs": {"model_a": ["3", 0], "clip_a": ["3", 1]}},
     }
-    assert names.lineage(prompt, "4", "model_a") == "UnetLoaderGGUF: flux/dev.GGUF → LoraLoader: ink.sft"
-    assert names.lineage(prompt, "4", "clip_a") == "CLIPLoader: t5.safetensors → LoraLoader: ink.sft"
+    assert workflow.lineage(prompt, "4", "model_a") == "UnetLoaderGGUF: flux/dev.GGUF → LoraLoader: ink.sft"
+    assert workflow.lineage(prompt, "4", "clip_a") == "CLIPLoader: t5.safetensors → LoraLoader: ink.sft"

@@ -13,7 +13,7 @@ import nodes as comfy_nodes
 from comfy_w6a8.kernels.log import warn_once
 from comfy_w6a8.nodes.extension import NODES
 from comfy_w6a8.nodes.host import notices
-from comfy_w6a8.nodes.host.execution_order import nearest_pack_nodes
+from comfy_w6a8.nodes.host.workflow import nearest_pack_nodes
 
 
 def test_a_warning_is_logged_once_but_is_in_the_result_of_every_run(warnings_said):

@@ -79,7 +79,8 @@ def acting_weight(patched):
 
 
 def merged_by_comfyui(patched):
-    dense = patched.model.get_submodule(QKV).unpatched_weight.to("cpu", torch.float32).dequantize()
+    layer = patched.model.get_submodule(QKV)
+    dense = layer.patched.unpatched(layer).to("cpu", torch.float32).dequantize()
     return comfy.lora.calculate_weight(patched.patches[f"{QKV}.weight"], dense, QKV)
 
 

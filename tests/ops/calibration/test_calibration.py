@@ -13,7 +13,7 @@ from support import DEVICE, convert, header_of, needs_gpu, save, toy_model
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import codec, gptq
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.calibration import repeats, stats_file
+from comfy_w6a8.ops.calibration import stats_file
 from comfy_w6a8.ops.calibration.recorder import ROWS_A_CALL, Recorder
 from comfy_w6a8.ops.formats import INT8, W4A8, W6A8
 from comfy_w6a8.ops.layer_names import match_layers
@@ -169,7 +169,7 @@ def test_long_runs_count_once_and_keep_the_file_small(tmp_path):
     path, (first, second) = tmp_path / "a.safetensors", torch.randn(2, 10, 600, 256)
     counts = [record_calls(path, *run) / (10 * ROWS_A_CALL) for run in (first, first, second, first, second)]
     assert counts == [1, 1, 2, 2, 2]
-    assert len(stats_file.Statistics(path).seen("layer")) == repeats.REMEMBERED_ROWS + 2
+    assert len(stats_file.Statistics(path).seen("layer")) == stats_file.REMEMBERED_ROWS + 2
 
 
 def test_a_file_without_hashes_is_continued(tmp_path):
@@ -181,10 +181,10 @@ def test_a_file_without_hashes_is_continued(tmp_path):
 
 @given(st.lists(st.sets(st.integers(0, 30), min_size=1), max_size=8))
 def test_each_row_is_new_exactly_once(runs):
-    hashes = repeats.row_hashes(torch.randn(31, 64, generator=torch.Generator().manual_seed(0)))
+    hashes = torch.randint(1 << 62, (31,), generator=torch.Generator().manual_seed(0))
     seen, total = torch.empty(0, dtype=torch.int64), 0
     for run in runs:
-        new, seen = repeats.count_new(hashes[sorted(run)], seen)
+        new, seen = stats_file.count_new(hashes[sorted(run)], seen)
         total += new
     assert total == len(set().union(*runs))
 

@@ -4,7 +4,7 @@ import torch
 from comfy_w6a8.ops.planning import patterns
 from comfy_w6a8.ops.planning.card_fit import Room
 from comfy_w6a8.ops.planning.working_memory import Need
-from comfy_w6a8.ops.reports import advice, card_report, format_comparison
+from comfy_w6a8.ops.reports import card_report, format_comparison
 from testbed.metrics import relative_error
 
 GB = 10**9
@@ -12,7 +12,7 @@ GB = 10**9
 
 def situation(memory, working=2 * GB):
     room = memory and Room(memory << 30, Need("a picture", working))
-    return advice.Situation(room, 24 * GB, 98 * GB // 10, 7 * GB, False, False, 0, "")
+    return card_report.Situation(room, 24 * GB, 98 * GB // 10, 7 * GB, False, False, 0, "")
 
 
 @pytest.mark.parametrize(
@@ -21,12 +21,12 @@ def situation(memory, working=2 * GB):
      (8, "No format fits"), (None, "no GPU")],
 )  # fmt: skip
 def test_advice_follows_the_card(memory, said):
-    assert said in advice.recommend(situation(memory))
-    assert ("no compiler" in advice.recommend(situation(memory)._replace(slow="no compiler"))) == bool(memory)
+    assert said in card_report.recommend(situation(memory))
+    assert ("no compiler" in card_report.recommend(situation(memory)._replace(slow="no compiler"))) == bool(memory)
 
 
 def test_advice_follows_the_working_memory():
-    assert "No format fits" in advice.recommend(situation(16, working=9 * GB))
+    assert "No format fits" in card_report.recommend(situation(16, working=9 * GB))
 
 
 @pytest.mark.parametrize(("pattern", "guess"), [("atention", "'attention'"), ("FFN", "'ffn'"), ("zzz", None)])

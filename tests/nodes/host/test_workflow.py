@@ -8,7 +8,7 @@ needs_host()
 import nodes
 from comfy_w6a8.nodes.definitions.calibrate import W6A8Calibrate
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
-from comfy_w6a8.nodes.host.execution_order import require_recording_done
+from comfy_w6a8.nodes.host.workflow import require_recording_done
 from comfy_w6a8.ops import W6A8Error
 
 

@@ -2,8 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from comfy_w6a8.ops.tensor import lowrank
-from comfy_w6a8.ops.tensor.lowrank import Term
+from comfy_w6a8.ops.tensor.terms import Term, hadamard, kronecker, of_matrix, stack
 
 sizes, ranks = st.integers(1, 12), st.integers(1, 5)
 
@@ -22,7 +21,7 @@ def test_a_stack_is_the_sum_of_its_terms(blocks):
     expected = torch.zeros(24, 25)
     for t in terms:
         expected[t.row : t.row + t.shape[0], t.column : t.column + t.shape[1]] += dense(t)
-    branch = lowrank.stack(terms, (24, 25), torch.float32, torch.device("cpu"))
+    branch = stack(terms, (24, 25), torch.float32, torch.device("cpu"))
     torch.testing.assert_close(branch.up @ branch.down, expected, atol=1e-4, rtol=1e-4)
     assert len(branch.down) % 8 == 0 and 0 <= len(branch.down) - sum(t.rank for t in terms) < 8
 
@@ -30,7 +29,7 @@ def test_a_stack_is_the_sum_of_its_terms(blocks):
 @given(sizes, sizes, ranks, ranks)
 def test_products_of_terms(n, k, rank, other_rank):
     a, b, matrix = term(n, k, rank, scale=0.5), term(n, k, other_rank, scale=3.0), torch.randn(k, n)
-    torch.testing.assert_close(dense(lowrank.hadamard(a, b)), dense(a) * dense(b), atol=1e-4, rtol=1e-4)
-    product = lowrank.kronecker(lowrank.of_matrix(matrix), b)
+    torch.testing.assert_close(dense(hadamard(a, b)), dense(a) * dense(b), atol=1e-4, rtol=1e-4)
+    product = kronecker(of_matrix(matrix), b)
     torch.testing.assert_close(dense(product), torch.kron(matrix, dense(b)), atol=1e-4, rtol=1e-4)
     assert product.rank == min(n, k) * other_rank
