@@ -5,10 +5,10 @@ from __future__ import annotations
 import uuid
 
 import comfy.model_management
-import comfy.utils
 from comfy_api.latest import io
 
 from ..cli import benchmark
+from ..loading.conversions import progress_bar
 from . import common
 
 
@@ -32,16 +32,11 @@ class W6A8Benchmark(io.ComfyNode):
 
     @classmethod
     def execute(cls) -> io.NodeOutput:
-        device, bar = comfy.model_management.get_torch_device(), comfy.utils.ProgressBar(1)
-
-        def show(done: int, total: int) -> None:
-            comfy.model_management.throw_exception_if_processing_interrupted()
-            bar.update_absolute(done, total)
-
+        device = comfy.model_management.get_torch_device()
         if device.type != "cpu":
             comfy.model_management.free_memory(benchmark.NEEDED_BYTES, device)
         try:
-            report = "\n".join(benchmark.lines(device, show))
+            report = "\n".join(benchmark.lines(device, progress_bar()))
         finally:
             comfy.model_management.soft_empty_cache()
         return io.NodeOutput(report, ui={"text": [report]})

@@ -14,6 +14,7 @@ import torch
 from ... import kernels
 from ...kernels import dispatch
 from ...kernels.types import DispatchKey
+from ...ops.convert.pipeline import WORK_VRAM
 from ...ops.reports.report import Rows
 from ...ops.reports.results import BlockCalls, Card, KernelCalls
 from ...ops.tensor import layout
@@ -24,7 +25,6 @@ from ..patch_switches import why_off
 _SLOW = ("eager", "dequantized")
 _MOST_ROWS_ON_GPU, _MOST_ROWS_ON_CPU = 4096, 256  # from here on, the time is in proportion to the rows
 _ROUNDS = 3
-_WORK_VRAM = 1 << 30
 
 
 def _native_formats(device: torch.device) -> list[str]:
@@ -112,7 +112,7 @@ class LayerTimes:
     def _measure(self, layer: W6A8Linear, rows: int) -> float:
         device = self._device
         if device.type != "cpu" and not self._seconds:
-            comfy.model_management.free_memory(_WORK_VRAM, device)
+            comfy.model_management.free_memory(WORK_VRAM, device)
         weight = layer.patched.unpatched(layer).to(device)
         x = torch.randn(rows, weight.shape[1], generator=torch.Generator().manual_seed(0)).to(device, weight.dtype)
         packed, least = layout.unwrap(weight), math.inf

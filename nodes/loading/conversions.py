@@ -10,7 +10,7 @@ import comfy.model_management
 import comfy.utils
 
 from ...kernels.log import log
-from ...ops.convert.pipeline import WORK_VRAM, Conversion
+from ...ops.convert.pipeline import WORK_VRAM, Conversion, Progress
 from ...ops.errors import Note, W6A8Error
 from ...ops.files import integrity, record
 from ...ops.formats import AUTO, TARGETS
@@ -70,17 +70,17 @@ def start_conversion(source: Source, options: Options) -> Conversion:
             notices.warn(f"{Path(source.name).name}: {note.text}" if source.files else note.text)
     if plan.conversions():
         comfy.model_management.free_memory(WORK_VRAM, options.work_device())
-    return with_progress(source, plan, options)
+    return Conversion(source, plan, options, progress_bar())
 
 
-def with_progress(source: Source, plan: Plan, options: Options) -> Conversion:
+def progress_bar() -> Progress:
     bar = comfy.utils.ProgressBar(1000)
 
     def show(done: int, total: int) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
         bar.update_absolute(1000 * done // max(total, 1))
 
-    return Conversion(source, plan, options, show)
+    return show
 
 
 def origin_after(conversion: Conversion, chosen: bool = False) -> Origin:

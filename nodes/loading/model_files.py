@@ -28,7 +28,7 @@ class ModelFile(NamedTuple):
     plan: Plan
 
     def conversion(self) -> Conversion:
-        return conversions.with_progress(self.source, self.plan, conversions.options_from())
+        return Conversion(self.source, self.plan, conversions.options_from(), conversions.progress_bar())
 
 
 def _planned(patcher: Any, prefix: str, network: nn.Module, as_it_is: bool = False) -> ModelFile:

@@ -112,3 +112,13 @@ def test_a_model_is_named_by_the_nodes_that_made_it():
     }
     assert workflow.lineage(prompt, "4", "model_a") == "UnetLoaderGGUF: flux/dev.GGUF → LoraLoader: ink.sft"
     assert workflow.lineage(prompt, "4", "clip_a") == "CLIPLoader: t5.safetensors → LoraLoader: ink.sft"
+
+
+def test_the_report_keeps_its_keys():
+    result = compare(stock_model(), stock_model())
+    assert [" ".join(sorted(part)) for part in (result, result["a"], result["cases"][0], result["references"][0])] == [
+        "a b broken cases cosine device error kind references references_note report_file source summary verdict",
+        "bytes name peak_bytes seconds",
+        "cosine error label",
+        "error format",
+    ]

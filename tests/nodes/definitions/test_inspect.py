@@ -114,3 +114,33 @@ def test_the_advice_is_for_the_size_that_was_sampled(monkeypatch, folders):
 
 def test_ranking_a_quantized_model_gives_the_reason(model):
     assert "this one is quantized already" in run(W6A8Inspect, model=model, rank_formats=True)
+
+
+def test_the_report_keeps_its_keys(model):
+    result = json.loads(json.dumps(inspect(comfy.sd.load_lora_for_models(model, None, flux_lora(), 1, 0)[0])))
+    parts = {name: part[0] if part and isinstance(part, list) else part for name, part in result.items()}
+    assert " ".join(sorted(result)) == (
+        "attention backend bytes bytes_before card checks families formats fusion kind layers loras mean_error "
+        "mean_output_error name notes recommendation record report_file source status summary"
+    )
+    assert {name: " ".join(sorted(part)) for name, part in parts.items() if isinstance(part, dict)} == {
+        "attention": "advice choice ms ran rejected seconds text",
+        "backend": "cause ran slow text",
+        "card": "backends declined memory name native",
+        "checks": "detail name passed",
+        "formats": "bytes format layers",
+        "fusion": "fused text unfused",
+        "layers": "backend bytes bytes_before calibrated calls error format group_size label layer quantized reason "
+        "rotation seconds shape",
+        "loras": "layers name noisy strength text",
+        "record": "calibration calibration_sha256 checksums device merged_patches oldest_comfyui options pack source "
+        "source_bytes source_precision source_sha256",
+    }
+
+
+def test_it_tells_what_was_planned_and_the_warnings_of_that():
+    result = inspect(run(W6A8QuantizeModel, model=stock_model(), keep="img_mlp.0", include="zzz"))
+    rows = {row["layer"].removeprefix("double_blocks.0."): row for row in result["layers"]}
+    assert rows["img_mlp.0"]["reason"] == "matches the keep pattern"
+    assert (rows["txt_mlp.0"]["reason"], rows["txt_mlp.0"]["bytes_before"]) == ("Linear in a block", 2 * 256 * 1024)
+    assert ["zzz" in note for note in result["notes"]] == [True]

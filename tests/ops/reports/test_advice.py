@@ -12,7 +12,7 @@ GB = 10**9
 
 def situation(memory, working=2 * GB):
     room = memory and Room(memory << 30, Need("a picture", working))
-    return card_report.Situation(room, 24 * GB, 98 * GB // 10, 7 * GB, False, False, 0, "")
+    return card_report.Situation(room, 24 * GB, 98 * GB // 10, 65 * GB // 10, False, False, 0, "")
 
 
 @pytest.mark.parametrize(
