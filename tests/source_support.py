@@ -1,6 +1,7 @@
 """Sources as each format's own writer makes them."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,7 @@ from safetensors.torch import load_file
 from support import convert, save
 
 from comfy_w6a8 import kernels
-from comfy_w6a8.kernels import codec
-from comfy_w6a8.ops.formats import marker_tensor
-from comfy_w6a8.ops.layer_kinds import is_vocabulary
+from comfy_w6a8.ops.formats import MARKER, Entry, dense_weight, marker_tensor
 from testbed.metrics import relative_error
 
 BOUND = 0.023  # relative L2 between a result and what the source's own decoder gives
@@ -141,16 +140,15 @@ def refusal(source, capsys):
 
 
 def dense(state):
-    """A result with its 6-bit layers decoded."""
+    """A result with its layers decoded."""
     state = dict(state)
     for layer in [name.removesuffix(".comfy_quant") for name in state if name.endswith(".comfy_quant")]:
         marker = json.loads(state.pop(f"{layer}.comfy_quant").numpy().tobytes())
-        if marker["format"] == "int8_tensorwise":  # an embedding or a head
-            assert is_vocabulary(layer)
-            rotated = state[f"{layer}.weight"] * state.pop(f"{layer}.weight_scale")
-            state[f"{layer}.weight"] = codec.rotate(rotated, marker["convrot_groupsize"])
+        if marker["format"] != "w6a8_int8":  # an embedding, a head, or a layer that stays as it is stored
+            parts = {name: state.pop(name) for name in list(state) if re.fullmatch(rf"{layer}\.\w+(?<!bias)", name)}
+            entries = {name.rpartition(".")[2]: Entry.of(tensor) for name, tensor in parts.items()}
+            state[f"{layer}.weight"] = dense_weight(layer, entries | {MARKER: Entry.of(marker_tensor(marker))}).read()
             continue
-        assert marker["format"] == "w6a8_int8"
         scales = state.pop(f"{layer}.weight_s_rel").view(torch.uint8), state.pop(f"{layer}.weight_s_channel")
         rows = state[f"{layer}.weight"].shape[:-1]  # a bank has two such sizes
         tensors = (tensor.flatten(0, len(rows) - 1) for tensor in (state[f"{layer}.weight"], *scales))

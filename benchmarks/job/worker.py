@@ -86,9 +86,10 @@ class Worker:
         import comfy.options
 
         comfy.options.enable_args_parsing()
-        import cuda_malloc  # noqa: F401  (main.py imports it only when it runs as a script)
+        import cuda_malloc
         import main
 
+        main.cuda_malloc = cuda_malloc  # it imports that only when it runs as a script
         self.loop, self.server, _ = main.start_comfyui()  # it listens on no port until the third value is called
 
     def begin(self, pack: str | None, card: int) -> dict[str, Any]:

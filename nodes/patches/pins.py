@@ -6,7 +6,7 @@ For a mapped file that is the only copy in private RAM. A layer that was quantiz
 from __future__ import annotations
 
 import weakref
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import comfy.model_management
@@ -37,6 +37,7 @@ def _pin_in_place(layer: PackedLayer) -> None:
 def install() -> None:
     with_a_copy = comfy.pinned_memory.pin_memory
 
+    @wraps(with_a_copy)
     def pin_memory(module: Any, subset: str = "weights", *args: Any, **kwargs: Any) -> Any:
         if not (isinstance(module, PackedLayer) and _is_in_private_ram(module)):
             return with_a_copy(module, subset, *args, **kwargs)

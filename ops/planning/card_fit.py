@@ -15,7 +15,7 @@ from .working_memory import Need
 
 RESERVED = 700 << 20  # the most that ComfyUI leaves to other programs by default
 IN_USE = 800_000_000  # assumed for the desktop and CUDA. The free memory would give another model at every start
-LORA_SHARE = 0.05  # of the weights. A LoRA of rank 64 on every layer of Flux or Wan takes about that
+LORA_SHARE = 0.04  # of the weights: a LoRA of rank 40 on every layer of a 6-bit Flux, or of rank 50 on Wan
 _LEAST_WORKING = round(0.8 * 2**30)  # ComfyUI never plans with less
 _IN_CHECKPOINT = "model.diffusion_model."
 _HALVINGS = 10

@@ -72,7 +72,7 @@ def test_a_diffusion_model_loads_directly_and_after_conversion(folders, write, k
     folder = folders / "diffusion_models"
     name, decoded = write(folder, small(kind))
     assert offered(W6A8ModelLoader) == [name]
-    model = run(W6A8ModelLoader, unet_name=name)
+    model = run(W6A8ModelLoader, unet_name=name, format="w6a8")
     direct = sample(model)
     assert ran_int8(model)
     assert relative_error(direct, sample(comfy.sd.load_diffusion_model_state_dict(decoded))) < 0.03

@@ -1,5 +1,6 @@
 """Each patch can be off, by the user's switch or because ComfyUI has changed, and the model still samples."""
 
+import inspect
 import shutil
 import subprocess
 import sys
@@ -25,7 +26,7 @@ from host_support import denoise, flux_lora, ran_int8, run, sample, small, stock
 from comfy_w6a8.nodes import patch_switches
 from comfy_w6a8.nodes.definitions.calibrate import W6A8Calibrate
 from comfy_w6a8.nodes.loading.model_copy import take_over
-from comfy_w6a8.nodes.patches import attention, linear_input_act, qk_norm, targets
+from comfy_w6a8.nodes.patches import attention, linear_input_act, pins, qk_norm, targets
 from comfy_w6a8.nodes.patches.model_patcher import branches_of
 from testbed import ROOT, comfyui
 from testbed.conversion import converted
@@ -44,6 +45,8 @@ def _a_fresh_host(monkeypatch):
     stock = getattr(comfy.ops.linear_input_act, "__wrapped__", comfy.ops.linear_input_act)
     monkeypatch.setattr(comfy.ops, "linear_input_act", stock)
     monkeypatch.setattr(linear_input_act, "install", cache(linear_input_act.install.__wrapped__))
+    monkeypatch.setattr(comfy.pinned_memory, "pin_memory", inspect.unwrap(comfy.pinned_memory.pin_memory))
+    monkeypatch.setattr(pins, "install", cache(pins.install.__wrapped__))
     monkeypatch.setattr(patch_switches, "_unfit", {})
     monkeypatch.delenv(patch_switches.SWITCH, raising=False)
 
@@ -70,6 +73,7 @@ def patches_on(model):
     traces = {
         "model_patcher": branches_of(model),
         "linear_input_act": hasattr(comfy.ops.linear_input_act, "__wrapped__"),
+        "pins": hasattr(comfy.pinned_memory.pin_memory, "__wrapped__"),
         "fused_blocks": hasattr(model.model, "w6a8_ledger"),
         "attention": attention.chooser_of(model),
         "qk_norm": type(norm).__name__ == "HeadNorm",

@@ -80,7 +80,10 @@ def test_a_budget_is_never_exceeded_and_is_used(shapes, way, portable):
 @given(st.lists(st.floats(0.05, 1), min_size=4, max_size=4), st.floats(0, 1))
 def test_the_choice_is_within_one_step_of_the_best_possible(shares, way):
     by_layer = [
-        budget.candidates("a", (256, 256), 131072, W6A8(16, 256), False, budget.Exposure(share)) for share in shares
+        budget.candidates(
+            "a", (256, 256), Entry.of(torch.empty(256, 256).half()), W6A8(16, 256), False, budget.Exposure(share)
+        )
+        for share in shares
     ]
     least, most = (sum(choices[end].nbytes for choices in by_layer) for end in (0, -1))
     room = int(least + way * (most - least))
@@ -95,7 +98,10 @@ def test_bits_go_to_the_layers_whose_output_suffers_most():
     weight, uneven = torch.randn(64, 256), torch.diag(torch.logspace(0, -6, 256))[None]
     exposures = [budget.exposure(weight, inputs, 256) for inputs in (torch.eye(256)[None], uneven)]
     assert exposures[0].weight > 1 > 0.6**0.5 > exposures[1].weight
-    by_layer = [budget.candidates("a", (256, 256), 131072, W6A8(16, 256), False, exposed) for exposed in exposures]
+    by_layer = [
+        budget.candidates("a", (256, 256), Entry.of(torch.empty(256, 256).half()), W6A8(16, 256), False, exposed)
+        for exposed in exposures
+    ]
     chosen = budget.allocate(by_layer, 256 * 256 * 15 // 8, spare=10**6)
     assert [choice.format.name for choice in chosen] == [INT8.name, W6A8.name]
 

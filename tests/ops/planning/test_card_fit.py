@@ -21,7 +21,9 @@ def shapes_only(prefix="", **others):
 
 def room_for(weights, working=2 * GB, share=1.0):
     need = Need("a picture", working, share)
-    return card_fit.Room(weights + need.fused + card_fit.RESERVED + card_fit.IN_USE, need)
+    return card_fit.Room(
+        round(weights * (1 + card_fit.LORA_SHARE)) + need.fused + card_fit.RESERVED + card_fit.IN_USE, need
+    )
 
 
 def resident(source, fit):
@@ -52,4 +54,4 @@ def test_only_the_diffusion_model_of_a_checkpoint_must_fit():
 def test_the_saving_of_fused_blocks_counts_only_while_every_layer_is_packed():
     source = shapes_only()
     small, large = (card_fit.choose([source], Options(), room_for(w * GB, 8 * GB, 0.75)).budget for w in (7, 14))
-    assert (small, large) == pytest.approx((7 * GB, 12 * GB))
+    assert (small, large) == pytest.approx((7 * GB, 14 * GB - 2 * GB / (1 + card_fit.LORA_SHARE)))

@@ -45,11 +45,12 @@ def both(decoded):
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
-def test_plain_fp8_leaves_no_fp8_behind(tmp_path, capsys, dtype):
+def test_plain_fp8_leaves_no_fp8_without_a_marker(tmp_path, capsys, dtype):
     state = toy_model(dtype=dtype)
     result = converted(save(state, tmp_path / "a.safetensors"), tmp_path)
     assert_matches(result, state)
-    assert {result[name].dtype for name in ("out.weight", "blocks.0.norm.weight")} == {torch.bfloat16}
+    assert result["blocks.0.norm.weight"].dtype == torch.bfloat16
+    assert result["out.weight"].dtype == dtype and "out.comfy_quant" in result
     assert "are FP8 already" in capsys.readouterr().out
 
 
