@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..kernels.log import printable
@@ -35,3 +36,12 @@ class W6A8Error(ValueError):
     def at(self, file: object, layer: str | None = None) -> W6A8Error:
         """The same error, placed by a caller that knows where it happened."""
         return W6A8Error(self.problem, self.remedy, file=self.file or file, layer=self.layer or layer)
+
+
+@contextlib.contextmanager
+def errors_at(file: object, layer: str | None = None) -> Iterator[None]:
+    """Places the errors of a block."""
+    try:
+        yield
+    except W6A8Error as error:
+        raise error.at(file, layer) from None

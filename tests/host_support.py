@@ -11,6 +11,7 @@ import comfy.model_prefetch
 import comfy.sample
 import comfy.sd
 import torch
+from comfy_extras.nodes_hooks import SetClipHooks
 
 from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.nodes.layers.linear import W6A8Linear
@@ -111,6 +112,13 @@ def flux_lora(share=0.05, rank=4, seed=0, kind="lora"):
         if "_blocks." in name and weight.dim() == 2
     }
     return random_models.ADAPTERS[kind](layers, rank, share, seed)
+
+
+def with_clip_hooks(clip, hooks):
+    """Under dynamic VRAM, ComfyUI's node hooks a copy of any encoder and goes on running the original."""
+    (hooked,) = SetClipHooks().apply_hooks(clip, False, False, hooks)
+    hooked.cond_stage_model = hooked.patcher.model
+    return hooked
 
 
 def encode(clip, text="a red fox in deep snow"):

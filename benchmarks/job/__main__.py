@@ -29,7 +29,7 @@ def _parse() -> argparse.Namespace:
     add("--free", type=float, default=11, metavar="GB", help="the VRAM that ballast leaves")
     add("--folder", type=Path, help="keep the source files here, and use those that are here already")
     add("--small", action="store_true", help="tiny models, for a CPU; the figures mean nothing")
-    add("--profile", action="store_true", help="print cProfile's top lines for the pack, which slows it")
+    add("--profile", choices=("first", "next"), help="cProfile the pack's first picture, which slows it, or a third")
     add("--json", type=Path, help="write every figure here, after each part")
     add("--logs", type=Path, metavar="FOLDER", help="keep ComfyUI's log of each start here")
     flags = parser.parse_args()

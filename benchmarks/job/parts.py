@@ -122,8 +122,10 @@ def _whole_job(
             is_pack = side != "stock"
             try:
                 start = process.begin(is_pack, setup.card)
-                first = process.run(workflow(is_pack, flags.small, seed=1), flags.profile and is_pack)
+                first = process.run(workflow(is_pack, flags.small, seed=1), flags.profile == "first" and is_pack)
                 following = process.run(workflow(is_pack, flags.small, seed=2))
+                if flags.profile == "next" and is_pack:
+                    print(process.run(workflow(is_pack, flags.small, seed=3), True)["profile"])
             except ComfyError as error:
                 results[side] = {"failure": str(error)}
             else:
@@ -184,7 +186,7 @@ def quantize(setup: Setup) -> Results:
         process.begin(True, setup.card)
         for kind in _STORES:
             process.run(workflows.quantize(names[kind, "short"]))
-            run = process.run(workflows.quantize(names[kind, "long"]), setup.flags.profile)
+            run = process.run(workflows.quantize(names[kind, "long"]), bool(setup.flags.profile))
             results[kind] = run | {"weights_a_second": weights / run["nodes"]["load model"]}
             tables.print_run(kind, run)
 

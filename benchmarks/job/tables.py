@@ -57,6 +57,8 @@ def print_side(side: str, result: Record) -> None:
     if "first" not in result:
         return
     print(f"{SIDES[side]}:", "; ".join(f"{name} {figure(result):.2f}" for name, figure in _FIGURES.items()))
+    shares = (f"{loaded / 1e9:.2f} of {size / 1e9:.2f}" for loaded, size in result["next"]["on_the_card"])
+    print(f"{SIDES[side]}, GB of each model on the card:", ", ".join(shares))
     print_run(SIDES[side], result["first"])
 
 

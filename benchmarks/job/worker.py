@@ -119,6 +119,7 @@ class Worker:
         }
 
     def run(self, workflow: dict[str, Any], profiled: bool) -> dict[str, Any]:
+        import comfy.model_management as memory
         import execution
         import torch
 
@@ -147,6 +148,7 @@ class Worker:
             "first_steps": run.first_steps,
             "shown": run.shown,
             "pinned_by_torch": pinned.get("allocated_bytes.peak", 0),
+            "on_the_card": [(one.model_loaded_memory(), one.model_memory()) for one in memory.current_loaded_models],
             "profile": run.profile_text(),
         }
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import nodes as comfy_nodes
 
-from ...ops.errors import W6A8Error
+from ...ops.errors import W6A8Error, errors_at
 from ...ops.families import minimax_h3
 from ...ops.formats import MARKER
 from ...ops.planning import loader_auto
@@ -47,10 +47,8 @@ def _as_it_is(source: Source, vae_name: str) -> Any:
 def _headers(vae_name: str) -> Source:
     """The file with nothing decoded, and with no kind refused."""
     path = Path(folder_paths.get_full_path_or_raise("vae", vae_name))
-    try:
+    with errors_at(path):
         return containers.read(path)
-    except W6A8Error as error:
-        raise error.at(path) from None
 
 
 def _with_layers_put_in(file: reading.Read, source: Source) -> Any:

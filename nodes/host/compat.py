@@ -62,6 +62,11 @@ def is_paged(layer: nn.Module) -> bool:
     return getattr(layer, "_v", None) is not None
 
 
+def forget_pages(layer: nn.Module) -> None:
+    """For a weight of another size. The next load gives the layer new ones."""
+    vars(layer).pop("_v", None)
+
+
 def is_paged_in(layer: Any) -> bool:
     """Whether dynamic VRAM had room to keep the weight that it last cast."""
     return layer._v_signature is not None

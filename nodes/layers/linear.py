@@ -65,6 +65,8 @@ class PatchedWeight:
             original = weight.to("cpu") if self.original is None else self.original
             wanted = merge.weight(original, work_device) if merge else original
             layer.weight = nn.Parameter(wanted.to(weight.device), requires_grad=False)
+            if wanted.shape != weight.shape:
+                compat.forget_pages(layer)
             self.merge, self.original = merge, original if merge else None
         if branch:
             branch.build(layer.weight, work_device)

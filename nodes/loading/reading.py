@@ -80,7 +80,10 @@ def _can_be_mapped(conversion: Conversion) -> bool:
 
 def _usual_cache_folder() -> Path:
     """Beside the folder of diffusion models, wherever the user has put that."""
-    return Path(folder_paths.get_folder_paths("diffusion_models")[0]).resolve().parent / "w6a8_cache"
+    folders = map(Path, folder_paths.get_folder_paths("diffusion_models"))
+    return (
+        min(folders, key=lambda folder: folder.name == "unet").resolve().parent / "w6a8_cache"
+    )  # unet is its old name
 
 
 def _cached_state(conversion: Conversion, cache: LoadCache) -> tuple[dict[str, Tensor], str]:

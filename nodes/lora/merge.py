@@ -97,13 +97,15 @@ def _tensor_scale(weight: QuantizedTensor, matrix: Tensor) -> Tensor | str:
 def _in_other_format(weight: QuantizedTensor, matrix: Tensor, named: Tensor, seed: int) -> QuantizedTensor:
     """Rounding to the nearest gives the rows that are not `named` their values back. Rounding at random may not."""
     scale = _tensor_scale(weight, matrix)
+    if weight._params.scale.dtype == torch.float8_e8m0fnu:  # kitchen's GPU kernel for MXFP8 takes no float32
+        matrix = matrix.bfloat16()
     result = weight.requantize_from_float(matrix, scale=scale, stochastic_rounding=seed)
     if not named.all():
         nearest = weight.requantize_from_float(matrix, scale=scale)
         if torch.equal(nearest._params.scale.float(), result._params.scale.float()):
             others = (~named).nonzero().flatten()
             result._qdata.view(torch.uint8)[others] = nearest._qdata.view(torch.uint8)[others]
-    return result.to("cpu", weight.dtype)
+    return result.to("cpu").to(weight.dtype)  # both at once would dequantize it, under inference mode
 
 
 def merged(

@@ -29,7 +29,8 @@ def _pin_in_place(layer: PackedLayer) -> None:
     _seen.add(layer)
     weight = layer.weight
     scales = (getattr(weight._params, name) for name in weight._params._tensor_fields())
-    for tensor in filter(comfy.model_management.pin_memory, (weight._qdata, *scales)):
+    bias = () if layer.bias is None else (layer.bias.detach(),)  # one pageable copy would make the CPU wait for the GPU
+    for tensor in filter(comfy.model_management.pin_memory, (weight._qdata, *scales, *bias)):
         weakref.finalize(layer, comfy.model_management.unpin_memory, tensor).atexit = False
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..errors import REDOWNLOAD, W6A8Error
+from ..errors import REDOWNLOAD, W6A8Error, errors_at
 from ..families.policy import unloadable
 from ..files import integrity, record, safetensors_io
 from ..files.integrity import file_state
@@ -169,7 +169,5 @@ def _verify(path: Path, source: Path | None, progress: Progress) -> Verified:
 
 def verify(path: Path, source: Path | None = None, progress: Progress = lambda done, total: None) -> Verified:
     """Raises a `W6A8Error` for the first fault."""
-    try:
+    with errors_at(path):
         return _verify(path, source, progress)
-    except W6A8Error as error:
-        raise error.at(path) from None

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..bounded_json import PAST_LIMIT, parse_object
-from ..errors import DOWNLOAD, W6A8Error
+from ..errors import DOWNLOAD, W6A8Error, errors_at
 from ..formats.entry import CPU, Spec
 from . import output_file, transfer
 
@@ -108,10 +108,8 @@ def _read_header(path: Path) -> Header:
 
 
 def read_header(path: Path) -> Header:
-    try:
+    with errors_at(path):
         return _read_header(path)
-    except W6A8Error as error:
-        raise error.at(path) from None
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:

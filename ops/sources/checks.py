@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.log import warn_once
-from ..errors import W6A8Error, printable
+from ..errors import W6A8Error, errors_at, printable
 from ..formats import Entry
 from .base import Source
 from .model_kinds import ModelKind, model_kind
@@ -38,10 +38,8 @@ def _is_finite(tensor: Tensor) -> bool:
 
 def _read_finite(file: str, name: str, entry: Entry, near: torch.device) -> Tensor:
     layer, _, part = name.rpartition(".")
-    try:
+    with errors_at(file, layer):
         tensor = entry.read(near)
-    except W6A8Error as error:
-        raise error.at(file, layer) from None
     if not _is_finite(tensor):
         problem = f"its {part} holds NaN or infinite values"
         if not name.startswith(_UNUSED):

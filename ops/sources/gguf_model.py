@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...kernels.types import spans
 from ..bounded_json import parse_object
-from ..errors import DOWNLOAD, USE_ORIGINAL, Note, W6A8Error
+from ..errors import DOWNLOAD, USE_ORIGINAL, Note, W6A8Error, errors_at
 from ..files import safetensors_io
 from ..formats import MARKER, Entry, Spec, marker_tensor
 from ..formats.decoding import DECODED, piece_on
@@ -99,10 +99,8 @@ def _add_marker(source: Source, weight: str, text: object) -> None:
         raise W6A8Error(f"{weight} is packed, though it is no layer's weight", USE_ORIGINAL)
     if not isinstance(text, bytes):
         raise W6A8Error("its marker is not text", DOWNLOAD, layer=layer)
-    try:
+    with errors_at(None, layer):
         marker = parse_object(text, "its marker", DOWNLOAD)
-    except W6A8Error as error:
-        raise error.at(None, layer) from None
     if not marker.pop("weight_rotated", False):  # its first converter wrote `convrot` and rotated nothing
         marker["convrot"] = False
     source.add(f"{layer}.{MARKER}", Entry.of(marker_tensor(marker)))
@@ -129,11 +127,9 @@ def _add_vision(source: Source, encoder: Path, tower: gguf_vision.Tower) -> None
         )
         return
     source.add_file(path)
-    try:
+    with errors_at(path):
         _add_tensors(mmproj := Source("", {}), path, read_header(path))
         gguf_vision.add_tower(source, tower, mmproj)
-    except W6A8Error as error:
-        raise error.at(path) from None
     source.notes.append(Note(f"Its vision tower is read from {path.name}.", is_warning=False))
 
 
@@ -141,11 +137,9 @@ def read(paths: list[Path]) -> Source:
     source = Source("", {})
     fields: dict[str, Any] = {}
     for path in paths:
-        try:
+        with errors_at(path):
             header = read_header(path)
             _add_tensors(source, path, header)
-        except W6A8Error as error:
-            raise error.at(path) from None
         fields = header.fields | fields
     if gguf_text.architecture_of(fields) == "clip" and "v.patch_embd.weight" in source.tensors:
         remedy = "Give the encoder's own GGUF, and keep this file in the same folder"

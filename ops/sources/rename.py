@@ -12,7 +12,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from ..errors import REDOWNLOAD, Note, W6A8Error
+from ..errors import REDOWNLOAD, Note, W6A8Error, errors_at
 from ..families.naming import Change, Naming, Rule
 from ..families.table import FAMILIES, identify
 from ..formats import Entry, Spec, dense_weight
@@ -115,13 +115,11 @@ class _Renamer:
         tensors, renamed = self.source.tensors, replace(self.source, tensors={})
         for name in tensors:
             for new, old, change in self.moves(name):
-                try:
+                with errors_at(None, name.rpartition(".")[0]):
                     if absent := next((piece for piece in old if piece not in tensors), None):
                         raise W6A8Error(f"{absent}, which is joined with it, is missing", REDOWNLOAD)
                     if name == old[0]:
                         renamed.add(new, _change(fuse([tensors[piece] for piece in old]), change))
-                except W6A8Error as error:
-                    raise error.at(None, name.rpartition(".")[0]) from None
         self.source.tensors = renamed.tensors
         self.source.notes.append(Note(f"It has {self.naming.name} names, which become ComfyUI's.", is_warning=False))
 

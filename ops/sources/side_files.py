@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..bounded_json import PAST_LIMIT, parse_object
-from ..errors import DOWNLOAD, W6A8Error
+from ..errors import DOWNLOAD, W6A8Error, errors_at
 from .base import Source
 
 MAX_JSON_BYTES = 32_000_000
@@ -47,13 +47,11 @@ def refuse_stand_ins(path: Path) -> bytes:
 def read_json(path: Path) -> dict[str, Any]:
     refuse_stand_ins(path)
     remedy = "Repair it and save it as UTF-8, or download it again"
-    try:
+    with errors_at(path):
         if (size := path.stat().st_size) > MAX_JSON_BYTES:
             raise W6A8Error(f"it has {size:,} bytes, past the limit of {MAX_JSON_BYTES:,}", PAST_LIMIT)
         raw = path.read_bytes()
         return parse_object(raw.decode(json.detect_encoding(raw), "replace").encode(), "it", remedy)
-    except W6A8Error as error:
-        raise error.at(path) from None
 
 
 class Scheme:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..bounded_json import parse_object
-from ..errors import REDOWNLOAD, USE_ORIGINAL, Note, W6A8Error
+from ..errors import REDOWNLOAD, USE_ORIGINAL, Note, W6A8Error, errors_at
 from ..families import policy
 from ..families.table import FAMILIES, identify
 from ..formats import Entry, Spec, dense_weight
@@ -82,10 +82,8 @@ def unpack(source: Source) -> None:
 
     layers, decoded = source.by_layer(), []
     for layer in list(source.stored):
-        try:
+        with errors_at(None, layer):
             weight = _replacement(source, layer, layers[layer])
-        except W6A8Error as error:
-            raise error.at(None, layer) from None
         if weight:
             source.unpack_layer(layer, layers[layer], weight)
             del source.stored[layer]

@@ -5,6 +5,8 @@ import torch
 from safetensors.torch import load_file
 from support import convert, needs_host, save
 
+from testbed.metrics import relative_error
+
 needs_host()
 
 from host_support import run, sample, six_bit_layers, small, stock_model
@@ -45,7 +47,7 @@ def test_a_file_with_no_quantized_layer_stays_so_through_loads_and_saves(flux, r
         assert not six_bit_layers(model)
         path = saved(model, folders)
         assert same_tensors(path, flux)
-    assert torch.equal(sample(model), sample(stock_model()))
+    assert relative_error(sample(model), sample(stock_model())) < 0.003  # a GPU has a kernel for its QK norms
 
 
 def test_a_model_that_was_loaded_under_a_large_budget_is_saved_as_it_ran(flux, folders):

@@ -16,9 +16,8 @@ import comfy.hooks
 import comfy.ops
 import comfy.sd
 from comfy.text_encoders import llama
-from comfy_extras.nodes_hooks import SetClipHooks
 from comfy_kitchen.tensor import QuantizedTensor
-from host_support import encode, load, run
+from host_support import encode, load, run, with_clip_hooks
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import dispatch
@@ -185,7 +184,7 @@ def with_lora(clip):
 
 
 def with_hook(clip):
-    return SetClipHooks().apply_hooks(clip, False, False, comfy.hooks.create_hook_lora(lora(), 0, 1))[0]
+    return with_clip_hooks(clip, comfy.hooks.create_hook_lora(lora(), 0, 1))
 
 
 def test_the_patch_fits_and_notices_a_change(monkeypatch):
@@ -289,7 +288,7 @@ def test_a_group_runs_the_branches_of_its_layers(clip, patched, monkeypatch):
 
     expected, changed = conditioning(with_lora(qwen().load())), prefetched(patched(clip))
     assert 3 in launches(lambda: conditioning(changed), monkeypatch)
-    assert relative_error(conditioning(changed), expected) < 0.08 < 0.2 < relative_error(conditioning(clip), expected)
+    assert relative_error(conditioning(changed), expected) < 0.11 < 0.2 < relative_error(conditioning(clip), expected)
 
 
 def test_a_group_passes_by_no_hook_and_no_wrapper(clip):

@@ -45,7 +45,7 @@ class Recording(TorchDispatchMode):
 
     def still_alive(self):
         gc.collect()
-        assert self.allocations
+        assert self.allocations or DEVICE.type == "cuda"  # where a kernel's buffers pass by the dispatcher
         return [(operation, shape) for storage, operation, shape in self.allocations if not storage.expired()]
 
 

@@ -11,8 +11,7 @@ needs_host()
 
 import comfy.hooks
 import comfy.sd
-from comfy_extras.nodes_hooks import SetClipHooks
-from host_support import encode, flux_lora, run, sample, stock_model
+from host_support import encode, flux_lora, run, sample, stock_model, with_clip_hooks
 
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
@@ -49,6 +48,6 @@ def test_set_clip_hooks_on_an_embedding_a_kept_layer_and_a_packed_one(folders, l
     lora = random_lora({f"text_encoders.qwen3_4b.transformer.{name}": w for name, w in weights.items()}, 4, 0.6)
 
     before, expected = encode(clip), encode(comfy.sd.load_lora_for_models(None, encoder.load(), lora, 0, 1)[1])
-    (hooked,) = SetClipHooks().apply_hooks(clip, False, False, comfy.hooks.create_hook_lora(lora, 0, 1.0))
+    hooked = with_clip_hooks(clip, comfy.hooks.create_hook_lora(lora, 0, 1.0))
     assert relative_error(encode(hooked), expected) < 0.25 * relative_error(before, expected)
     assert torch.equal(encode(clip), before)

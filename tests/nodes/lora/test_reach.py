@@ -74,7 +74,7 @@ def test_only_the_models_part_fits(model, clip, folders):
 
 def test_inspect_names_a_file_of_which_nothing_reached_the_model(model, clip, folders):
     def said(subject, *files):
-        return [(lora["text"], lora["noisy"]) for lora in loras.describe(subject, files)]
+        return [(lora.text, lora.noisy) for lora in loras.describe(subject, files)]
 
     idle = with_stock_lora(model, FOR_ANOTHER_MODEL["other names"]())
     assert said(idle, "sdxl") == [("sdxl: nothing reached the model.", True)]
