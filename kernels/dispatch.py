@@ -160,7 +160,7 @@ def route(key: DispatchKey, forced: str) -> Route:
     active = f"{key.device} runs {forced or ', '.join(dict.fromkeys(ranking.winners(key).values()))}"
     if not forced and list(ranking.kernels) == ["eager"]:
         return Route(ranking, declined, f"{active}, the slow reference path ({reasons}).")
-    if ranking.rejected or BACKENDS[0] in declined:
+    if ranking.rejected.keys() - {"kitchen"} or BACKENDS[0] in declined:  # beside ours, kitchen's would not be missed
         return Route(ranking, declined, f"{active} ({reasons}).")
     log.info("W6A8: %s%s.", active, f" ({reasons})" if reasons else "")
     return Route(ranking, declined, "")

@@ -142,7 +142,7 @@ def test_a_torch_that_is_too_old(torch, is_refused, monkeypatch):
 
 
 def test_links_in_the_manual_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")]
     for page in pages:
         for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             path = page.parent / target if target else page
@@ -150,7 +150,7 @@ def test_links_in_the_manual_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.+)", path.read_text(encoding="utf-8"), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (page, anchor)
-    assert all(f"docs/{page.name}" in pages[0].read_text(encoding="utf-8") for page in pages[1:])
+    assert all(f"docs/{page.name}" in pages[0].read_text(encoding="utf-8") for page in pages[2:])
 
 
 def test_the_manual_has_a_row_for_each_patch_and_each_setting():

@@ -84,4 +84,8 @@ def one_pass(pack: bool, file: str, small: bool, in_float32: bool = False) -> Wo
         "load model": _model_loader(pack, file),
         "compute": ("ModelComputeDtype", {"model": ["load model", 0], "dtype": "fp32"}),
     }
-    return workflow | _picture("compute" if in_float32 else "load model", 128 if small else 1024, 1, 0)
+    workflow |= _picture("compute" if in_float32 else "load model", 128 if small else 1024, 1, 0)
+    # BF16 holds 1000 times this guidance exactly. At the usual 3.5, its rounding would hide all other error.
+    workflow["guidance"] = "FluxGuidance", {"conditioning": ["encode", 0], "guidance": 4.0}
+    workflow["sample"][1]["positive"] = ["guidance", 0]
+    return workflow

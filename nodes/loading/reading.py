@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import comfy.model_management
 import comfy.utils
 import folder_paths
 import torch
@@ -137,6 +138,8 @@ def read(job: Job, cache_limit: int | None = None) -> Read:
     """`cache_limit` is None for that of the cache's setting, and 0 for no cache."""
     conversion = job.conversion
     state, about_cache = _state(conversion, cache_limit)
+    if conversion.plan.conversions():  # dynamic VRAM cannot use what torch keeps of the quantizer's memory
+        comfy.model_management.soft_empty_cache()
     result = conversions.finish(conversion)
     why = card_report.about_choice(job.choice) if job.choice else ""
     return Read(
