@@ -241,8 +241,8 @@ def test_a_weight_that_dynamic_vram_still_holds_is_not_cast_and_one_that_it_lost
 
 def test_dynamic_vram_would_stream_the_largest_packed_layers_first(model):
     order = [entry[-2] for entry in sorted(model._load_list(for_dynamic=True))]
-    assert order[-1] is max(reversed(order), key=lambda layer: getattr(layer, "weight", torch.ones(0)).numel())
-    assert order[-1] in six_bit_layers(model).values()
+    sizes = {layer: layer.weight.numel() for layer in six_bit_layers(model).values()}
+    assert sizes[order[-1]] == max(sizes.values()) > min(sizes.values())
 
 
 def test_a_lora_and_then_its_model_are_freed_without_the_collector(lora):
