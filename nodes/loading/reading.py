@@ -82,9 +82,8 @@ def _can_be_mapped(conversion: Conversion) -> bool:
 def _usual_cache_folder() -> Path:
     """Beside the folder of diffusion models, wherever the user has put that."""
     folders = map(Path, folder_paths.get_folder_paths("diffusion_models"))
-    return (
-        min(folders, key=lambda folder: folder.name == "unet").resolve().parent / "w6a8_cache"
-    )  # unet is its old name
+    first = min(folders, key=lambda folder: folder.name == "unet")  # which is only its old name
+    return first.resolve().parent / "w6a8_cache"
 
 
 def _cached_state(conversion: Conversion, cache: LoadCache) -> tuple[dict[str, Tensor], str]:
