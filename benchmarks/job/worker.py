@@ -7,6 +7,7 @@ Each line that it reads names a method of `Worker` and its arguments, and it ans
 from __future__ import annotations
 
 import cProfile
+import importlib
 import io
 import json
 import os
@@ -86,9 +87,8 @@ class Worker:
         import comfy.options
 
         comfy.options.enable_args_parsing()
-        import cuda_malloc
-        import main
-
+        cuda_malloc = importlib.import_module("cuda_malloc")  # before torch
+        main: Any = importlib.import_module("main")
         main.cuda_malloc = cuda_malloc  # it imports that only when it runs as a script
         self.loop, self.server, _ = main.start_comfyui()  # it listens on no port until the third value is called
 
