@@ -114,7 +114,7 @@ def test_a_template_opens_readable_and_runs_to_its_end(editor, server, name):
 def test_a_text_encoder_of_two_files_has_6_bit_layers_in_both(server):
     files = {"clip_name": "clip_l.safetensors", "clip_name2": "clip_g.safetensors", "type": "stable_diffusion"}
     outputs = server.run(
-        clip=("W6A8TextEncoderLoader", files | stand_ins.ONE_LAYER),
+        clip=("W6A8TextEncoderLoader", files | stand_ins.ONE_LAYER | {"format": "w6a8"}),
         text=("CLIPTextEncode", {"clip": ["clip", 0], "text": "a red fox"}),
         inspect=("W6A8Inspect", {"clip": ["clip", 0], "after": ["text", 0]}),
     )
@@ -392,4 +392,4 @@ def test_calibrate_shows_its_progress_after_each_run(editor):
     editor.set("text", text="a blue bird")
     editor.run()
     editor.run()  # from the cache
-    expect(editor.shown(text="after 2 runs: about 2 more")).to_have_count(1)
+    expect(editor.shown(text="have enough rows after 2 runs")).to_have_count(1)

@@ -147,9 +147,9 @@ def test_the_files_of_a_text_encoder_share_its_budget(folders):
     sources = [open_source(save(state, folders / f"{name}.safetensors")) for name, state in parts.items()]
     options = options_from(keep=r"^(?!.*layers\.[01]\.mlp)")
     least = sum(size_range(source, options)[0] for source in sources)
-    files = map(reading.read, reading.plan_encoders(sources, replace(options, budget=least + 6_000_000)))
+    files = list(map(reading.read, reading.plan_encoders(sources, replace(options, budget=least + 6_000_000))))
     assert [file.path.stem for file in files] == ["a", "b"]
-    assert least + 4_500_000 < sum(file.report["bytes"] for file in files) <= least + 6_000_000
+    assert least + 4_500_000 < sum(file.report.bytes for file in files) <= least + 6_000_000
 
 
 GEMMA = {

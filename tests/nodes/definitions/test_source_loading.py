@@ -116,7 +116,7 @@ def test_a_text_encoder(folders, write):
     state |= {name: tensor / 8 for name, tensor in state.items() if name.endswith(".q.weight")}  # as T5 is trained
     name, decoded = write(folders / "text_encoders", state)
     assert offered(W6A8TextEncoderLoader) == [name]
-    clip = run(W6A8TextEncoderLoader, clip_name=name, type="stable_audio", keep=r"block\.(?![01]\.)")
+    clip = run(W6A8TextEncoderLoader, clip_name=name, type="stable_audio", format="w6a8", keep=r"block\.(?![01]\.)")
     wanted = encode(comfy.sd.load_text_encoder_state_dicts([decoded], clip_type=comfy.sd.CLIPType.STABLE_AUDIO))
     assert relative_error(encode(clip), wanted) < 0.08
     assert ran_int8(clip)

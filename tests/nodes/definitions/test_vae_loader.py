@@ -90,7 +90,7 @@ def test_a_vae_that_comfyui_cannot_load_quantized_decodes_saves_and_loads_again(
     assert vae.model_size() < dense.model_size()
     result = W6A8Save.execute(vae=vae).ui
     assert result["text"] == ["vae/w6a8_00001_.safetensors"]
-    assert "with Load VAE (W6A8). The stock loader would misread it" in result["advice"][0]
+    assert "with Load VAE (W6A8). The stock loader does not open it" in result["advice"][0]
     assert torch.equal(decoded(run(W6A8VAELoader, vae_name="w6a8_00001_.safetensors")), decoded(vae))
 
 

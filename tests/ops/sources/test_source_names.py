@@ -110,7 +110,7 @@ def test_hunyuan_video_gets_the_names_and_shapes_of_comfys_class():
 
 def test_a_diffusers_model_of_no_known_kind_gets_a_note(tmp_path):
     (note,) = open_source(save(toy_model(), tmp_path / "diffusion_pytorch_model.safetensors")).notes
-    assert "keeps its names" in note
+    assert "keeps its names" in note.text
 
 
 def test_open_clip_is_split_as_comfy_splits_it(tmp_path):
@@ -156,7 +156,7 @@ def test_quantized_layers_keep_their_scales_when_they_are_joined(tmp_path, flux,
     [
         ("transformer_blocks.1.attn.to_k.weight", None, "to_k.weight, which is joined with it, is missing"),
         ("transformer_blocks.1.attn.to_k.weight", torch.ones(256, 3), "cannot be joined"),
-        ("controlnet_blocks.0.weight", torch.ones(2, 2), "no place for controlnet_blocks.0.weight"),
+        ("novel_blocks.0.weight", torch.ones(2, 2), "no place for novel_blocks.0.weight"),
     ],
 )
 def test_a_model_that_does_not_fit_its_names_is_refused(tmp_path, capsys, flux, name, tensor, message):
