@@ -15,10 +15,11 @@ from typing import NoReturn, TextIO
 
 from tqdm import tqdm
 
+from ...kernels.log import printable
 from ...ops.convert import batch
 from ...ops.convert.pipeline import Progress
 from ...ops.convert.verify import verify
-from ...ops.errors import W6A8Error, printable
+from ...ops.errors import W6A8Error
 from ...ops.planning.options import Options
 from ...ops.reports import card_report, format_comparison, report, report_file
 from ...ops.reports.results import Converted, Failed, Result, Verified

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
-from ..errors import printable
+from ...kernels.log import printable
 from ..sizes import human_size
 from . import charts, report
 

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
-from ..errors import printable
+from ...kernels.log import printable
 from ..sizes import human_size
 from . import report
 from .results import Converted, Failed, Result, Verified

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..errors import Note, printable
+from ...kernels.log import printable
+from ..errors import Note
 from ..files.record import Record
 from ..formats import FORMATS, Dense, Format
 from ..layer_kinds import needs_calibration

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import printable
+from ...kernels.log import printable
 from ..files.record import Record
 from ..sizes import human_size
 from .card_report import CardReport

@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...kernels.log import warn_once
-from ..errors import W6A8Error, errors_at, printable
+from ...kernels.log import printable, warn_once
+from ..errors import W6A8Error, errors_at
 from ..formats import Entry
 from .base import Source
 from .model_kinds import ModelKind, model_kind
