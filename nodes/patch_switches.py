@@ -58,7 +58,7 @@ PATCHES = {
         "ComfyUI makes it axis by axis at every step, while the GPU waits",
     ),
     "casts": Patch(
-        "Norms and convolutions in the model's dtype, and packed weights that are still on the card, are not cast",
+        "Norms and convolutions that are in the model's dtype are not cast",
         "ComfyUI casts every layer of a quantized model, which costs CPU time",
     ),
 }
