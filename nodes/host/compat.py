@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+import comfy.memory_management
 import comfy.model_management
 import comfy.model_patcher
 import comfy.model_prefetch
@@ -62,9 +63,10 @@ def is_paged(layer: nn.Module) -> bool:
     return getattr(layer, "_v", None) is not None
 
 
-def forget_pages(layer: nn.Module) -> None:
-    """For a weight of another size. The next load gives the layer new ones."""
-    vars(layer).pop("_v", None)
+def drop_outgrown_pages(layer: Any) -> None:
+    """If its weight no longer fits those that dynamic VRAM gave it. The next load gives it new ones."""
+    if is_paged(layer) and layer._v[2] < comfy.memory_management.vram_aligned_size([layer.weight, layer.bias]):
+        del layer._v
 
 
 def is_paged_in(layer: Any) -> bool:

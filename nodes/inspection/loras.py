@@ -54,7 +54,8 @@ def _how(patch: Any, branch: Any, weight: Any) -> str:
     if any(other.value is patch[1] for other in branch.beside):
         return _BESIDE
     if branch.merge and any(other.value is patch[1] for other in branch.merge.patches):
-        return f"merged and quantized again, because of {branch.merge.reason}"
+        noisy = f"merged and quantized again, because of {branch.merge.reason}"
+        return _EXACT if branch.merge.storage.stays_dense else noisy
     return "skipped, because the shape differs"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ from .experts import W6A8Experts, flattened, is_experts
 from .linear import PatchedWeight, W6A8Linear
 
 KINDS: tuple[type[PackedLayer], ...] = (W6A8Linear, W6A8Experts, W6A8Embedding)
+# Of a model's quantized weights. Up to this share, Linears in other formats are the ones that a conversion kept as they
+# were stored, and can afford 16 bits while a LoRA is on them.
+_FEW = 0.2
 
 
 def kind_of(module: nn.Module) -> type[PackedLayer] | None:
@@ -44,12 +48,18 @@ def adopted(model: nn.Module, weight_only: bool = False) -> dict[str, nn.Module]
 
 def tracked_layers(model: nn.Module) -> dict[str, nn.Module]:
     """By the key of their weight. Each is given a `patched`, as the pack's Linear has."""
-    layers = {}
+    layers: dict[str, Any] = {}
     for name, module in model.named_modules():
         weight = module._parameters.get("weight")
         if isinstance(weight, QuantizedTensor) and weight.dim() == 2:
             vars(module).setdefault("patched", PatchedWeight())
             layers[f"{name}.weight"] = module
+
+    weights = {layer: math.prod(layer.weight.shape) for layer in layers.values()}
+    others = [layer for layer in weights if compat.is_linear(layer) and not isinstance(layer, W6A8Linear)]
+    are_few = sum(map(weights.__getitem__, others)) <= _FEW * sum(weights.values())
+    for layer in others:
+        layer.patched.stays_dense = are_few
     return layers
 
 
@@ -60,7 +70,8 @@ def storage_of(layer: Any) -> Storage:
         return Storage(experts=layer.num_experts, why_merged="a bank of experts")
     if is_table(layer):
         return Storage(why_merged="an embedding")
-    return Storage(smoothing=getattr(layer, "pre_quant_scale", None), why_merged="another format")
+    smoothing = getattr(layer, "pre_quant_scale", None)
+    return Storage(smoothing=smoothing, why_merged="another format", stays_dense=layer.patched.stays_dense)
 
 
 def from_tensors(

@@ -51,6 +51,7 @@ class PatchedWeight:
         self.original: QuantizedTensor | None = None  # the weight without it, in RAM
         self.kept: KeptOperands | None = None
         self.keeps_factors = False  # in VRAM, even while dynamic VRAM streams the weight
+        self.stays_dense = False  # see `Storage`
 
     def unpatched(self, layer: nn.Module) -> QuantizedTensor:
         """The layer's own weight, whichever clone is loaded."""
@@ -65,8 +66,7 @@ class PatchedWeight:
             original = weight.to("cpu") if self.original is None else self.original
             wanted = merge.weight(original, work_device) if merge else original
             layer.weight = nn.Parameter(wanted.to(weight.device), requires_grad=False)
-            if wanted.shape != weight.shape:
-                compat.forget_pages(layer)
+            compat.drop_outgrown_pages(layer)
             self.merge, self.original = merge, original if merge else None
         if branch:
             branch.build(layer.weight, work_device)

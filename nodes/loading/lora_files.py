@@ -106,7 +106,10 @@ def _apply(patcher: Any, loaded: dict[Any, Any], strength: float, outcome: Outco
     branches, weights = branches_of(patcher), dict(patcher.model.named_parameters(remove_duplicate=False))
     for target in added:
         key = target_key(target)
-        if branch := branches.get(key):
+        branch = branches.get(key)
+        if branch and branch.merge and branch.merge.storage.stays_dense:
+            outcome.patched.add(key)
+        elif branch:
             is_beside = any(patch.value is loaded[target] for patch in branch.beside)
             (outcome.branched if is_beside or not branch.merge else outcome.merged[branch.merge.reason]).add(key)
         elif not isinstance(weights.get(key), QuantizedTensor):

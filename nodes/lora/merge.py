@@ -26,6 +26,7 @@ class Storage(NamedTuple):
     experts: int = 0  # a bank holds them one below the other
     smoothing: Tensor | None = None  # AWQ moves this factor of each column from the weight to the input
     why_merged: str = ""  # if the layer can run no branch
+    stays_dense: bool = False  # while a patch is merged into it, which then adds no error
 
     def dense_shape(self, weight: Tensor) -> tuple[int, ...]:
         rows, columns = weight.shape
@@ -132,9 +133,12 @@ class Merge:
 
     def __init__(self, key: str, patches: Sequence[Patch], reason: str, storage: Storage) -> None:
         self.key, self.patches, self.reason, self.storage = key, tuple(patches), reason, storage
-        self._weight: QuantizedTensor | None = None
+        self._weight: Tensor | None = None
 
-    def weight(self, original: QuantizedTensor, device: torch.device) -> QuantizedTensor:
+    def weight(self, original: QuantizedTensor, device: torch.device) -> Tensor:
+        if self._weight is None and self.storage.stays_dense:
+            dense = patched_dense(original, self.patches, self.key, device, self.storage)
+            self._weight = self.storage.matrix(dense).to("cpu", original.dtype)
         if self._weight is None:
             warn_once(
                 f"layers are merged and quantized again, because of {self.reason}, which adds noise. "

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import uuid
 from collections import UserDict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -88,6 +88,19 @@ def _written_in_place(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         del vars(module)["set_weight"]
+
+
+@contextlib.contextmanager
+def _with_own_weights(layers: Iterable[Any]) -> Iterator[None]:
+    """Gives the layers that are dense under a LoRA their own weights back for a while."""
+    dense = {layer: layer.weight for layer in layers if not isinstance(layer.weight, QuantizedTensor)}
+    for layer in dense:
+        layer.weight = nn.Parameter(layer.patched.original, requires_grad=False)
+    try:
+        yield
+    finally:
+        for layer, weight in dense.items():
+            layer.weight = weight
 
 
 class BranchingPatcher(_Base):
@@ -302,13 +315,13 @@ class BranchingPatcher(_Base):
     def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> Any:
         # ComfyUI's own way raises on an offloaded weight that is stored as integers, so it is not shown those.
         model = self.model if model is None else model
-        packed = {name: weight for name, weight in model.named_parameters() if isinstance(weight, QuantizedTensor)}
 
         def hide(module: Any, state: dict[str, Any], *_: Any) -> None:
             for name in packed:
                 state.pop(name, None)
 
-        with model.register_state_dict_post_hook(hide):
+        with _with_own_weights(self.quantized_layers.values()), model.register_state_dict_post_hook(hide):
+            packed = {name: weight for name, weight in model.named_parameters() if isinstance(weight, QuantizedTensor)}
             state = super().model_state_dict_for_saving(model, prefix)
         for name, weight in packed.items():
             key = prefix + name
