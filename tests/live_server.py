@@ -102,9 +102,12 @@ def serve(base):
     if frontend := os.environ.get("W6A8_TEST_FRONTEND"):
         command += ["--front-end-root", frontend]
     server, log = Server(base, port), base / "server.log"
+    environment = os.environ | {
+        "COMFY_W6A8_LOAD_CACHE": "off"
+    }  # on a drive that is nearly full, every loader would warn
     with (
         log.open("w") as output,
-        subprocess.Popen(command, cwd=comfyui.find(), stdout=output, stderr=output) as process,
+        subprocess.Popen(command, cwd=comfyui.find(), env=environment, stdout=output, stderr=output) as process,
     ):
         try:
             for _ in range(600):
