@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from comfy_api.latest import io
@@ -33,7 +34,16 @@ def setting_input(name: str, tooltip: str = "") -> Any:
 def with_settings(*inputs: Any) -> list[Any]:
     """The inputs of a node that quantizes. A name stands for that setting, and those that are not placed go last."""
     placed = [setting_input(one) if isinstance(one, str) else one for one in inputs]
-    return placed + [setting_input(name) for name in SETTINGS if all(one.id != name for one in placed)]
+    shared = (name for name, setting in SETTINGS.items() if setting.is_on_all_nodes)
+    return placed + [setting_input(name) for name in shared if all(one.id != name for one in placed)]
+
+
+def loader_inputs(*inputs: Any, shown: Collection[str]) -> list[Any]:
+    """As `with_settings`. All but the required inputs and those that are `shown` are one click away."""
+    declared = with_settings(*inputs)
+    for one in declared:
+        one.advanced = (one.optional and one.id not in shown) or None
+    return declared
 
 
 def loader_format_input() -> Any:

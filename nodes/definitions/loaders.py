@@ -23,6 +23,8 @@ from ..loading.reading import Read, model_files
 from ..patches.attention import DEFAULT, attention_input, choose_attention
 from . import common
 
+_SHOWN_FOR_MODELS = ("format", "budget", "calibrate")
+
 
 def _read_model(
     folder: str, name: str, budget: str = "", output_size: str = "", cache: str = "", **settings: Any
@@ -79,7 +81,7 @@ class W6A8ModelLoader(io.ComfyNode):
             display_name="Load Diffusion Model (W6A8)",
             category=common.CATEGORY,
             description="Loads any diffusion model in the format that is best for this card, on fast kernels.",
-            inputs=common.with_settings(
+            inputs=common.loader_inputs(
                 io.Combo.Input("unet_name", files, tooltip="The model file."),
                 *common.FIRST_SETTINGS,
                 common.loader_format_input(),
@@ -87,6 +89,8 @@ class W6A8ModelLoader(io.ComfyNode):
                 common.budget_input(),
                 common.output_size_input(),
                 common.cache_input(),
+                "calibrate",
+                shown=_SHOWN_FOR_MODELS,
             ),
             outputs=[io.Model.Output()],
         )
@@ -115,15 +119,13 @@ class W6A8TextEncoderLoader(io.ComfyNode):
             display_name="Load Text Encoder (W6A8)",
             category=common.CATEGORY,
             description="Loads one to four text encoders. Those of 16 bits, and GGUF files, become W6A8.",
-            inputs=common.with_settings(
+            inputs=common.loader_inputs(
                 io.Combo.Input("clip_name", files, tooltip="The text encoder file."),
                 io.Combo.Input(
                     "type", [kind.name.lower() for kind in comfy.sd.CLIPType], tooltip="The model that it encodes for."
                 ),
                 *(
-                    io.Combo.Input(
-                        f"clip_name{i}", [common.NONE, *files], optional=True, advanced=i > 2, tooltip=further
-                    )
+                    io.Combo.Input(f"clip_name{i}", [common.NONE, *files], optional=True, tooltip=further)
                     for i in (2, 3, 4)
                 ),
                 common.weight_only_input(),
@@ -135,6 +137,8 @@ class W6A8TextEncoderLoader(io.ComfyNode):
                 ),
                 common.budget_input(),
                 common.cache_input(),
+                "calibrate",
+                shown=("clip_name2", "ckpt_name"),
             ),
             outputs=[io.Clip.Output()],
         )  # fmt: skip
@@ -172,7 +176,7 @@ class W6A8CheckpointLoader(io.ComfyNode):
             display_name="Load Checkpoint (W6A8)",
             category=common.CATEGORY,
             description="Loads an all-in-one checkpoint in the formats that are best for this card, on fast kernels.",
-            inputs=common.with_settings(
+            inputs=common.loader_inputs(
                 io.Combo.Input("ckpt_name", model_files("checkpoints"), tooltip="The checkpoint."),
                 common.weight_only_input(),
                 *common.FIRST_SETTINGS,
@@ -181,6 +185,8 @@ class W6A8CheckpointLoader(io.ComfyNode):
                 common.budget_input(),
                 common.output_size_input(),
                 common.cache_input(),
+                "calibrate",
+                shown=_SHOWN_FOR_MODELS,
             ),
             outputs=[io.Model.Output(), io.Clip.Output(), io.Vae.Output()],
         )

@@ -83,11 +83,12 @@ class W6A8VAELoader(io.ComfyNode):
             category=common.CATEGORY,
             description="Loads a transformer VAE, such as MiniMax-H3's, as W6A8, quantizing it while it loads if need "
             "be. Any other VAE loads as it is.",
-            inputs=common.with_settings(
+            inputs=common.loader_inputs(
                 io.Combo.Input("vae_name", reading.model_files("vae"), tooltip="The VAE file."),
                 *common.FIRST_SETTINGS,
                 common.loader_format_input(),
                 common.cache_input(),
+                shown=("format",),
             ),
             outputs=[io.Vae.Output()],
         )

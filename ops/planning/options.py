@@ -23,6 +23,7 @@ class Setting(NamedTuple):
     choices: Sequence[Any] = ()
     is_pattern: bool = False  # a regular expression, whose flag may be repeated
     is_advanced: bool = True
+    is_on_all_nodes: bool = True  # else only on those that name it
 
 
 def _setting(default: Any, help: str, **rest: Any) -> Any:
@@ -71,6 +72,13 @@ class Options:
         "and most exact, and leaves an INT8 convrot or W4A8 model as it is. w4a8 is the smallest.",
         choices=tuple(TARGETS),
         is_advanced=False,
+    )
+    calibrate: bool = _setting(
+        False,
+        "Run the model briefly before quantizing it, for less error at the same size. It needs no prompt, and takes "
+        "a few minutes on a GPU, once.",
+        is_advanced=False,
+        is_on_all_nodes=False,
     )
 
     def __post_init__(self) -> None:

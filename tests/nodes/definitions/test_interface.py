@@ -47,6 +47,21 @@ def test_node_ids_inputs_and_their_order_are_pinned():
         assert re.fullmatch(r"( \w+)*", added), f"{node_id} has a new input that is not optional"
 
 
+@pytest.mark.parametrize(
+    ("node_id", "shown"),
+    [
+        ("W6A8ModelLoader", "unet_name format budget calibrate"),
+        ("W6A8CheckpointLoader", "ckpt_name format budget calibrate"),
+        ("W6A8TextEncoderLoader", "clip_name type clip_name2 ckpt_name"),
+        ("W6A8VAELoader", "vae_name format"),
+    ],
+)
+def test_a_loader_shows_at_most_four_inputs(node_id, shown):
+    (declared,) = (node.INPUT_TYPES() for node in NODES if node.define_schema().node_id == node_id)
+    inputs = declared["required"] | declared["optional"]
+    assert [name for name, (_, options) in inputs.items() if not options.get("advanced")] == shown.split()
+
+
 @pytest.mark.parametrize("node", NODES)
 def test_a_node_explains_itself(node):
     schema = node.define_schema()
