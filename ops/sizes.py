@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from .errors import W6A8Error
 
 _SIZE = re.compile(r"([0-9]{1,3}(?:,[0-9]{3}){2,4}|[0-9]{0,15}[.,]?[0-9]{1,15}) ?(?:([kmgt])(i?)b?|(b|bytes?))?")
 _EXAMPLES = "Write it like 11GB, 10.5 GiB or 800MB"
+_BITS = re.compile(r"([0-9]{0,3}[.,]?[0-9]{1,6})[ -]?(?:bpw|bits?(?: ?(?:per|a|/) ?weight)?)")
+_FEWEST_BITS, _MOST_BITS = 1, 32
 _OUTPUT_SIZE = re.compile(r"([0-9]{1,6}) ?[x\xd7*] ?([0-9]{1,6})(?: ?[x\xd7*,] ?([0-9]{1,6})(?: ?frames?)?)?")
 _SIDES, _FRAMES = range(16, 16385), range(1, 10001)
 
@@ -28,6 +31,27 @@ class OutputSize(NamedTuple):
         return f"a {sides} picture" if self.frames == 1 else f"a {sides} video of {self.frames} frames"
 
 
+@dataclass(frozen=True)
+class BitsPerWeight:
+    """A budget that follows the model's size: the bits of the whole file over all of its weights, as GGUF counts."""
+
+    bits: Decimal
+
+    def __str__(self) -> str:
+        return f"{self.bits.normalize():f}bpw"
+
+    def nbytes(self, weights: int) -> int:
+        return int(self.bits * weights / 8)
+
+    @classmethod
+    def enough_for(cls, nbytes: int, weights: int) -> BitsPerWeight:
+        """Rounded up to a hundredth of a bit."""
+        return cls(Decimal(-(-800 * nbytes // weights)) / 100)
+
+
+Budget = int | BitsPerWeight  # an int is the bytes of the whole file
+
+
 def _plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).lower().split())
 
@@ -36,18 +60,28 @@ def is_auto(budget: str | None) -> bool:
     return _plain(budget or "") == "auto"
 
 
-def parse_size(text: str, what: str = "budget") -> int:
+def parse_size(text: str, what: str = "budget", examples: str = _EXAMPLES) -> int:
     """GB is 1000³ bytes, as is a bare G. GiB is 1024³."""
     if not (match := _SIZE.fullmatch(_plain(text))):
-        raise W6A8Error(f"the {what} {text[:40]!r} is not a size", _EXAMPLES)
+        raise W6A8Error(f"the {what} {text[:40]!r} is not a size", examples)
     number, prefix, binary, in_bytes = match.groups()
     if ambiguous := re.fullmatch(r"[1-9][0-9]{0,2}([.,])[0-9]{3}", number):
         mark = "comma" if ambiguous[1] == "," else "point"
-        raise W6A8Error(f"the {mark} in the {what} {text!r} may mark thousands or decimals", _EXAMPLES)
+        raise W6A8Error(f"the {mark} in the {what} {text!r} may mark thousands or decimals", examples)
     value = Decimal(number.replace(",", "" if number.count(",") > 1 else "."))
     if not prefix and not in_bytes and value < 100_000:
-        raise W6A8Error(f"the {what} {text!r} has no unit", _EXAMPLES)
+        raise W6A8Error(f"the {what} {text!r} has no unit", examples)
     return int(value * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
+
+
+def parse_budget(text: str) -> Budget:
+    """A size such as 11GB, or bits a weight such as 5.5bpw."""
+    examples = "Write it like 11GB, 10.5 GiB or 5.5bpw"
+    if not (match := _BITS.fullmatch(_plain(text))):
+        return parse_size(text, "budget", examples)
+    if not _FEWEST_BITS <= (bits := Decimal(match[1].replace(",", "."))) <= _MOST_BITS:
+        raise W6A8Error(f"the budget {text!r} is not within {_FEWEST_BITS} to {_MOST_BITS} bits a weight", examples)
+    return BitsPerWeight(bits)
 
 
 def parse_vram(text: str) -> int:

@@ -13,7 +13,7 @@ from ..formats import INT8, OWN_FORMATS, Entry, OwnFormat
 from ..layer_kinds import is_vocabulary
 from ..quantize import hessian
 from ..quantize.quantizer import row_scales
-from ..sizes import human_size
+from ..sizes import BitsPerWeight, Budget, human_size
 from .importance import importance
 
 _ACTIVATION_ERROR = INT8.typical_errors[0]  # only a layer in its original precision is spared this
@@ -113,11 +113,14 @@ def allocate(by_layer: Sequence[Candidates], room: int, spare: float) -> list[Ch
     return min(plans, key=lambda chosen: (left(chosen) > spare, sum(choice.cost for choice in chosen)))
 
 
-def too_small(budget: int, smallest: int) -> W6A8Error:
-    return W6A8Error(
-        f"it cannot fit in {human_size(budget)}: its smallest possible size is {smallest:,} bytes",
-        f"Give a budget of at least {human_size(smallest, round_up=True)}",
-    )
+def too_small(budget: Budget, smallest: int, weights: int = 0) -> W6A8Error:
+    """It answers in the unit that was asked in. Bits a weight need the number of `weights`."""
+    if isinstance(budget, BitsPerWeight):
+        asked, enough = str(budget), str(BitsPerWeight.enough_for(smallest, weights))
+    else:
+        asked, enough = human_size(budget), human_size(smallest, round_up=True)
+    problem = f"it cannot fit in {asked}: its smallest possible size is {smallest:,} bytes"
+    return W6A8Error(problem, f"Give a budget of at least {enough}")
 
 
 def fit(by_layer: Sequence[Candidates], budget: int, file_size: Callable[[Sequence[Choice]], int]) -> list[Choice]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from ..errors import Note
-from ..sizes import human_size
+from ..sizes import BitsPerWeight, Budget, human_size
 from ..sources.base import Source
 from . import budget, importance
 from .options import Options
@@ -56,9 +57,26 @@ def size_limits(plan: Plan, source: Source, options: Options) -> tuple[int, int]
     return ends[0].file_size(source), ends[1].file_size(source)
 
 
-def fit_budget(plan: Plan, source: Source, options: Options, limit: int, tick: Callable[[], None] | None) -> Plan:
+def count_weights(sources: Iterable[Source]) -> int:
+    """Of the unquantized model: a packed layer counts by its shape, and its scales do not count."""
+    count = 0
+    for source in sources:
+        count += sum(math.prod(stored.shape) for stored in source.stored.values())
+        for name, entry in source.tensors.items():
+            layer, _, part = name.rpartition(".")
+            if layer not in source.stored or part == "bias":
+                count += math.prod(entry.spec.shape)
+    return count
+
+
+def budget_bytes(asked: Budget, sources: Iterable[Source]) -> int:
+    return asked.nbytes(count_weights(sources)) if isinstance(asked, BitsPerWeight) else asked
+
+
+def fit_budget(plan: Plan, source: Source, options: Options, asked: Budget, tick: Callable[[], None] | None) -> Plan:
+    limit = budget_bytes(asked, [source])
     if limit < (smallest := size_limits(plan, source, options)[0]):
-        raise budget.too_small(limit, smallest).at(source.name)
+        raise budget.too_small(asked, smallest, count_weights([source])).at(source.name)
     by_layer = _candidates(plan, source, options, tick)
     plan_of = partial(_with_choices, replace(plan, budget=limit), list(by_layer))
     plan = plan_of(budget.fit(list(by_layer.values()), limit, lambda choices: plan_of(choices).file_size(source)))

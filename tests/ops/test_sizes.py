@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.sizes import is_auto, parse_output_size, parse_vram
+from comfy_w6a8.ops.sizes import BitsPerWeight, is_auto, parse_budget, parse_output_size, parse_vram
 
 
 @pytest.mark.parametrize("text", ["12GB", "12", " 12 gb ", "12G", "12GiB", "12,0 GB", "12288MiB", "\uff11\uff12GB"])
@@ -40,6 +40,37 @@ def test_any_text_is_read_or_refused(text):
         assert parse_vram(text) > 0
     with contextlib.suppress(W6A8Error):
         assert min(parse_output_size(text) or [1]) > 0
+
+
+@given(
+    st.integers(100, 3200),
+    st.sampled_from(".,"),
+    st.sampled_from(["bpw", " BPW ", "\xa0bits", "-bit", " bits per weight", " bits/weight", "\uff42\uff50\uff57"]),
+)
+def test_bits_a_weight_as_people_write_them(hundredths, mark, unit):
+    budget = parse_budget(f"{hundredths // 100}{mark}{hundredths % 100:02}{unit}")
+    assert budget.nbytes(800_000) == hundredths * 1000
+    assert str(budget) == f"{hundredths / 100:g}bpw" and parse_budget(str(budget)) == budget
+
+
+@pytest.mark.parametrize("text", ["5.5", "bpw", "0bpw", "55bpw", "-5bpw", "5.5.5bpw", "5bpw 11GB", "nanbpw", "5 Gbit"])
+def test_what_is_no_budget(text):
+    with pytest.raises(W6A8Error, match=r"Write it like 11GB, 10\.5 GiB or 5\.5bpw"):
+        parse_budget(text)
+
+
+@given(st.text("0123456789.,bpwitGB -", max_size=9) | st.text(max_size=9))
+def test_any_text_is_a_budget_or_is_refused(text):
+    with contextlib.suppress(W6A8Error):
+        budget = parse_budget(text)
+        assert 1 <= budget.bits <= 32 if isinstance(budget, BitsPerWeight) else budget >= 0
+
+
+@given(st.integers(1000, 10**11), st.floats(1, 31))
+def test_bits_that_are_named_as_enough_are_enough(weights, bits):
+    nbytes = int(weights * bits / 8) + 1
+    enough = parse_budget(str(BitsPerWeight.enough_for(nbytes, weights)))
+    assert nbytes <= enough.nbytes(weights) <= nbytes + weights / 800
 
 
 def test_auto_in_any_case():

@@ -10,9 +10,10 @@ from support import convert, save, toy_model
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, Entry
 from comfy_w6a8.ops.planning import budget, importance
+from comfy_w6a8.ops.planning.budget_plan import count_weights
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan, size_range
-from comfy_w6a8.ops.sizes import human_size, parse_size
+from comfy_w6a8.ops.sizes import human_size, parse_budget, parse_size
 from comfy_w6a8.ops.sources import Source, open_source
 
 
@@ -89,8 +90,9 @@ def test_the_choice_is_within_one_step_of_the_best_possible(shares, way):
     room = int(least + way * (most - least))
     chosen = budget.allocate(by_layer, room, spare=room)
     assert sum(choice.nbytes for choice in chosen) <= room
-    # Greedy steps are exact for every size that they reach; the largest step is from 6 to 8 bits.
-    rivals = [plan for plan in itertools.product(*by_layer) if sum(c.nbytes for c in plan) <= max(room - 16384, least)]
+    # Greedy steps are exact for every size that they reach. The largest step is from 8 to 16 bits.
+    step = max(after.nbytes - before.nbytes for before, after in itertools.pairwise(by_layer[0]))
+    rivals = [plan for plan in itertools.product(*by_layer) if sum(c.nbytes for c in plan) <= max(room - step, least)]
     assert sum(c.cost for c in chosen) <= min(sum(c.cost for c in plan) for plan in rivals) * (1 + 1e-9)
 
 
@@ -144,3 +146,25 @@ def test_an_impossible_budget_names_one_that_works(tmp_path, capsys):
     message = capsys.readouterr().err.strip()
     assert "a.safetensors" in message and not (tmp_path / "b.safetensors").exists()
     assert convert(*arguments, message.rpartition("at least ")[2].rstrip(".")) == 0
+
+
+@given(st.lists(SHAPES, min_size=30, max_size=40), st.integers(50, 80))
+def test_bits_a_weight_count_the_whole_file_over_all_weights(shapes, tenths):
+    source = source_of(shapes)
+    plan = make_plan(source, Options(budget=parse_budget(f"{tenths / 10}bpw")))
+    assert 0.095 * tenths <= 8 * plan.file_size(source) / sum(n * k for n, k in shapes) <= 0.1 * tenths
+
+
+def test_too_few_bits_a_weight_are_answered_in_bits_a_weight():
+    source = source_of([(768, 256)] * 4)
+    with pytest.raises(W6A8Error, match="cannot fit in 3bpw") as refusal:
+        make_plan(source, Options(budget=parse_budget("3bpw")))
+    enough = parse_budget(refusal.value.remedy.rpartition(" ")[2])
+    assert 4.5 < enough.bits < 4.8
+    assert {planned.format.name for planned in make_plan(source, Options(budget=enough)).layers} == {W4A8.name}
+
+
+def test_a_quantized_file_has_as_many_weights_as_its_original(tmp_path):
+    state = toy_model()
+    assert convert(save(state, tmp_path / "a.safetensors"), "-o", tmp_path / "b.safetensors") == 0
+    assert count_weights([open_source(tmp_path / "b.safetensors")]) == sum(tensor.numel() for tensor in state.values())
