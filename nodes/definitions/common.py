@@ -71,8 +71,8 @@ def cache_limit(cache: str) -> int | None:
 def budget_input() -> Any:
     return io.String.Input(
         "budget", default="", optional=True,
-        tooltip="auto gives the least error that stays on this card. Or give a size, such as 11GB. Each layer then "
-        "gets from 4 to 16 bits. Empty: one format throughout.",
+        tooltip="auto gives the least error that stays on this card. Or give a size, such as 11GB or 5.5bpw. Each "
+        "layer then gets from 4 to 16 bits. Empty: one format throughout.",
     )  # fmt: skip
 
 

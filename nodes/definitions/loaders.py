@@ -23,7 +23,7 @@ from ..loading.reading import Read, model_files
 from ..patches.attention import DEFAULT, attention_input, choose_attention
 from . import common
 
-_SHOWN_FOR_MODELS = ("format", "budget", "calibrate")
+_SHOWN_FOR_MODELS = ("format", "calibrate")
 
 
 def _read_model(
@@ -56,7 +56,7 @@ def _open_encoders(names: list[str], ckpt_name: str, type: str, options: Options
     is_gemma = any("model.layers.0.post_feedforward_layernorm.weight" in source.tensors for source in encoders)
     if type == "ltxv" and is_gemma and not any(map(ltx_projection.has_projection, encoders + projections)):
         problem = "for LTX-2, Gemma needs the text projection that is in the model's checkpoint"
-        raise W6A8Error(problem, "Choose that checkpoint as ckpt_name", file=encoders[0].name)
+        raise W6A8Error(problem, "Choose that checkpoint as ckpt_name, an advanced input", file=encoders[0].name)
     text_encoder_check.require_fitting(encoders, comfy.sd.CLIPType[type.upper()], projections)
     return encoders, projections
 
@@ -138,7 +138,7 @@ class W6A8TextEncoderLoader(io.ComfyNode):
                 common.budget_input(),
                 common.cache_input(),
                 "calibrate",
-                shown=("clip_name2", "ckpt_name"),
+                shown=("clip_name2",),
             ),
             outputs=[io.Clip.Output()],
         )  # fmt: skip

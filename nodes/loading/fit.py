@@ -21,7 +21,7 @@ from ...ops.planning.options import Options
 from ...ops.planning.planner import make_plan
 from ...ops.planning.working_memory import Need
 from ...ops.reports import card_report
-from ...ops.sizes import OutputSize, is_auto, parse_output_size, parse_size
+from ...ops.sizes import OutputSize, is_auto, parse_budget, parse_output_size
 from ...ops.sources.base import Source
 from ..host import compat, notices, stand_ins
 from ..patch_switches import is_on
@@ -118,7 +118,7 @@ def _auto(sources: Sequence[Source], options: Options, need: Callable[[], Need],
 def _stated(options: Options, budget: str, size: OutputSize | None) -> Fitted:
     if size:
         notices.warn("output_size changes nothing here. Set budget to auto to fit the model to it.")
-    return replace(options, budget=parse_size(budget) if budget.strip() else None), []
+    return replace(options, budget=parse_budget(budget) if budget.strip() else None), []
 
 
 def for_model_file(source: Source, options: Options, budget: str, output_size: str) -> Fitted:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from ...ops.planning.budget import too_small
+from ...ops.planning.budget_plan import budget_bytes, count_weights
 from ...ops.planning.options import Options
 from ...ops.planning.planner import size_range
+from ...ops.sizes import Budget
 from ...ops.sources.base import Source
 from ..host import compat, text_encoder_names
 from .model_source import model_source
@@ -37,11 +39,16 @@ class SharedBudget:
     `subject` is None for files that are not loaded yet.
     """
 
-    def __init__(self, subject: Any, sources: dict[str, Source], options: Options, budget: int) -> None:
+    def __init__(self, subject: Any, sources: dict[str, Source], options: Options, budget: Budget) -> None:
         self._ranges = {prefix: size_range(source, options) for prefix, source in sources.items()}
-        self.left = budget - (0 if subject is None else outside_plans(subject, sources))
+        counted = list(sources.values())
+        if subject is not None:  # also the networks that stay as they are
+            patcher = compat.patcher_of(subject)
+            counted += [model_source(patcher, *named) for named in compat.networks(patcher) if named[0] not in sources]
+        limit = budget_bytes(budget, counted)
+        self.left = limit - (0 if subject is None else outside_plans(subject, sources))
         if (short := sum(least for least, _ in self._ranges.values()) - self.left) > 0:
-            raise too_small(budget, budget + short).at(next(iter(sources.values())).name)
+            raise too_small(budget, limit + short, count_weights(counted)).at(counted[0].name)
 
     def share(self, prefix: str) -> int:
         spare = self.left - sum(least for least, _ in self._ranges.values())

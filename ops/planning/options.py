@@ -13,6 +13,7 @@ from ..calibration.stats_file import CalibrationFile
 from ..errors import W6A8Error
 from ..formats import AUTO, TARGETS
 from ..quantize.quantizer import EFFORTS
+from ..sizes import BitsPerWeight, Budget
 
 
 class Setting(NamedTuple):
@@ -63,7 +64,7 @@ class Options:
     portable: bool = _setting(
         False, "Store as INT8 the layers that ComfyUI without this pack runs slowly at fewer bits."
     )
-    budget: int | None = None  # the most bytes that the file may have. It overrides `group_size`
+    budget: Budget | None = None  # the most that the file may take. It overrides `group_size`
     calibration: tuple[CalibrationFile, ...] = ()  # one for each network that was recorded
     untouched: frozenset[str] = frozenset()  # layers that a loader has chosen to leave as they are stored
     format: str = _setting(
@@ -96,7 +97,9 @@ class Options:
 
     def recorded(self) -> dict[str, Any]:
         """Those that decide the result, for its header. Calibration files are recorded by their content."""
-        return {name: value for name, value in vars(self).items() if name not in ("device", "calibration", "untouched")}
+        left_out = ("device", "calibration", "untouched")
+        named = {name: value for name, value in vars(self).items() if name not in left_out}
+        return named | ({"budget": str(self.budget)} if isinstance(self.budget, BitsPerWeight) else {})
 
     def match(self, recorded: Mapping[str, Any]) -> bool:
         """Whether a file with this record was made with these options. One that it does not name had its default."""

@@ -50,9 +50,9 @@ def test_node_ids_inputs_and_their_order_are_pinned():
 @pytest.mark.parametrize(
     ("node_id", "shown"),
     [
-        ("W6A8ModelLoader", "unet_name format budget calibrate"),
-        ("W6A8CheckpointLoader", "ckpt_name format budget calibrate"),
-        ("W6A8TextEncoderLoader", "clip_name type clip_name2 ckpt_name"),
+        ("W6A8ModelLoader", "unet_name format calibrate"),
+        ("W6A8CheckpointLoader", "ckpt_name format calibrate"),
+        ("W6A8TextEncoderLoader", "clip_name type clip_name2"),
         ("W6A8VAELoader", "vae_name format"),
     ],
 )
