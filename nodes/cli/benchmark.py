@@ -1,4 +1,4 @@
-"""`--benchmark`: check the kernels on this card and time them, as Markdown to paste into a report.
+"""`--benchmark`: check the kernels on this card and time them.
 
 It needs no model and no ComfyUI, and sends nothing anywhere.
 """
@@ -6,12 +6,13 @@ It needs no model and no ComfyUI, and sends nothing anywhere.
 from __future__ import annotations
 
 import contextlib
+import math
 import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from ...kernels.log import cause
 from ...kernels.types import DispatchKey, UnavailableError
 from .. import patch_switches
 from . import doctor
+from .benchmark_report import Benchmark, Check, Timing, markdown
 from .benchmark_work import Block, Linear, dense_linear, fp8_linear, kitchen_linear, packed_weight
 
 NEEDED_BYTES = 3 << 30  # of VRAM
@@ -28,10 +30,13 @@ NEEDED_BYTES = 3 << 30  # of VRAM
 _FORMATS = {"W6A8": 6, "INT8": 8, "W4A8": 4}
 _DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "FP16"}
 _PACK = "Pack W6A8"
+_OTHERS = "Other kernels"
 _EVICTOR_BYTES = 256 << 20  # more than any card's cache
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS_PER_ROW = 3, 25, 3.0
 
 Work = Callable[[], Tensor]
+Progress = Callable[[int, int], object]
+Found = TypeVar("Found")
 
 
 class _Shape(NamedTuple):
@@ -62,29 +67,19 @@ class _Rival(NamedTuple):
     bits: int = 6  # of the weight that it is made from
 
 
-def _row(*cells: str) -> str:
-    return f"| {' | '.join(cell.replace('|', '/') for cell in cells)} |"
-
-
 def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def _verdict(passed: list[str], failed: Mapping[str, str]) -> str:
-    parts = [f"passed: {', '.join(passed)}"] if passed else []
-    parts += [f"**{name} failed**: {why}" for name, why in failed.items()]
-    return "; ".join(parts) or "nothing to check: only the reference runs here"
-
-
-def _check_linears(key: DispatchKey) -> list[str]:
+def _check_linears(title: str, key: DispatchKey) -> Check:
     """No stored verdict is read or changed."""
     backends, _ = dispatch.survey(key)
     kernels = {name: kernel for backend in backends.values() for name, kernel in backend.linear_kernels(key).items()}
     failed = ranking.rejections(kernels, key, None)
-    return [_verdict([name for name in kernels if name != "eager" and name not in failed], failed)]
+    return Check(title, [name for name in kernels if name != "eager" and name not in failed], failed)
 
 
-def _check_operations(key: DispatchKey) -> list[str]:
+def _check_operations(title: str, key: DispatchKey) -> Check:
     passed, failed = [], {}
     for name, backend in dispatch.survey(key)[0].items():
         for operation, check in selftest.OPERATIONS.items():
@@ -96,7 +91,7 @@ def _check_operations(key: DispatchKey) -> list[str]:
                     if devices.is_out_of_memory(error):
                         raise  # which says nothing about the kernel
                     failed[f"{name} {operation}"] = cause(error)
-    return [_verdict(passed, failed)]
+    return Check(title, passed, failed)
 
 
 def _time_once(work: Work, device: torch.device, evictor: Tensor | None) -> float:
@@ -141,10 +136,6 @@ class _Table:
         }
         self.missing: dict[str, str] = {}
 
-    def head(self) -> list[str]:
-        titles = ("Work", "Tokens", "In to out", *self.rivals, _PACK, "Speed-up", "Difference", "Kernel")
-        return [_row(*titles), _row(*["---"] * len(titles))]
-
     def _work(self, name: str, shape: _Shape, block: Block, tally: Counter[str]) -> Work:
         key = self.key if name == _PACK else self.key._replace(bits=self.rivals[name].bits)
         if name != _PACK and self.rivals[name].make is kitchen_linear:
@@ -159,7 +150,7 @@ class _Table:
         layers = [self.rivals[name].make(key, weight) for weight in weights]
         return partial(block.plain, layers) if shape.n is None else partial(layers[0], block.x)
 
-    def cells(self, shape: _Shape) -> list[str]:
+    def row(self, shape: _Shape) -> Timing:
         block, tally = Block.random(self.key, shape.tokens, shape.k), Counter[str]()
         works, results = {}, {}
         for name in (_PACK, *self.rivals):  # the pack's first call may time its kernels, so it goes while VRAM is free
@@ -173,58 +164,65 @@ class _Table:
                 self.missing.setdefault(name, cause(error))
 
         times = _median_times(works, self.key.device)
-        cells = [f"{times[name]:.3g}" if name in times else "-" for name in (*self.rivals, _PACK)]
-        speed_up = difference = "-"
+        speed_up = difference = None
         if _PACK in times and self.dense in times:
-            speed_up = f"{times[self.dense] / times[_PACK]:.2f}x"
-            difference = f"{(results[_PACK] - results[self.dense]).norm() / results[self.dense].norm():.1%}"
-        size = f"{shape.k} to {shape.n or shape.k}"
-        return [str(shape.tokens), size, *cells, speed_up, difference, ", ".join(tally) or "-"]
+            speed_up = times[self.dense] / times[_PACK]
+            error = float((results[_PACK] - results[self.dense]).norm() / results[self.dense].norm())
+            difference = error if math.isfinite(error) else None  # JSON has no NaN
+        return Timing(shape.title, shape.tokens, shape.k, shape.n or shape.k, times, speed_up, difference, list(tally))
 
 
-def lines(device: torch.device, progress: Callable[[int, int], object] = lambda done, total: None) -> Iterator[str]:
+def _machine(key: DispatchKey) -> Iterator[str]:
+    yield doctor.card(key.device)
+    yield from doctor.versions()
+    yield from (f"Backend {name}: unavailable: {why}" for name, why in dispatch.survey(key)[1].items())
+    for name in patch_switches.PATCHES:
+        if why := patch_switches.why_off(name):
+            yield f"Patch {name}: off, because {why}"
+    if forced := dispatch.forced():
+        yield f"COMFY_W6A8_BACKEND: {forced}"
+
+
+def start(device: torch.device, progress: Progress = lambda done, total: None) -> Benchmark:
     """`progress` is told before each step how many are done, and of how many. It may raise to stop."""
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     key = DispatchKey(device, doctor.usual_dtype(device))
-    checks = {f"{name} layers": partial(_check_linears, key._replace(bits=bits)) for name, bits in _FORMATS.items()}
-    checks["Other kernels"] = partial(_check_operations, key)
-    shapes, table = _CPU_SHAPES if device.type == "cpu" else _REAL_SHAPES, _Table(key)
-    done = iter(range(total := len(checks) + len(shapes)))
+    keys = {f"{name} layers": key._replace(bits=bits) for name, bits in _FORMATS.items()}
+    checks = {title: partial(_check_linears, title, own) for title, own in keys.items()}
+    checks[_OTHERS] = partial(_check_operations, _OTHERS, key)
+
+    table = _Table(key)
+    rows = {shape.title: partial(table.row, shape) for shape in (_CPU_SHAPES if device.type == "cpu" else _REAL_SHAPES)}
+    done = iter(range(total := len(checks) + len(rows)))
     left_out: list[str] = []
 
-    def rows(works: Mapping[str, Callable[[], list[str]]]) -> Iterator[str]:
-        """Each work gives the cells that follow its title."""
-        for title, work in works.items():
+    def measured(steps: Mapping[str, Callable[[], Found]]) -> Iterator[Found]:
+        for title, step in steps.items():
             progress(next(done), total)
             try:
                 with torch.inference_mode(), _on(device):
-                    row = _row(title, *work())
+                    found = step()
             except Exception as error:
                 if not devices.is_out_of_memory(error):
                     raise
                 left_out.append(title)
             else:
-                yield row
+                yield found
 
-    yield from (f"- {line}" for line in (doctor.card(device), *doctor.versions()))
-    yield from (f"- Backend {name}: unavailable: {why}" for name, why in dispatch.survey(key)[1].items())
-    yield from (
-        f"- Patch {name}: off, because {why}"
-        for name in patch_switches.PATCHES
-        if (why := patch_switches.why_off(name))
+    machine = list(_machine(key))
+    free = devices.free_memory(device) if device.type == "cuda" else NEEDED_BYTES
+    return Benchmark(
+        machine=machine,
+        scarce_vram=free if free < NEEDED_BYTES else None,
+        dense=table.dense,
+        formats=[*table.rivals, _PACK],
+        checks=measured(checks),
+        rows=measured(rows),
+        missing=table.missing,
+        left_out=left_out,
     )
-    if forced := dispatch.forced():
-        yield f"- COMFY_W6A8_BACKEND: {forced}"
-    if device.type == "cuda" and (free := devices.free_memory(device)) < NEEDED_BYTES:
-        yield f"- **Only {free / 2**30:.1f} GiB of VRAM was free**, so the times may be too long."
 
-    yield from ("", _row("Self-check", "Result"), _row("---", "---"))
-    yield from rows(checks)
-    yield from ("", *table.head())
-    yield from rows({shape.title: partial(table.cells, shape) for shape in shapes})
-    yield ""
-    yield f"Median milliseconds, on random weights. Speed-up and difference are the pack's against {table.dense}."
-    yield from (f"- No time for {name}: {why}" for name, why in table.missing.items())
-    if left_out:
-        yield f"- **Memory ran out**, so these are missing: {'; '.join(left_out)}. Close other programs and try again."
+
+def lines(device: torch.device, progress: Progress = lambda done, total: None) -> Iterator[str]:
+    return markdown(start(device, progress))

@@ -7,7 +7,7 @@ import uuid
 import comfy.model_management
 from comfy_api.latest import io
 
-from ..cli import benchmark
+from ..cli import benchmark, benchmark_report
 from ..loading.conversions import progress_bar
 from . import common
 
@@ -36,7 +36,7 @@ class W6A8Benchmark(io.ComfyNode):
         if device.type != "cpu":
             comfy.model_management.free_memory(benchmark.NEEDED_BYTES, device)
         try:
-            report = "\n".join(benchmark.lines(device, progress_bar()))
+            report = benchmark_report.for_panel(benchmark.start(device, progress_bar()).finished())
         finally:
             comfy.model_management.soft_empty_cache()
-        return io.NodeOutput(report, ui={"text": [report]})
+        return io.NodeOutput(report["markdown"], ui={"w6a8": [report]})

@@ -70,7 +70,7 @@ def test_a_row_that_does_not_fit_is_named_and_the_others_go_on(where, error, mon
     monkeypatch.setattr(f"{benchmark.__name__}.{where}", fails_once)
     lines = list(benchmark.lines(CPU))
     assert [row["Work"] for row in times(lines)] == ["Small modulation", "One small block, with attention"]
-    assert lines[-1].startswith("- **Memory ran out**, so these are missing: Small layer. Close")
+    assert lines[-1].startswith("- **Memory ran out, so these are missing: Small layer. Close")
 
 
 def test_a_check_that_runs_out_of_memory_blames_no_kernel(monkeypatch, unforced):

@@ -1,5 +1,7 @@
 """Benchmark (W6A8)."""
 
+import json
+
 import pytest
 from support import needs_host
 
@@ -18,10 +20,18 @@ def _on_the_cpu(monkeypatch):
     monkeypatch.setattr(comfy.model_management, "cpu_state", comfy.model_management.CPUState.CPU)
 
 
-def test_it_shows_what_it_outputs_and_leaves_the_seed_alone():
+def test_it_shows_what_it_outputs_and_leaves_the_seed_alone(unforced):
     seed = torch.get_rng_state()
     result = W6A8Benchmark.execute()
-    assert result.ui == {"text": [result.args[0]]}
+    (report,) = json.loads(json.dumps(result.ui["w6a8"], allow_nan=False))
+    assert (report["kind"], report["markdown"], report["warnings"]) == ("benchmark", result.args[0], [])
+    assert report["checks"][0] == {"title": "W6A8 layers", "passed": [], "failed": {}}
+
+    row = report["rows"][0]
+    times = row["milliseconds"]
+    assert (row["title"], row["tokens"], row["k"], row["n"], row["kernels"]) == ("Small layer", 64, 512, 512, ["eager"])
+    assert row["speed_up"] == times[report["dense"]] / times["Pack W6A8"] and 0.003 < row["difference"] < 0.03
+    assert sorted([*times, *report["missing"]]) == sorted(report["formats"])
     assert "| Small layer | 64 | 512 to 512 |" in result.args[0]
     assert torch.equal(torch.get_rng_state(), seed)
 
