@@ -18,6 +18,11 @@ def listed(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + more
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 layer" or "1,200 layers"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 class Note(NamedTuple):
     """What the user should know about a conversion that goes ahead."""
 

@@ -16,23 +16,14 @@ from torch import Tensor
 from ...ops.errors import W6A8Error
 from ...ops.reports.comparison import Case, Comparison, Reference, Side
 from ..host import compat
-from . import references
+from . import mismatches, references
 from .tasks import Denoising, Encoding, Trial
-
-
-def check_vae(vae: Any, model: Any) -> None:
-    ours, theirs = vae.latent_channels, model.get_model_object("latent_format").latent_channels
-    if ours != theirs:
-        problem = f"the VAE takes latents of {ours} channels, and these models make {theirs}"
-        raise W6A8Error(problem, "Connect the VAE of this model, or none")
 
 
 def _save_picture(vae: Any, latent: Any) -> str:
     """The first picture of a batch, or the middle frame of a video. Returns its name in ComfyUI's temp folder."""
-    visual = latent.unbind()[0] if latent.is_nested else latent  # the rest is sound
-    frames = vae.decode(visual[:1])
-    if frames.dim() < 4:
-        raise W6A8Error("this VAE makes no pictures", "Disconnect the input vae")
+    with mismatches.explained("the VAE cannot decode these models' latents", mismatches.RIGHT_VAE):
+        frames = vae.decode(mismatches.visual(latent)[:1])
     frames = frames.flatten(end_dim=-4)
     pixels = (255 * frames[len(frames) // 2].float().nan_to_num().clamp(0, 1)).round().to("cpu", torch.uint8)
     path = Path(folder_paths.get_temp_directory(), f"w6a8_compare_{uuid.uuid4().hex}.png")
@@ -44,7 +35,7 @@ def _save_picture(vae: Any, latent: Any) -> str:
 def _difference(got: list[Tensor], expected: list[Tensor]) -> list[float | None]:
     """The error and the cosine."""
     if any(b.shape != a.shape for a, b in zip(expected, got, strict=True)):
-        raise W6A8Error("the two give outputs of different shapes", "Compare two versions of the same model")
+        raise W6A8Error("the two give outputs of different shapes", mismatches.SAME_MODEL)
     a, b = (torch.cat([output.flatten() for output in outputs]).double() for outputs in (expected, got))
     figures = (b - a).norm() / a.norm(), a @ b / (a.norm() * b.norm())
     return [float(value) if math.isfinite(value) else None for value in figures]  # JSON has no NaN
@@ -60,8 +51,10 @@ def compare(
         task.run(trial := Trial(subject, bar, timed))
         return trial.outputs, trial.figures(name)
 
-    expected, side_a = run(a, names[0])
-    got, side_b = run(b, names[1])
+    with mismatches.explained(f"A cannot run on {task.inputs}", task.remedy):
+        expected, side_a = run(a, names[0])
+    with mismatches.explained(f"A runs on {task.inputs}, and B does not", mismatches.SAME_MODEL):
+        got, side_b = run(b, names[1])
     error, cosine = _difference(got, expected)
     rivals = [Reference(name, _difference(run(other, timed=False)[0], expected)[0]) for name, other in others.items()]
     cases = [Case(label, *_difference([got[i]], [expected[i]])) for i, label in enumerate(task.labels)]

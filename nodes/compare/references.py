@@ -16,7 +16,7 @@ from torch import Tensor
 from ...kernels import codec
 from ...kernels.eager.linear import quantize_activations
 from ...kernels.types import spans
-from ...ops.errors import W6A8Error
+from ...ops.errors import W6A8Error, counted
 from ...ops.layer_kinds import is_bank, is_vocabulary
 from ...ops.planning.options import Options
 from ...ops.planning.planner import make_plan
@@ -70,4 +70,4 @@ def make(original: Any) -> tuple[dict[str, Any], str]:
     for name, clone in clones.items():
         for key in keys:
             compat.patcher_of(clone).add_weight_wrapper(key, partial(_rounded, FORMATS[name]))
-    return clones, f"{', '.join(FORMATS)}: A with the weights of {len(keys)} layers rounded to that format."
+    return clones, f"{', '.join(FORMATS)}: A with the weights of {counted(len(keys), 'layer')} rounded to that format."

@@ -58,13 +58,15 @@ class Trial:
 
 class Denoising:
     source = "MODEL"
+    inputs = "this conditioning and latent"
+    remedy = "Connect the prompt and the empty latent that you sample this model with"
 
     def __init__(self, model: Any, conditioning: Any, latent: dict[str, Any], steps: int, seed: int) -> None:
         self._conditioning, self._seed = conditioning, seed
-        self._image = comfy.sample.fix_empty_latent_channels(
-            model, latent["samples"], latent.get("downscale_ratio_spacial")
+        self.latent = comfy.sample.fix_empty_latent_channels(
+            model, latent["samples"], latent.get("downscale_ratio_spacial"), latent.get("downscale_ratio_temporal")
         )
-        self._noise = comfy.sample.prepare_noise(self._image, seed)
+        self._noise = comfy.sample.prepare_noise(self.latent, seed)
         self._sigmas = comfy.samplers.calculate_sigmas(model.get_model_object("model_sampling"), "simple", steps)
         self._path: list[Tensor] = []  # the latent of the first model at each step
         self.first_latent: Any = None  # and where it ended
@@ -83,7 +85,7 @@ class Denoising:
     def _sample(self, trial: Trial, path: list[Tensor]) -> Any:
         sampler = comfy.samplers.KSAMPLER(partial(_euler, trial, path))
         return comfy.sample.sample_custom(
-            trial.subject, self._noise, 1.0, sampler, self._sigmas, self._conditioning, [], self._image, seed=self._seed
+            trial.subject, self._noise, 1.0, sampler, self._sigmas, self._conditioning, [], self.latent, seed=self._seed
         )
 
 
@@ -103,6 +105,8 @@ def _euler(
 
 class Encoding:
     source = "CLIP"
+    inputs = "this text"
+    remedy = "Check the files and the type in its loader"
 
     def __init__(self, text: str) -> None:
         self.labels = [line.strip() for line in text.splitlines() if line.strip()]

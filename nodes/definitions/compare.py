@@ -12,7 +12,7 @@ from comfy_api.latest import io
 from ...ops.errors import W6A8Error
 from ...ops.reports import comparison
 from ...ops.reports.as_json import plain
-from ..compare import measure
+from ..compare import measure, mismatches
 from ..compare.tasks import Denoising, Encoding
 from ..host import notices, workflow
 from . import common
@@ -22,13 +22,15 @@ from .inspection import NO_REPORT, report_output, report_path, save_report_input
 _PROMPT = "A lighthouse on a rocky coast at dusk, with waves breaking below and gulls overhead."
 
 
-def _check_models(a: Any, b: Any, conditioning: Any, latent: Any, vae: Any) -> None:
-    if conditioning is None or latent is None:
+def _denoising(a: Any, b: Any, conditioning: Any, latent: Any, vae: Any, steps: int, seed: int) -> Denoising:
+    if not conditioning or latent is None:
         raise W6A8Error("the models have nothing to run on", "Connect a conditioning and a latent")
-    if type(a.model.latent_format) is not type(b.model.latent_format):
-        raise W6A8Error("the two models work on different kinds of latent", "Compare two versions of the same model")
+    mismatches.check_models(a, b)
+    task = Denoising(a, conditioning, latent, steps, seed)
+    mismatches.check_latent(task.latent, a)
     if vae is not None:
-        measure.check_vae(vae, a)
+        mismatches.check_vae(vae, task.latent)
+    return task
 
 
 def _save(path: Path, results: list[comparison.Comparison]) -> None:
@@ -45,7 +47,7 @@ class W6A8Compare(io.ComfyNode):
         first, second = "The reference, usually the original.", "The one to judge, usually the quantized one."
         return io.Schema(
             node_id="W6A8Compare",
-            search_aliases=['benchmark models', 'quantization error', 'a/b test'],
+            search_aliases=["benchmark models", "quantization error", "a/b test"],
             display_name="Compare (W6A8)",
             category=common.CATEGORY,
             description="Runs two models, or two text encoders, on the same inputs, and tells how the second stands "
@@ -92,8 +94,7 @@ class W6A8Compare(io.ComfyNode):
             raise W6A8Error("Compare (W6A8) needs a pair", "Connect model_a and model_b, or clip_a and clip_b")
         jobs: list[tuple[Any, Any, Denoising | Encoding, Any]] = []
         if models:
-            _check_models(model_a, model_b, conditioning, latent, vae)
-            jobs.append((model_a, model_b, Denoising(model_a, conditioning, latent, steps, seed), vae))
+            jobs.append((model_a, model_b, _denoising(model_a, model_b, conditioning, latent, vae, steps, seed), vae))
         if clips:
             jobs.append((clip_a, clip_b, Encoding(text), None))
 

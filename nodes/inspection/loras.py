@@ -9,6 +9,7 @@ from typing import Any
 import folder_paths
 from comfy_kitchen.tensor import QuantizedTensor
 
+from ...ops.errors import counted
 from ...ops.reports.results import Lora
 from ..host.workflow import upstream
 from ..patches.model_patcher import branches_of
@@ -61,7 +62,7 @@ def _how(patch: Any, branch: Any, weight: Any) -> str:
 
 def _described(name: str, strength: float, layers: Mapping[str, set[str]]) -> Lora:
     counts = {how: len(names) for how, names in sorted(layers.items(), key=lambda item: -len(item[1]))}
-    parts = [f"{count} layer{'s' * (count != 1)} {how}" for how, count in counts.items()]
+    parts = [f"{counted(count, 'layer')} {how}" for how, count in counts.items()]
     text = f"{name} at strength {strength:g}: {'; '.join(parts)}."
     return Lora(name, strength, counts, bool(counts.keys() - {_BESIDE, _EXACT}), text)
 

@@ -12,16 +12,18 @@ needs_host()
 
 import comfy.sd
 import folder_paths
+from comfy.ldm.wan.vae import WanVAE
+from comfy.nested_tensor import NestedTensor
 from comfy.taesd.taesd import TAESD
 from host_support import run, sample, small, stock_model
 from PIL import Image
 
-from comfy_w6a8.nodes.compare import references
+from comfy_w6a8.nodes.compare import measure, mismatches, references
 from comfy_w6a8.nodes.definitions.compare import W6A8Compare
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.nodes.host import workflow
 from comfy_w6a8.ops import W6A8Error
-from testbed.random_models import randomise
+from testbed.random_models import flux_module, randomise
 
 pytestmark = pytest.mark.usefixtures("folders")
 
@@ -29,8 +31,8 @@ pytestmark = pytest.mark.usefixtures("folders")
 def compare(a, b, **inputs):
     generator = torch.Generator().manual_seed(9)
     text = [[torch.randn(1, 8, 256, generator=generator), {"pooled_output": torch.randn(1, 256, generator=generator)}]]
-    latent = {"samples": torch.zeros(1, 16, 8, 8)}
-    output = W6A8Compare.execute(model_a=a, model_b=b, conditioning=text, latent=latent, steps=2, **inputs)
+    inputs = {"conditioning": text, "latent": {"samples": torch.zeros(1, 16, 8, 8)}} | inputs
+    output = W6A8Compare.execute(model_a=a, model_b=b, steps=2, **inputs)
     return json.loads(json.dumps(output.ui["w6a8"][0], allow_nan=False))
 
 
@@ -98,9 +100,76 @@ def test_each_side_gets_its_own_picture_and_the_reports_hold_them(folders, monke
     assert page.count('src="data:image/png;base64,') == 2 and other["verdict"] in page
 
 
-def test_the_vae_of_another_model_is_refused():
-    with pytest.raises(W6A8Error, match="4 channels, and these models make 16"):
-        compare(stock_model(), stock_model(), vae=tiny_vae(4))
+def wan_vae():
+    return comfy.sd.VAE(randomise(WanVAE(dim=8, z_dim=16, temperal_downsample=[False, True, True]), torch.float32))
+
+
+def sound_vae():
+    vae = tiny_vae()
+    vae.output_channels = 2
+    return vae
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: tiny_vae(4), "4 channels, and these models make 16"),
+        (wan_vae, "it takes latents with frames"),
+        (sound_vae, "makes no pictures"),
+        (lambda: comfy.sd.VAE({"other.weight": torch.zeros(1)}), "no VAE that ComfyUI knows"),
+    ],
+)
+def test_the_vae_of_another_model_is_refused_before_a_model_runs(make, words, monkeypatch):
+    monkeypatch.delattr(measure, "compare")
+    with pytest.raises(W6A8Error, match=f"{words}.*Connect the VAE that"):
+        compare(stock_model(), stock_model(), vae=make())
+
+
+def test_a_vae_that_fails_only_as_it_decodes_gets_the_same_remedy():
+    vae = tiny_vae(4)
+    vae.latent_channels = 16
+    with pytest.raises(W6A8Error, match=r"the VAE cannot decode .*channels.*Connect the VAE that"):
+        compare(stock_model(), stock_model(), vae=vae, references=False)
+
+
+def test_a_picture_vae_on_a_video_model_is_doubted(warnings_said):
+    mismatches.check_vae(tiny_vae(), torch.zeros(1, 16, 2, 8, 8))
+    assert "the pictures may be noise" in warnings_said()[0]
+
+
+def test_a_video_with_sound_takes_the_vae_of_its_video():
+    """As MiniMax-H3's, whose latent format names the channels of the sound."""
+    latent = NestedTensor([torch.zeros(1, 16, 2, 8, 8), torch.zeros(1, 32, 2, 10)])
+    mismatches.check_vae(wan_vae(), latent)
+    with pytest.raises(W6A8Error, match="32 channels, and these models make 16"):
+        mismatches.check_vae(tiny_vae(32), latent)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [
+        ({"conditioning": [[torch.ones(1, 8, 768), {}]]}, "A cannot run on this conditioning.*Connect the prompt"),
+        ({"conditioning": []}, "nothing to run on"),
+        ({"latent": {"samples": torch.ones(1, 4, 8, 8)}}, "the latent is for another model. Connect the empty"),
+        ({"latent": {"samples": torch.zeros(1, 16, 3, 8, 8)}}, "A cannot run on this conditioning and latent"),
+    ],
+)
+def test_a_prompt_or_latent_for_another_model_gets_a_remedy(inputs, words):
+    with pytest.raises(W6A8Error, match=words):
+        compare(stock_model(), stock_model(), references=False, **inputs)
+
+
+def test_a_second_model_of_another_kind_is_named():
+    with pytest.raises(W6A8Error, match="different kinds of latent"):
+        compare(stock_model(), stock_model("wan"))
+    wider = comfy.sd.load_diffusion_model_state_dict(randomise(flux_module(context_in_dim=512), torch.bfloat16))
+    with pytest.raises(W6A8Error, match=r"and B does not .*Compare two versions of the same model"):
+        compare(stock_model(), wider, references=False)
+
+
+def test_running_out_of_memory_is_left_to_comfyui():
+    with pytest.raises(torch.OutOfMemoryError), mismatches.explained("it cannot run", "Connect another"):
+        raise torch.OutOfMemoryError
 
 
 def test_a_model_is_named_by_the_nodes_that_made_it():
