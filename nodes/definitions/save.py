@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import re
+import weakref
 from collections import Counter
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +14,13 @@ from comfy_api.latest import io
 
 from ...ops.errors import W6A8Error
 from ...ops.files import record
-from ..host import compat, notices, unsaved
+from ..host import compat, notices, output_names, unsaved
 from ..layers.base import PackedLayer
 from ..loading import checkpoint_parts, conversions, model_files
 from ..lora import bypass
 from . import common
 
-# By filename_prefix: the files that cached results name, and how often one of them has gone.
-_saved: dict[str, list[Path]] = {}
-_losses: Counter[str] = Counter()
+_PREFIX_HELP = "The name, to which a counter is added. It may hold folders, and variables such as %date:yyyy-MM-dd%."
 _LOADERS = {
     "diffusion_models": "Load Diffusion Model",
     "clip": "Load Text Encoder",
@@ -35,21 +34,32 @@ class _Saved(NamedTuple):
     advice: str  # on how to load it
 
 
-def _target(folder: str, filename_prefix: str) -> Path:
-    root = Path(folder_paths.get_output_directory(), folder)
-    root.mkdir(parents=True, exist_ok=True)
-    parts = re.split(r"[/\\]", filename_prefix)
-    plain = all(part.strip(". ") and len(part) <= 100 and not re.search(r'[:*?"<>|\x00-\x1f]', part) for part in parts)
-    if not plain or not root.joinpath(*parts).resolve().is_relative_to(root.resolve()):
-        problem = f"{filename_prefix[:60]!r} cannot be a file name in output/{folder}"
-        raise W6A8Error(problem, 'Use a name such as flux or mine/flux, with none of : * ? " < > |')
-    directory, stem, counter, _, _ = folder_paths.get_save_image_path("/".join(parts), str(root))
-    return Path(directory, f"{stem}_{counter:05}_.safetensors")
+class _Run(NamedTuple):
+    """One whose result ComfyUI may still have cached."""
+
+    filename_prefix: str
+    inputs: list[weakref.ref[Any] | None]
+    files: list[_Saved]
+
+    def had(self, filename_prefix: str, inputs: tuple[Any, ...]) -> bool:
+        pairs = zip(self.inputs, inputs, strict=True)
+        same = all(held is None if given is None else held and held() is given for held, given in pairs)
+        return same and filename_prefix == self.filename_prefix
+
+
+_runs: list[_Run] = []  # whose files were all there when last looked for
+_losses: Counter[str] = Counter()  # by filename_prefix: how often a run's file has gone
+
+
+def _forget_lost_runs() -> None:
+    for lost in [run for run in _runs if not all(file.path.exists() for file in run.files)]:
+        _runs.remove(lost)
+        _losses[lost.filename_prefix] += 1
 
 
 def _write(file: model_files.ModelFile, folder: str, name: str) -> _Saved:
-    conversion = file.conversion()
-    oldest = conversion.write(path := _target(folder, name)).oldest_comfyui
+    path, conversion = output_names.next_model_path(folder, name), file.conversion()
+    oldest = conversion.write(path).oldest_comfyui
     conversions.finish(conversion)
     stock = "The stock loader does not open it."
     if oldest:
@@ -91,7 +101,7 @@ class W6A8Save(io.ComfyNode):
             "loaders find them. With a VAE, it saves one checkpoint to output/checkpoints. LoRAs are merged in. "
             "An input that is not quantized yet gets 6 bits.",
             inputs=[
-                io.String.Input("filename_prefix", default="w6a8", tooltip="The name, to which a counter is added."),
+                io.String.Input("filename_prefix", default="w6a8", tooltip=_PREFIX_HELP),
                 io.Model.Input("model", optional=True, tooltip="Connect a model, a text encoder or both."),
                 io.Clip.Input("clip", optional=True, tooltip="Connect a model, a text encoder or both."),
                 io.Vae.Input(
@@ -106,10 +116,7 @@ class W6A8Save(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, filename_prefix: str | None = None, **inputs: Any) -> int:
         """It changes when a saved file has gone, and only then: every other run would write gigabytes again."""
-        for prefix, paths in _saved.items():
-            if not all(path.exists() for path in paths):
-                _losses[prefix] += 1
-                paths.clear()
+        _forget_lost_runs()
         return _losses.total() if filename_prefix is None else _losses[filename_prefix]  # None: it is linked
 
     @classmethod
@@ -124,16 +131,21 @@ class W6A8Save(io.ComfyNode):
             raise W6A8Error(problem, "Connect the model too")
         for subject in filter(None, (model, clip, vae if vae and _is_quantized(vae) else None)):
             conversions.require_readable(subject)
+        inputs = model, clip, vae
         model, clip = (None if subject is None else bypass.as_patches(subject) for subject in (model, clip))
         for subject in filter(None, (model, clip)):
             unsaved.warn_of_changes(subject)
-        files = _save(filename_prefix, model, clip, vae)
-        paths = [file.path for file in files]
-        _saved.setdefault(filename_prefix, []).extend(paths)
+
+        # The file that has gone may be an older one, or that of another node with the same prefix.
+        _forget_lost_runs()
+        files = next((run.files for run in _runs if run.had(filename_prefix, inputs)), None)
+        if files is None:
+            files = _save(output_names.with_date(filename_prefix, datetime.now()), model, clip, vae)
+            _runs.append(_Run(filename_prefix, [subject and weakref.ref(subject) for subject in inputs], files))
         root = folder_paths.get_output_directory()
         return io.NodeOutput(
             ui={
-                "text": [path.relative_to(root).as_posix() for path in paths],
+                "text": [file.path.relative_to(root).as_posix() for file in files],
                 "advice": [file.advice for file in files],
             }
         )

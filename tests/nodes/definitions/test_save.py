@@ -1,7 +1,9 @@
 """Save writes what the other nodes show, and the loaders and Inspect agree with the file."""
 
 import json
+import re
 from collections import Counter
+from datetime import datetime
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ from comfy_w6a8.nodes.definitions.inspection import W6A8Inspect
 from comfy_w6a8.nodes.definitions.loaders import W6A8CheckpointLoader, W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
 from comfy_w6a8.nodes.definitions.save import W6A8Save
+from comfy_w6a8.nodes.host.output_names import with_date
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, dense_weight, marker_tensor
 from comfy_w6a8.ops.sizes import human_size
@@ -177,17 +180,51 @@ def test_save_runs_again_only_once_its_file_has_gone(folders):
     assert saved(folders, model=stock_model(), filename_prefix="gone").exists() and fingerprints() == second
 
 
+def test_deleting_an_older_file_does_not_save_the_present_model_twice(folders):
+    first, second = stock_model(), stock_model("wan")
+    old, new = (saved(folders, model=model, filename_prefix="both") for model in (first, second))
+    old.unlink()
+    assert saved(folders, model=second, filename_prefix="both") == new and list(new.parent.iterdir()) == [new]
+    assert saved(folders, model=first, filename_prefix="both").name == "both_00003_.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("prefix", "expected"),
+    [
+        ("%date:yyyy-MM-dd%/flux", "2031-03-07/flux"),
+        ("a_%date:yyMMdd_hhmmss%_%date:d.M.yyyy h-m-s%", "a_310307_140509_7.3.2031 14-5-9"),
+        ("my model 100% %year%", "my model 100% %year%"),
+    ],
+)
+def test_dates_are_written_as_in_comfyuis_page(prefix, expected):
+    assert with_date(prefix, datetime(2031, 3, 7, 14, 5, 9)) == expected
+
+
+def test_a_prefix_takes_the_variables_of_comfyuis_save_nodes(folders):
+    path = saved(folders, model=stock_model(), filename_prefix="%date:yyyy-MM-dd%/%year%_flux")
+    assert re.fullmatch(r"(20\d\d)-\d\d-\d\d/\1_flux_00001_\.safetensors", "/".join(path.parts[-2:]))
+    with pytest.raises(W6A8Error, match=r"'\d\d:\d\d' cannot be a file name"):
+        saved(folders, model=stock_model(), filename_prefix="%date:hh:mm%")
+
+
 @pytest.mark.slow
-def test_a_server_saves_again_after_the_file_was_deleted(tmp_path_factory):
+def test_a_server_lists_the_saved_file_and_saves_again_after_it_was_deleted(tmp_path_factory):
     with serve(tmp_path_factory.mktemp("comfyui")) as server:
         save(small("wan"), server.base / "models" / "diffusion_models" / "a.safetensors")
         graph = {
             "model": ("W6A8ModelLoader", {"unet_name": "a.safetensors"}),
             "save": ("W6A8Save", {"model": ["model", 0], "filename_prefix": "mine"}),
         }
+
+        def listing():
+            found = {name: server.request(f"/object_info/{name}")[name] for name in ("UNETLoader", "W6A8ModelLoader")}
+            return [name for name, node in found.items() if "mine_00001_.safetensors" in str(node["input"])]
+
         for _ in ("saved", "deleted and saved again"):
+            assert not listing()
             server.run(**graph)
             server.run(**graph)
+            assert listing() == ["UNETLoader", "W6A8ModelLoader"]
             (path,) = (server.base / "output" / "diffusion_models").iterdir()
             path.unlink()
 
