@@ -13,7 +13,7 @@ from comfy_w6a8.ops.reports.card_report import size_at
 from comfy_w6a8.ops.reports.format_comparison import RIVALS
 from comfy_w6a8.ops.sources import Source
 from testbed import comfyui
-from testbed.released_shapes import MODELS, source_of
+from testbed.released_shapes import MODELS
 
 from .timing import print_table
 
@@ -36,7 +36,7 @@ def row(title: str, source: Source) -> list[str]:
 
 def main() -> None:
     comfyui.start()
-    rows = [row(title, source_of(family, **changes)) for title, (family, changes) in MODELS.items()]
+    rows = [row(title, shapes()) for title, shapes in MODELS.items()]
     print_table(["Model", "BF16, GB", *_RIVALS, "W6A8", "Card for FP8", "Card for W6A8", "With room for"], rows)
 
 

@@ -131,8 +131,8 @@ def six_bit_layers(subject):
 
 
 def ran_int8(subject):
-    """Whether every 6-bit layer has run, and never dequantized."""
-    layers = six_bit_layers(subject).values()
+    """Whether every 6-bit layer has run, and never dequantized. MiniMax-H3's refiner runs before a pass, not in it."""
+    layers = [layer for name, layer in six_bit_layers(subject).items() if ".token_refiner." not in name]
     return bool(layers) and all(layer.calls and "dequantized" not in layer.calls for layer in layers)
 
 

@@ -33,6 +33,8 @@ class Family(NamedTuple):
 
     # These hold for a model that has the signature.
     keep: str = ""  # a regex for the layers in blocks that are not quantized
+    int8: str = ""  # a regex for large, sensitive layers, which never get fewer than 8 bits. It wins over `keep`
+    int8_needs: str = ""  # a tensor without which `int8` does not hold
     needs: str = ""  # tensors that ComfyUI cannot load it without
     memory: tuple[Memory, ...] = ()  # the first that fits
     is_text_encoder: bool = False

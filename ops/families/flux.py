@@ -74,6 +74,7 @@ HUNYUAN_VIDEO = Family(
     "HunyuanVideo",
     r"txt_in\.individual_token_refiner\.blocks\.0\.norm1\.weight",
     keep=r"txt_in\.|byt5_in|vision_in",
+    int8=r"individual_token_refiner\.",
     needs="img_in.proj.weight txt_in.input_embedder.weight time_in.in_layer.weight final_layer.linear.weight",
     memory=(Memory(1.8, frames=4),),
     columns_read="txt_in.input_embedder",

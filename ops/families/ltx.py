@@ -16,6 +16,9 @@ LTX = Family(
     "LTX",
     r"patchify_proj\.weight",
     keep=r"adaln_single|connector|to_gate_logits",
+    int8=r"_embeddings_connector\.(?!.*to_gate_logits)",
+    # Connectors of only two blocks are run by ComfyUI's text encoder, which would take INT8 codes for weights.
+    int8_needs="audio_embeddings_connector.transformer_1d_blocks.2.attn1.to_q.bias",
     needs="adaln_single.emb.timestep_embedder.linear_1.bias transformer_blocks.0.attn2.to_k.weight proj_out.weight",
     memory=(
         Memory(0.077 * 128, pixels=32, frames=8, marked_by=("audio_patchify_proj.weight", None)),

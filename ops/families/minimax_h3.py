@@ -5,7 +5,7 @@ from .family import Family, Memory
 MINIMAX_H3 = Family(
     "MiniMax-H3",
     r"video_patch_proj\.weight",
-    keep=r"token_refiner\.",
+    int8=r"token_refiner\.",
     needs="audio_patch_proj.weight condition_proj.weight final_layer.video_out.weight final_layer.audio_out.weight "
     "blocks.0.attn.q_norm.weight blocks.0.attn.qkv_proj.weight blocks.0.mlp.fc1.weight rope.inv_freq",
     memory=(Memory(0.114 * 32, pixels=16, frames=4),),

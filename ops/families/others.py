@@ -53,6 +53,21 @@ FAMILIES = (
         memory=(Memory(2.2),),
         columns_read="first txtfusion.projector",
     ),
+    Family(
+        "Anima",
+        r"llm_adapter\.blocks\.0\.cross_attn\.q_proj\.weight",
+        keep=r"llm_adapter\.",  # it is small, and other programs move it into the text encoder
+        int8=r"(?<!llm_adapter\.)blocks\.(0\.|\d+\.adaln_modulation)",
+        needs="x_embedder.proj.1.weight blocks.0.mlp.layer1.weight final_layer.linear.weight",
+        memory=(Memory(0.95),),
+    ),
+    Family(
+        "Ideogram 4",
+        r"embed_image_indicator\.weight",
+        needs="input_proj.weight t_embedding.mlp_in.weight final_layer.linear.weight",
+        memory=(Memory(11.6, pixels=16),),
+        columns_read="input_proj",
+    ),
     Family("MOSS-Image", r"shared_block_modulation\.weight", keep=r"text_embedder\."),
     Family(
         "AuraFlow",
@@ -76,7 +91,6 @@ FAMILIES = (
     Family("Depth Anything", columns_read="cam_dec.fc_t"),
     Family("Hunyuan3D", columns_read="latent_in cond_in x_embedder"),
     Family("HunyuanDiT", columns_read="extra_embedder.0"),
-    Family("Ideogram", columns_read="input_proj"),
     Family("Kandinsky", columns_read="visual_embeddings.in_layer"),
     Family("Lens, Mage-Flow", columns_read="img_in txt_in", rows_read="proj_out"),
     Family("PiD", rows_read="lq_proj.gate_modules.0.content_proj", split=r"pixel_blocks\.\d+\.adaLN_modulation\.0$"),

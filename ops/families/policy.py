@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from ..layer_kinds import is_embedding, is_in_tower, is_vocabulary
+from .family import Family
 from .table import FAMILIES, identify
 from .text_encoders import CLIP
 
@@ -31,6 +32,7 @@ _UNLOADABLE = {
 _NEVER = _UNLOADABLE | {
     "a table, but no token embedding": (
         r"(^|\.)(embed_tokens\w*|wte|wpe|relative_attention_bias|\w*_embeddings?|pos_emb\w*|embedding"
+        r"|llm_adapter\.embed"
         r"|(cls|label|query|no_mask|not_a_point)_embed|(style|controlnet_mode)_embedder|embed_image_indicator"
         r"|embedding_table|lyric_embs|trainable_cond_mask|(iou|obj_score|presence)_token|mask_tokens|reference_points)$"
     ),
@@ -65,7 +67,13 @@ class Policy:
     def __init__(self, names: list[str], layers: list[str]) -> None:
         """`names` are all tensors of the source, and `layers` those layers that have a 2-D weight or are banks."""
         self.families = identify(names)
+        self._names = set(names)
         self._block_sizes = Counter(map(_block, layers))
+
+    def _family_of(self, layer: str) -> tuple[str, Family]:
+        """With its prefix. A layer of no known model has a family that says nothing."""
+        prefix = max((prefix for prefix in self.families if layer.startswith(prefix)), key=len, default="")
+        return prefix, self.families.get(prefix, Family(""))
 
     def forbids(self, layer: str, columns: int) -> str | None:
         """Why the layer cannot be quantized, if it cannot."""
@@ -81,17 +89,21 @@ class Policy:
         )
         return reason in (None, SHAPE_IS_READ) and not in_bundled_clip
 
+    def needs_8_bits(self, layer: str) -> str | None:
+        """Why the layer gets INT8 whatever format is asked for, if it does."""
+        prefix, family = self._family_of(layer)
+        holds = family.int8 and (not family.int8_needs or prefix + family.int8_needs in self._names)
+        return f"sensitive in {family.name} models" if holds and re.search(family.int8, layer) else None
+
     def keeps(self, layer: str, rows: int) -> str | None:
         """Why the layer is better left as it is, if it is."""
-        prefix = max((prefix for prefix in self.families if layer.startswith(prefix)), key=len, default=None)
-        if prefix is not None:
-            family = self.families[prefix]
-            if family is CLIP and prefix:
-                return "stock ComfyUI cannot load a quantized CLIP from a checkpoint"
-            if family.keep and not is_vocabulary(layer) and re.search(family.keep, layer):
-                return f"kept in {family.name} models"
-        if is_vocabulary(layer):
+        prefix, family = self._family_of(layer)
+        if family is CLIP and prefix:
+            return "stock ComfyUI cannot load a quantized CLIP from a checkpoint"
+        if is_vocabulary(layer) or self.needs_8_bits(layer):
             return None
+        if family.keep and re.search(family.keep, layer):
+            return f"kept in {family.name} models"
         block = _block(layer)
         if block is None or self._block_sizes[block] < 2:
             return "outside the repeated blocks"

@@ -11,4 +11,4 @@ QWEN_IMAGE = Family(
     columns_unread=lambda layer, names: layer == "txt_in",
     columns_read="img_in",
 )
-QWEN_IMAGE_2_1 = Family("Qwen-Image 2.1", r"txt_in\.text_norm\.weight")
+QWEN_IMAGE_2_1 = Family("Qwen-Image 2.1", r"txt_in\.text_norm\.weight", memory=(Memory(6.0, pixels=16),))

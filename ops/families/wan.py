@@ -32,6 +32,7 @@ WAN = Family(
     "Wan",
     r"head\.modulation",
     keep=r"music_encoder|face_encoder|motion_encoder",
+    int8=r"face_adapter\.|audio_injector\.",
     needs="patch_embedding.weight text_embedding.0.weight time_embedding.0.weight blocks.0.ffn.0.weight "
     "head.head.weight",
     memory=(_MEMORY._replace(pixels=16, marked_by=("head.head.weight", 192)), _MEMORY),  # 2.2's 5B, and the rest

@@ -15,7 +15,8 @@ def _diffusers(names: set[str]) -> list[Rule]:
 Z_IMAGE = Family(
     "Z-Image",
     r"noise_refiner\.0\.attention\.k_norm\.weight",
-    keep=r"_refiner\.|dec_net\.",
+    keep=r"dec_net\.",
+    int8=r"_refiner\.",
     needs="cap_embedder.0.weight cap_embedder.1.weight x_embedder.weight",
     memory=(Memory(2.8),),
     columns_unread=lambda layer, names: layer == "x_embedder" and "dec_net.cond_embed.weight" not in names,

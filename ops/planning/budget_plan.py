@@ -30,9 +30,10 @@ def _candidates(
             device = options.work_device()
             rows = entry.read()[:: -(-planned.shape[0] // _SAMPLE_ROWS)].to(device, torch.float32)
             exposed = budget.exposure(rows, hessians.read(planned.recording, device), chosen.rotation)
-        by_layer[planned.name] = budget.candidates(
+        choices = budget.candidates(
             planned.name, planned.shape, entry, chosen, options.portable, exposed, depths.get(planned.name)
         )
+        by_layer[planned.name] = [one for one in choices if not one.format or one.format.bits >= planned.least_bits]
         if tick:
             tick()
     return by_layer

@@ -41,6 +41,7 @@ class LayerPlan:
     reason: str
     recording: Recording | None = None
     why_uncalibrated: str = ""  # set only where calibration was asked for
+    least_bits: int = 0  # that a budget may give it
 
     @property
     def calibrated(self) -> bool:

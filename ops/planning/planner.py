@@ -58,8 +58,11 @@ def _plan_layer(layer: str, source: Source, policy: Policy, options: Options, fi
 
     rotation = rotation_for(shape[-1]) or 0
     kind, reason = _usual_format(layer, options)
+    least_bits = 0
     if included:
         reason = "matches the include pattern"
+    elif why_wide := policy.needs_8_bits(layer):
+        kind, reason, least_bits = INT8, why_wide, INT8.bits
     elif finished and options.format == AUTO and isinstance(entry.was, INT8):
         kind, reason = INT8, f"already {INT8.name}"
     chosen = kind.usual(rotation, options.group_size)
@@ -67,7 +70,7 @@ def _plan_layer(layer: str, source: Source, policy: Policy, options: Options, fi
         chosen, reason = INT8.usual(rotation), "stock ComfyUI is slow on fewer bits at this width"
     if entry.as_stored and entry.was and entry.was.is_own and entry.was.bits <= chosen.bits:
         return LayerPlan(layer, shape, None, f"already {entry.was}")
-    return LayerPlan(layer, shape, replace(chosen, weight_only=entry.weight_only), reason)
+    return LayerPlan(layer, shape, replace(chosen, weight_only=entry.weight_only), reason, least_bits=least_bits)
 
 
 def _precision(source: Source) -> str:

@@ -25,6 +25,7 @@ from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.sources import Source, missing, rename
 from testbed.random_models import clip_module, flux_module, on_meta, t5_module, wan_module
+from testbed.released_shapes import ANIMA
 
 FLUX = {"hidden_size": 3072, "num_heads": 24, "context_in_dim": 4096, "depth": 2}
 
@@ -72,6 +73,8 @@ DIFFUSION = {
     ),
     "MiniMax-H3": lambda: build("minimax.model.MiniMaxH3Model", num_layers=2),
     "Krea2": lambda: build("krea2.model.SingleStreamDiT", layers=2),
+    "Anima": lambda: build("anima.model.Anima", **ANIMA | {"num_blocks": 8}),
+    "Ideogram 4": lambda: build("ideogram4.model.Ideogram4Transformer2DModel", num_layers=2),
 }  # fmt: skip
 
 
