@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 
 import torch
 from torch import Tensor
 
-
-def pack(codes: Tensor) -> Tensor:
-    """uint8 [N, K] codes in 0..63 to int8 [N, 3K/4]: the low nibbles, then the top bit pairs."""
-    low, top = codes & 15, codes >> 4
-    nibbles = low[:, 0::2] | low[:, 1::2] << 4
-    pairs = top[:, 0::4] | top[:, 1::4] << 2 | top[:, 2::4] << 4 | top[:, 3::4] << 6
-    return torch.cat([nibbles, pairs], dim=1).view(torch.int8)
+# By the bits of a code. A row holds one plane after the other, from the low bits of its codes to the top ones.
+PLANES = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
 
 
-def unpack(packed: Tensor) -> Tensor:
-    raw = packed.view(torch.uint8)
-    nibbles, pairs = raw.tensor_split([raw.shape[1] // 3 * 2], dim=1)
-    top = torch.stack([pairs << 4, pairs << 2, pairs, pairs >> 2], dim=2).flatten(1)
-    return unpack_nibbles(nibbles) | top & 48
+def _plane(fields: Tensor, width: int) -> Tensor:
+    """Fields of `width` bits side by side in bytes, the first column in the lowest bits."""
+    count = 8 // width
+    return reduce(or_, (fields[:, column::count] << column * width for column in range(count)))
 
 
-def unpack_nibbles(packed: Tensor) -> Tensor:
-    """int8 [N, K/2] to uint8 [N, K]. An even column is a low nibble."""
-    raw = packed.view(torch.uint8)
-    return torch.stack([raw & 15, raw >> 4], dim=2).flatten(1)
+def _fields(plane: Tensor, width: int) -> Tensor:
+    return torch.stack([plane >> shift for shift in range(0, 8, width)], dim=2).flatten(1) & (1 << width) - 1
+
+
+def pack(codes: Tensor, bits: int = 6) -> Tensor:
+    """uint8 [N, K] codes to int8 [N, K * bits/8]."""
+    low, *top = PLANES[bits]
+    planes = [_plane(codes & (1 << low) - 1, low), *(_plane(codes >> low, width) for width in top)]
+    return torch.cat(planes, dim=1).view(torch.int8)
+
+
+def unpack(packed: Tensor, bits: int = 6) -> Tensor:
+    raw, (low, *top) = packed.view(torch.uint8), PLANES[bits]
+    low_plane, top_plane = raw.tensor_split([raw.shape[1] // bits * low], dim=1)
+    codes = _fields(low_plane, low)
+    return codes | _fields(top_plane, *top) << low if top else codes
+
+
+def zero_code(bits: int) -> int:
+    """Without a codebook, a code stands for its distance from this one."""
+    return 1 << bits - 1
 
 
 @cache
@@ -42,7 +54,7 @@ def scale_values(group_scales: Tensor) -> Tensor:
 
 
 def level(steps: Tensor, scales: Tensor) -> Tensor:
-    """The INT8 value, as a float, of `code - 32` under a group scale."""
+    """The INT8 value, as a float, of what a code stands for, under a group scale."""
     return (steps * scales).round_().clamp_(-127, 127)
 
 

@@ -271,8 +271,9 @@ def decode(weight: Packed) -> Tensor:
 
 
 def fit_groups(
-    rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool = False, dither: Tensor | None = None
-) -> Fit:
+    rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool = False, dither: Tensor | None = None,
+    bits: int = 6,
+) -> Fit:  # fmt: skip
     """See `eager.search.fit_groups`."""
-    key = DispatchKey(rotated.device, torch.float32)
-    return run("fit_groups", key, rotated.contiguous(), row_scales.contiguous(), group_size, emit, dither)
+    key = DispatchKey(rotated.device, torch.float32, bits=bits)
+    return run("fit_groups", key, rotated.contiguous(), row_scales.contiguous(), group_size, emit, dither, bits)

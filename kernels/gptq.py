@@ -40,8 +40,9 @@ def _grid(steps: Tensor, first: Tensor, trials: int, device: torch.device) -> Gr
 
 
 @cache
-def six_bit_grid(device: torch.device) -> Grid:
-    return _grid(torch.arange(-32.0, 32.0), first_trial(torch.arange(128.0) + 0.5), TRIALS, device)
+def uniform_grid(bits: int, device: torch.device) -> Grid:
+    steps = torch.arange(float(1 << bits)) - codec.zero_code(bits)
+    return _grid(steps, first_trial(torch.arange(128.0) + 0.5, bits), TRIALS, device)
 
 
 @cache

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from comfy_kitchen.backends.eager import w4a8_int8
 from comfy_kitchen.registry import registry
 from comfy_kitchen.tensor import AsymW4A8Int8Layout
 from torch import Tensor
@@ -27,6 +28,10 @@ def _native() -> Any:
     return importlib.import_module(f"comfy_kitchen.backends.{_native_name()}")
 
 
+def _has_odd_widths() -> bool:
+    return 5 in getattr(w4a8_int8, "_SUPPORTED_BITS", ())
+
+
 def _version(key: DispatchKey) -> str:
     installed = importlib.metadata.version("comfy-kitchen")
     if key.device.type != "cuda":
@@ -35,6 +40,8 @@ def _version(key: DispatchKey) -> str:
         raise UnavailableError("comfy-kitchen's kernels do not run through ZLUDA")
     if key.bits == 6 and not hasattr(AsymW4A8Int8Layout, "bits"):
         raise UnavailableError(f"comfy-kitchen {installed} has no 6-bit kernels")
+    if key.bits in (3, 5) and not _has_odd_widths():
+        raise UnavailableError(f"comfy-kitchen {installed} has no {key.bits}-bit kernels")
     if not registry.is_available(_native_name()):
         raise UnavailableError(f"comfy-kitchen's {_native_name()} backend is off (ComfyUI turns it off below CUDA 13)")
     if torch.version.hip and not _native().has_wmma():  # its GEMMs trap there, which no check survives

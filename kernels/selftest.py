@@ -11,7 +11,21 @@ from torch import Tensor
 
 from . import codec, eager, operands, unfused
 from .backend import Kernel
-from .types import HALVING, NORMS, Call, DispatchKey, Fusion, Heads, Layer, Packed, Rope, Run, WrongResultError
+from .types import (
+    CODEBOOK_BITS,
+    HALVING,
+    NORMS,
+    SEARCHED_BITS,
+    Call,
+    DispatchKey,
+    Fusion,
+    Heads,
+    Layer,
+    Packed,
+    Rope,
+    Run,
+    WrongResultError,
+)
 
 # Kernels that rotate in 16 bits differ from eager by up to 1%. A wrong index or scale gives far more.
 _TOLERANCE = 0.02
@@ -32,10 +46,11 @@ def random_weight(key: DispatchKey, n: int, k: int, group_size: int = 16) -> Pac
     row_scales = (normal(floats, n).abs() + 0.5) * 1e-5
     if key.bits == 8:
         return Packed.of_int8(codes, row_scales, key.rotation)
-    scales = torch.randint(0x38, 0x4E, (n, k // group_size), dtype=torch.uint8, device=key.device, generator=generator)
+    top = 0x56 if key.bits == 5 else 0x4E  # the last scale that the search tries
+    scales = torch.randint(0x38, top, (n, k // group_size), dtype=torch.uint8, device=key.device, generator=generator)
     if key.float_scales:
         scales = codec.scale_values(scales) * 0.97
-    codebook = normal(floats, 16) * 15 if key.bits == 4 else None
+    codebook = normal(floats, 1 << key.bits) * 15 if key.bits in CODEBOOK_BITS else None
     return Packed(codes, scales, row_scales, group_size, key.rotation, key.bits, codebook)
 
 
@@ -127,7 +142,8 @@ def _check_decode(decode: Callable[..., Tensor], key: DispatchKey) -> None:
 def _check_fit_groups(fit_groups: Callable[..., Any], key: DispatchKey) -> None:
     rotated = normal(key, 8, 1280)
     scales = rotated.abs().amax(dim=1)[None] / 127
-    got, expected = (function(rotated, scales, 16, True, None) for function in (fit_groups, eager.fit_groups))
+    bits = key.bits if key.bits in SEARCHED_BITS else 6
+    got, expected = (function(rotated, scales, 16, True, None, bits) for function in (fit_groups, eager.fit_groups))
     _compare(got.sums[..., 0], expected.sums[..., 0], "search")
     assert got.codes is not None and expected.codes is not None
     _compare(got.codes, expected.codes, "search")

@@ -12,7 +12,9 @@ from torch import Tensor
 
 # A decoded weight never takes more scratch than this; a larger one goes slab by slab.
 SCRATCH_BYTES = 120 << 20
-BITS = (4, 6, 8)
+BITS = (3, 4, 5, 6, 8)
+CODEBOOK_BITS = (3, 4)
+SEARCHED_BITS = (5, 6)  # evenly spaced codes, whose scales `fit_groups` finds
 ROTATIONS = (64, 256)  # that the GPU backends have kernels for
 MAX_INT8_RANK = 128  # of `Layer.down_int8`. Above it, torch's GEMM is the faster way to `down`'s product
 HEAD_WIDTHS = (32, 64, 128, 256)  # that `head_norm` and `qk_rope` have kernels for
@@ -42,8 +44,8 @@ class Packed(NamedTuple):
     row_scales: Tensor  # float32 [N]
     group_size: int  # 0 at 8 bits
     rotation: int
-    bits: int = 6  # 4, 6 or 8
-    codebook: Tensor | None = None  # float32 [16]: what a 4-bit code stands for. Without one, that is code - 8
+    bits: int = 6  # one of BITS
+    codebook: Tensor | None = None  # float32 [2^bits], with CODEBOOK_BITS only: what each code stands for
 
     @classmethod
     def of_int8(cls, values: Tensor, row_scales: Tensor, rotation: int) -> Packed:

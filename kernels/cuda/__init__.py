@@ -8,7 +8,7 @@ import torch
 
 from ..backend import ALL_FUSIONS, Backend, Kernel
 from ..devices import is_zluda
-from ..types import ROTATIONS, Call, DispatchKey, UnavailableError
+from ..types import ROTATIONS, SEARCHED_BITS, Call, DispatchKey, UnavailableError
 from . import builds, gemms, nvrtc, programs, rows
 from .linear import Gemv, Linears, is_one_slab
 from .prepare import decode
@@ -77,11 +77,11 @@ def _offered(key: DispatchKey) -> dict[str, tuple[str, Kernel]]:
             ),
         ),
         "cuda/fused-wgmma": (
-            "dequant-wgmma",
+            f"dequant-wgmma{key.bits}",
             Kernel(
-                partial(Linears, gemms.DequantWgmma, lambda bits: "dequant-wgmma"),
+                partial(Linears, gemms.DequantWgmma, "dequant-wgmma{}".format),
                 ALL_FUSIONS - {"branch"},
-                bits=(6,),
+                bits=programs.WGMMA_BITS,
                 rotations=(256,),
                 float_scales=False,
                 timed_rows=_FEW_ROWS,
@@ -95,7 +95,8 @@ def _offered(key: DispatchKey) -> dict[str, tuple[str, Kernel]]:
 
 def _linear_kernels(key: DispatchKey) -> dict[str, Kernel]:
     offered = _offered(key)
-    for program in ("prepare", *(program for program, _ in offered.values()), "lora-down"):
+    prepares = dict.fromkeys([programs.decoding("prepare", [key.bits]), "prepare"])  # one that only quantizes, too
+    for program in (*prepares, *(program for program, _ in offered.values()), "lora-down"):
         builds.compile_ahead(program, programs.architecture(key.device.index), key.dtype)
     return {name: kernel for name, (_, kernel) in offered.items()}
 
@@ -103,14 +104,14 @@ def _linear_kernels(key: DispatchKey) -> dict[str, Kernel]:
 def _start_compiling(key: DispatchKey, k: int) -> None:
     """In the order of need: the quantizer's search, the checks of the linear kernels, and then a model's first pass."""
     arch = programs.architecture(key.device.index)
-    builds.compile_ahead("search", arch, torch.float32)
+    builds.compile_ahead(f"search{key.bits if key.bits in SEARCHED_BITS else 6}", arch, torch.float32)
     if k > programs.LONG_ROW:  # early, as it takes the longest
-        builds.compile_ahead("prepare-long", arch, key.dtype)
+        builds.compile_ahead(programs.decoding("prepare-long", [key.bits]), arch, key.dtype)
     _linear_kernels(key)
     for program in ("qk_rope", "norm_residual", "head_norm"):
         builds.compile_ahead(program, arch, key.dtype)
     if key.bits != 8:
-        builds.compile_ahead("decode", arch, torch.float32)
+        builds.compile_ahead(programs.decoding("decode", [key.bits]), arch, torch.float32)
 
 
 BACKEND = Backend(

@@ -34,7 +34,7 @@ class Weight(Structure):
     __slots__ = ()
     codes: Bytes
     group_scales: Bytes
-    codebook: Floats  # at 4 bits, or null
+    codebook: Floats  # at 3 or 4 bits, or null
     n: Int
     k: Int
     bits: Int
@@ -154,7 +154,7 @@ class DequantGemmWgmmaArguments(Structure):
     __slots__ = ()
     values: TensorMap
     nibbles: TensorMap
-    pairs: TensorMap
+    tops: TensorMap
     scales: TensorMap
     output: Output
     group_shift: Int  # log2 of the units in a group

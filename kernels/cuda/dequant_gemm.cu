@@ -12,7 +12,7 @@
 constexpr int ROWS = 16 * ROW_TILES, TOKENS = 8 * TOKEN_TILES;
 constexpr int STEP = 128;  // columns that a quad takes at a time
 
-static_assert(BITS == 4 || BITS == 6 || BITS == 8, "the widths that a Chunk decodes");
+static_assert((BITS >= 3 && BITS <= 6) || BITS == 8, "the widths that a Chunk decodes");
 static_assert(LAUNCH_THREADS == 32 * WARPS && RESIDENT * 32 * WARPS <= 1024, "Turing keeps 1024 threads on an SM");
 static_assert(STEP == 4 * 32, "each thread of a quad takes one Chunk; K is a multiple of 32");
 static_assert(32 * WARPS % ROWS == 0, "a thread stays on one weight row in the epilogue");
@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) dequant_gemm(
             packed[i] = column < w.k ? Chunk<BITS>::load(w, min(first_row + 8 * i + quad, w.n - 1), column) : Chunk<BITS>{};
     };
     fetch(warp * STEP);
-    const uint4* table = BITS == 4 ? level_table(w) : nullptr;
+    const uint4* table = has_codebook(BITS) ? level_table<BITS>(w) : nullptr;
     const int row = threadIdx.x % ROWS;
     if (threadIdx.x < ROWS) terms[row] = column_terms(o, first_row + row);
 

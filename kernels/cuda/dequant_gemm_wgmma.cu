@@ -1,4 +1,4 @@
-// The 6-bit linear layer for a prompt's worth of tokens on Hopper.
+// The 6- or 5-bit linear layer for a prompt's worth of tokens on Hopper.
 //
 // Tile:     A block takes 128 weight rows and TILE_N tokens, 256 columns of K at a step. The two blocks of a cluster
 //           take neighbouring rows and share the tokens by multicast.
@@ -12,9 +12,12 @@
 #include "epilogue.cuh"
 
 constexpr int ROWS = 128, SPAN = 256;  // of the weight in one stage; K is a multiple of SPAN
-constexpr int PAIRS_AT = ROWS * 128, SCALES_AT = PAIRS_AT + ROWS * 64, WEIGHT_BYTES = SCALES_AT + ROWS * 16;
+constexpr int TOP_BITS = BITS - 4, TOP_BYTES = SPAN / 8 * TOP_BITS;  // of a code, and of a row in one stage
+constexpr int TOPS_AT = ROWS * 128, SCALES_AT = TOPS_AT + ROWS * TOP_BYTES, WEIGHT_BYTES = SCALES_AT + ROWS * 16;
 constexpr int TOKEN_BYTES = TILE_N * 128;  // half a span
 
+static_assert(BITS == 5 || BITS == 6, "a plane of nibbles and one of top bits");
+static_assert(SPAN / 8 * BITS % 16 == 0 && TOP_BYTES % 16 == 0 && SCALES_AT % 128 == 0, "TMA's rows and boxes are aligned");
 static_assert(LAUNCH_THREADS == 3 * 128 && ROWS == 2 * 64, "a producer warpgroup, and two consumers of 64 rows");
 static_assert(TILE_N % 32 == 0 && TILE_N <= 256, "the accumulator goes by 32 columns, and wgmma takes at most 256");
 static_assert(CLUSTER == 1 || CLUSTER == 2, "the tokens are copied whole or in halves");
@@ -32,6 +35,12 @@ using Arguments = DequantGemmWgmmaArguments;
 INLINE uint4 ld_shared16(u32 address) {
     uint4 v;
     asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+    return v;
+}
+
+INLINE uint2 ld_shared8(u32 address) {
+    uint2 v;
+    asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
     return v;
 }
 
@@ -55,11 +64,16 @@ INLINE void multiply(const Arguments& a, TokenRing tokens, WeightRing weights, c
 #pragma unroll 1
     for (int span = 0; span < o.k / SPAN; ++span) {
         const u32 stage = weights.await();
-        Chunk<6> packed[2][2];
+        Chunk<BITS> packed[2][2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            const uint4 pairs = ld_shared16(stage + PAIRS_AT + rows[i] * 64 + member * 16);
+#if BITS == 6
+            const uint4 pairs = ld_shared16(stage + TOPS_AT + rows[i] * TOP_BYTES + member * 16);
             packed[0][i].pairs = make_uint2(pairs.x, pairs.y), packed[1][i].pairs = make_uint2(pairs.z, pairs.w);
+#else
+            const uint2 tops = ld_shared8(stage + TOPS_AT + rows[i] * TOP_BYTES + member * 8);
+            packed[0][i].tops = tops.x, packed[1][i].tops = tops.y;
+#endif
 #pragma unroll
             for (u32 half = 0; half < 2; ++half) {
                 packed[half][i].nibbles = ld_shared16(stage + rows[i] * 128 + ((2 * member + half) ^ rows[i] % 8) * 16);
@@ -111,7 +125,7 @@ dequant_gemm_wgmma(const __grid_constant__ Arguments a) {
     TokenRing tokens(dynamic_shared());
     WeightRing weights(dynamic_shared() + STAGES * TOKEN_BYTES);
     if (threadIdx.x == 0) {
-        prefetch_tensormap(a.values), prefetch_tensormap(a.nibbles), prefetch_tensormap(a.pairs), prefetch_tensormap(a.scales);
+        prefetch_tensormap(a.values), prefetch_tensormap(a.nibbles), prefetch_tensormap(a.tops), prefetch_tensormap(a.scales);
         tokens.init(), weights.init();
     }
     publish_barriers();
@@ -130,7 +144,7 @@ dequant_gemm_wgmma(const __grid_constant__ Arguments a) {
             for (int column = 0; column < k; column += SPAN, weights.advance()) {
                 const u32 stage = weights.claim(), top = blockIdx.x * ROWS;
                 tma_load<1>(stage, a.nibbles, column / 2, top, weights.full_barrier());
-                tma_load<1>(stage + PAIRS_AT, a.pairs, k / 2 + column / 4, top, weights.full_barrier());
+                tma_load<1>(stage + TOPS_AT, a.tops, k / 2 + column / (8 / TOP_BITS), top, weights.full_barrier());
                 tma_load<1>(stage + SCALES_AT, a.scales, column / 16 >> a.group_shift & ~15, top, weights.full_barrier());
             }
         if (warp >= 2) {

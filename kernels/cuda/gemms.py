@@ -88,9 +88,9 @@ class DequantWgmma(Gemm):
         return arguments.DequantGemmWgmmaArguments(group_shift=spec.group_size.bit_length() - 5)
 
     def __call__(self, stream: int, values: int, weight: Packed, decoded: int, low: int, up: int) -> None:
-        fields, codes, row_bytes = self.arguments, weight.codes.data_ptr(), self.k // 4 * 3
+        fields, codes, row_bytes = self.arguments, weight.codes.data_ptr(), weight.codes.shape[1]
         fields.values = tensor_map(values, self.m, self.k, self.box_rows)
         fields.nibbles = tensor_map(codes, self.n, row_bytes, 128)
-        fields.pairs = tensor_map(codes, self.n, row_bytes, 128, 64)
+        fields.tops = tensor_map(codes, self.n, row_bytes, 128, 256 // 8 * (weight.bits - 4))
         fields.scales = tensor_map(weight.group_scales.data_ptr(), self.n, self.groups, 128, 16)
         self.launch(stream)

@@ -11,7 +11,7 @@
 
 constexpr int SPAN = 32 * 32;
 
-static_assert(BITS == 4 || BITS == 6 || BITS == 8, "the widths that a Chunk decodes");
+static_assert((BITS >= 3 && BITS <= 6) || BITS == 8, "the widths that a Chunk decodes");
 static_assert(LAUNCH_THREADS == 32 * WARPS && WARPS <= 32, "one warp gathers the peaks of all");
 static_assert(MAX_COLUMNS == 512 * WARPS, "each thread quantizes one run of the token");
 static_assert(MAX_COLUMNS % SPAN == 0 && MAX_COLUMNS / SPAN <= WARPS, "the widest row takes whole warps of one block");
@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) gemv(const __grid_co
         if (row + i * teams < rows) ahead[i] = Chunk<BITS>::load(w, first + row + i * teams, column);
     const float2 terms = column_terms(o, threadIdx.x < rows ? first + threadIdx.x : w.n);
 
-    const uint4* table = BITS == 4 ? level_table(w) : nullptr;
+    const uint4* table = has_codebook(BITS) ? level_table<BITS>(w) : nullptr;
     const float scale = quantize_token(a, run, w.k, token);
     const uint4 x[2] = {own < w.k ? token[own / 16] : uint4{}, own < w.k ? token[own / 16 + 1] : uint4{}};
 

@@ -5,8 +5,9 @@
 // Pipeline: Load; norm and modulation, or an activation; rotate; find the row's peak; round and store.
 // Why:      Rotating is mostly arithmetic and decoding mostly traffic, so their blocks are mixed on each SM.
 //           A row's scale needs its peak, so the row waits in registers and crosses DRAM only once. Norms and long
-//           rows need more registers, and so have builds of their own (NORMS, LONG_ROWS).
-#include "decode.cuh"
+//           rows need more registers, and so have builds of their own (NORMS, LONG_ROWS). Only the builds with
+//           ODD_WIDTHS decode 3 and 5 bits, so models without them compile and fetch less code.
+#include "decode_rows.cuh"
 #include "rotate.cuh"
 #include "row_vectors.cuh"
 
@@ -138,37 +139,6 @@ INLINE void quantize_rows(const Arguments& a, int block, u32* peaks, float2* mom
     while (LONG_ROWS && (start -= stride) >= 0) load(start), transform(start), store(start);
 }
 
-// A warp decodes up to 32 * UNITS units of one row.
-template <int WIDTH, typename Stored, typename Held>
-INLINE void decode_rows(const Decoding& job, int block) {
-    const Weight& w = job.weight;
-    const u32 units = w.k / 16, pieces = (units + 32 * UNITS - 1) / (32 * UNITS);
-    const u32 piece = block * (blockDim.x / 32) + threadIdx.x / 32;
-    const int row = min(piece / pieces, w.n - 1), first = piece % pieces * 32 * UNITS + threadIdx.x % 32;
-    uint2 nibbles[UNITS];
-    u32 pairs[UNITS];
-    Held scales[UNITS];
-#pragma unroll
-    for (int i = 0; i < UNITS; ++i) {
-        const int unit = min(first + 32 * i, units - 1);
-        nibbles[i] = __ldcs(reinterpret_cast<const uint2*>(codes_of<WIDTH>(w, row)) + unit);
-        if (WIDTH == 6) pairs[i] = __ldcs(reinterpret_cast<const u32*>(codes_of<WIDTH>(w, row) + w.k / 2) + unit);
-        scales[i] = __ldg(reinterpret_cast<const Stored*>(w.group_scales) + scale_index(w, row, unit));
-    }
-    constexpr bool HAS_TABLE = WIDTH == 4 && sizeof(Stored) == 1;
-    const uint4* table = HAS_TABLE ? level_table(w) : nullptr;  // built while the loads are in flight
-    if (piece / pieces >= w.n) return;
-
-    uint4* decoded = reinterpret_cast<uint4*>(job.decoded + u64(row) * w.k) + first;
-#pragma unroll
-    for (int i = 0; i < UNITS; ++i) {
-        if (first + 32 * i >= units) continue;
-        if constexpr (WIDTH == 6) decoded[32 * i] = decode_unit(nibbles[i], pairs[i], scales[i]);
-        else if constexpr (HAS_TABLE) decoded[32 * i] = look_up(nibbles[i], table[scales[i]]);
-        else decoded[32 * i] = look_up(nibbles[i], codebook_levels(w, scales[i]));
-    }
-}
-
 extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS / 2, __CUDA_ARCH__ < 800 ? 1 : 2) prepare(const __grid_constant__ Arguments a) {
     __shared__ u32 peaks[MAX_WARPS];
     __shared__ float2 moments[MAX_WARPS];
@@ -179,10 +149,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS / 2, __CUDA_ARCH__
     if (block == row_blocks_before(blockIdx.x + 1)) {
         int own = blockIdx.x - block, which = 0;
         while (own >= a.decodings[which].blocks) own -= a.decodings[which++].blocks;
-        const Decoding& job = a.decodings[which];
-        const bool six_bits = job.weight.bits == 6;
-        if (job.weight.float_scales) six_bits ? decode_rows<6, float, float>(job, own) : decode_rows<4, float, float>(job, own);
-        else six_bits ? decode_rows<6, u8, u32>(job, own) : decode_rows<4, u8, u32>(job, own);
+        decode_block(a.decodings[which], own);
     } else if (NORMS || (LONG_ROWS && a.activation >= RMS_NORM)) quantize_rows<LAYER_NORM>(a, block, peaks, moments);
     else if (a.activation == NONE) quantize_rows<NONE>(a, block, peaks, moments);
     else if (a.activation == GELU_TANH) quantize_rows<GELU_TANH>(a, block, peaks, moments);

@@ -39,11 +39,12 @@ class Prepare:
         for decoding, spec, count in zip(self.decodings, weights, grid.weight_blocks, strict=True):
             decoding.weight, decoding.blocks = weight_sizes(spec), count
 
-        self._m, self._is_norm = m, act in NORMS
+        self._m, self._is_norm, widths = m, act in NORMS, [spec.bits for spec in weights]
         if m and k > programs.LONG_ROW:
-            function = builds.load("prepare-long", device, dtype)["long"]
+            function = builds.load(programs.decoding("prepare-long", widths), device, dtype)["long"]
         else:
-            function = builds.load(program, device, dtype)["normed" if self._is_norm else "plain"]
+            rows = "normed" if self._is_norm else "plain"
+            function = builds.load(programs.decoding(program, widths), device, dtype)[rows]
         self.launch = Launch(function, (blocks, 1), self.arguments, 32 * grid.teams * grid.team_warps)
 
     def read(self, x: Tensor, fusion: Fusion, values: int, row_scales: int) -> None:

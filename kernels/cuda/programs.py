@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from ..eager.search import TRIALS
-from ..types import BITS
+from ..types import BITS, SEARCHED_BITS
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # by their value of DTYPE
 # For both, more resident warps beat more loads in flight in each (H200).
 PREPARE = {"MAX_WARPS": 16, "SPAN": 1024, "UNITS": 3}
 GEMV = {"WARPS": 32, "DEPTH": 2, "MAX_ROWS": 256, "MAX_COLUMNS": 16384}
 LONG_ROW = PREPARE["MAX_WARPS"] * PREPARE["SPAN"]  # columns. A block of `prepare` cannot hold more
+WGMMA_BITS = (5, 6)  # that `dequant_gemm_wgmma` decodes
 ROW_THREADS = 128  # of the kernels that give a block to each row
 
 
@@ -31,15 +33,34 @@ class Program(NamedTuple):
         return [f"--gpu-architecture={target}", *(f"-D{name}={value}" for name, value in constants.items())]
 
 
-def _prepare(rows: str, resident_threads: int) -> Program:
+def _prepare(rows: str, resident_threads: int, odd_widths: bool) -> Program:
     """`resident_threads`, on one SM, caps the registers."""
     constants = PREPARE | {"NORMS": int(rows == "normed"), "LONG_ROWS": int(rows == "long")}
-    constants["RESIDENT_THREADS"] = resident_threads
+    constants |= {"RESIDENT_THREADS": resident_threads, "ODD_WIDTHS": int(odd_widths)}
     return Program("prepare", constants, 32 * PREPARE["MAX_WARPS"])
+
+
+def decoding(name: str, widths: Iterable[int]) -> str:
+    """The set of `prepare` that does the job `name`, and decodes weights of these widths in bits."""
+    return f"{name}-odd" if any(bits % 2 for bits in widths) else name
+
+
+def _prepares(bits: int) -> dict[str, dict[Any, Program]]:
+    odd = bool(bits % 2)
+    sets = {
+        "prepare": {rows: _prepare(rows, 1280, odd) for rows in ("plain", "normed")},
+        "prepare-long": {"long": _prepare("long", 1024, odd)},  # the slowest to compile, and few models need it
+        "decode": {"plain": _prepare("plain", 1280, odd)},
+    }
+    return {decoding(name, [bits]): builds for name, builds in sets.items()}
 
 
 def _row_kernel(source: str) -> Program:
     return Program(source, {"THREADS": ROW_THREADS}, ROW_THREADS)
+
+
+def _search(bits: int) -> Program:
+    return Program("search", {"TRIALS": TRIALS, "BITS": bits}, 64, pdl=False)
 
 
 def _gemv(bits: int) -> Program:
@@ -68,20 +89,19 @@ def _wgmma(tile_n: int, cluster: int) -> Program:
     return Program("gemm_wgmma", constants, 384, stages * stage + 1024)
 
 
-def _dequant_gemm_wgmma(tokens: int) -> Program:
-    stages, weight_stage = 4, 128 * (128 + 64 + 16)
+def _dequant_gemm_wgmma(bits: int, tokens: int) -> Program:
+    stages, weight_stage = 4, 128 * (256 // 8 * bits + 16)
     weight_stages = min(((224 << 10) - stages * tokens * 128) // weight_stage, 6)
-    constants = {"TILE_N": tokens, "CLUSTER": 2, "STAGES": stages, "WEIGHT_STAGES": weight_stages}
+    constants = {"BITS": bits, "TILE_N": tokens, "CLUSTER": 2, "STAGES": stages, "WEIGHT_STAGES": weight_stages}
     shared = stages * tokens * 128 + weight_stages * weight_stage + 1024
     return Program("dequant_gemm_wgmma", constants, 384, shared)
 
 
 # The builds of a set are compiled together, so that a new count of rows never compiles anything.
 SETS: dict[str, dict[Any, Program]] = {
-    "prepare": {rows: _prepare(rows, 1280) for rows in ("plain", "normed")},
-    "prepare-long": {"long": _prepare("long", 1024)},  # the slowest to compile, and few models need it
-    "decode": {"plain": _prepare("plain", 1280)},
-    "search": {"": Program("search", {"TRIALS": TRIALS}, 64, pdl=False)},
+    **_prepares(6),
+    **_prepares(5),
+    **{f"search{bits}": {"": _search(bits)} for bits in SEARCHED_BITS},
     "head_norm": {"": Program("head_norm", {}, 256, pdl=False)},
     "qk_rope": {"": _row_kernel("qk_rope")},
     "norm_residual": {"": _row_kernel("norm_residual")},
@@ -89,7 +109,7 @@ SETS: dict[str, dict[Any, Program]] = {
     # These three go by the tokens in a block.
     **{f"dequant{bits}": _dequant_gemms(bits) for bits in BITS},
     "lora-down": {32: _dequant_gemm(8, 4, 2, 2)},
-    "dequant-wgmma": {tokens: _dequant_gemm_wgmma(tokens) for tokens in (32, 96, 128)},
+    **{f"dequant-wgmma{bits}": {m: _dequant_gemm_wgmma(bits, m) for m in (32, 96, 128)} for bits in WGMMA_BITS},
     "mma": {128: _mma(128, 3)},  # two blocks fit the 100 KiB of an RTX 30, and one the 64 KiB of an RTX 20
     "mma-wide": {256: _mma(256, 4)},
     "wgmma": {
@@ -105,5 +125,4 @@ def architecture(device: int) -> int:
 
 
 def sets_for(arch: int) -> list[str]:
-    absent = {"wgmma": arch != 90, "dequant-wgmma": arch != 90, "mma-wide": arch < 80}
-    return [name for name in SETS if not absent.get(name)]
+    return [name for name in SETS if (arch == 90 or "wgmma" not in name) and (arch >= 80 or name != "mma-wide")]

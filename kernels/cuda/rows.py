@@ -19,7 +19,9 @@ def _launch(name: str, like: Tensor, grid: tuple[int, int], fields: Structure) -
     Launch(builds.load(name, device, like.dtype)[""], grid, fields)(torch_internals.current_stream(device))
 
 
-def fit_groups(rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool, dither: Tensor | None) -> Fit:
+def fit_groups(
+    rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool, dither: Tensor | None, bits: int = 6
+) -> Fit:
     (n, k), fit = rotated.shape, Fit.empty(rotated, len(row_scales), group_size, emit)
     fields = arguments.SearchArguments(
         rotated=rotated.data_ptr(),
@@ -32,7 +34,7 @@ def fit_groups(rotated: Tensor, row_scales: Tensor, group_size: int, emit: bool,
         k=k,
         group_size=group_size,
     )
-    _launch("search", rotated, (n, len(row_scales)), fields)
+    _launch(f"search{bits}", rotated, (n, len(row_scales)), fields)
     return fit
 
 

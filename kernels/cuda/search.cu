@@ -6,15 +6,17 @@
 #include "arguments.cuh"
 
 constexpr int THREADS = 64;
+constexpr int STEPS = 1 << (BITS - 1);  // below zero. Above it there is one fewer
 
 static_assert(LAUNCH_THREADS == THREADS && THREADS == 2 * 32, "the last step adds the sums of two warps");
-static_assert(TRIALS >= 1 && 0x48 + TRIALS <= 0x7f, "the trials of the highest peak, from 4.0 on, are finite in e4m3");
+static_assert(BITS == 5 || BITS == 6, "the widths whose codes are evenly spaced");
+static_assert(TRIALS >= 1 && 0x50 + TRIALS <= 0x7f, "the trials of the highest peak, from 8.0 on, are finite in e4m3");
 static_assert(alignof(float4) == 16, "rows are aligned to 16 bytes, and a group is a multiple of 4 columns");
 
 // Adding and taking away 1.5 * 2^23 rounds without the slow conversion unit.
 INLINE float round_product(float a, float b, float shift = 0.f) { return __fadd_rn(fmaf(a, b, shift), 12582912.f) - 12582912.f; }
 INLINE float level(float step, float scale) { return fminf(fmaxf(fmaf(step, scale, 12582912.f) - 12582912.f, -127.f), 127.f); }
-INLINE float clamp_step(float step) { return fminf(fmaxf(step, -32.f), 30.f); }
+INLINE float clamp_step(float step) { return fminf(fmaxf(step, float(-STEPS)), float(STEPS - 2)); }
 INLINE float e4m3_value(int byte) { return __int_as_float((byte + (120 << 3)) << 20); }
 
 extern "C" __global__ void __launch_bounds__(THREADS) search(const SearchArguments a) {
@@ -32,11 +34,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) search(const SearchArgumen
                 work(t, at);
             }
         };
-        float peak = 32.f;
+        float peak = STEPS;
         for_each_four([&](const float (&t)[4], u64) {
             for (float value : t) peak = fmaxf(peak, fabsf(value));
         });
-        const int first = ((__float_as_int(fminf(peak, 127.f) / 32) + (1 << 19)) >> 20) - (120 << 3);
+        const int first = ((__float_as_int(fminf(peak, 127.f) / STEPS) + (1 << 19)) >> 20) - (120 << 3);
 
         float errors[TRIALS] = {};
         for_each_four([&](const float (&t)[4], u64) {
@@ -66,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) search(const SearchArgumen
                 const bool upper = t[i] - low > (high - low) * (a.dither ? a.dither[at + i] : 0.5f);
                 const float kept = upper ? high : low;
                 totals[0] += (t[i] - kept) * (t[i] - kept), totals[1] += t[i] * kept, totals[2] += kept * kept;
-                codes |= u32(int(step) + 32 + upper) << 8 * i;
+                codes |= u32(int(step) + STEPS + upper) << 8 * i;
             }
             if (a.codes) *reinterpret_cast<u32*>(a.codes + at) = codes;
         });

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..types import BITS, ceil_div
-from .programs import GEMV, PREPARE, SETS
+from .programs import GEMV, PREPARE, SETS, WGMMA_BITS
 
 _PREPARE_WARPS = 8  # in a block, unless one row needs more
 
@@ -59,13 +59,13 @@ def _wgmma(m: int, n: int, device: int) -> Grid:
     return Grid((width, cluster), (min(tiles[width], clusters) * cluster, 1), width // cluster)
 
 
-def _dequant_wgmma(m: int, n: int, device: int) -> Grid:
+def _dequant_wgmma(name: str, m: int, n: int, device: int) -> Grid:
     across = 2 * ceil_div(n, 256)
 
     def cost(tokens: int) -> int:  # decoding a block's rows is worth about 160 tokens
         return ceil_div(across * ceil_div(m, tokens), _processors(device)) * (tokens + 160)
 
-    tokens = min(SETS["dequant-wgmma"], key=cost)
+    tokens = min(SETS[name], key=cost)
     return Grid(tokens, (across, ceil_div(m, tokens)), tokens // 2)
 
 
@@ -81,7 +81,7 @@ def _mma(width: int, m: int, n: int, device: int) -> Grid:
 
 GRIDS: dict[str, Callable[[int, int, int], Grid]] = {
     "wgmma": _wgmma,
-    "dequant-wgmma": _dequant_wgmma,
+    **{name: partial(_dequant_wgmma, name) for name in (f"dequant-wgmma{bits}" for bits in WGMMA_BITS)},
     **{name: partial(_dequant, name) for name in ("lora-down", *(f"dequant{bits}" for bits in BITS))},
     "mma": partial(_mma, 128),
     "mma-wide": partial(_mma, 256),

@@ -28,10 +28,8 @@ def quantize_activations(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
 
 def _steps(weight: Packed) -> Tensor:
     """What the group scales multiply, in float32."""
-    if weight.bits == 6:
-        return codec.unpack(weight.codes).float().sub_(32)
-    codes = codec.unpack_nibbles(weight.codes)
-    return codes.float().sub_(8) if weight.codebook is None else weight.codebook[codes.int()]
+    codes = codec.unpack(weight.codes, weight.bits)
+    return codes.float().sub_(codec.zero_code(weight.bits)) if weight.codebook is None else weight.codebook[codes.int()]
 
 
 def decode(weight: Packed) -> Tensor:

@@ -78,20 +78,34 @@ def _quantize_row(
 
 @triton.jit
 def _decode_word(
-    nibbles: tl.tensor, pairs: tl.tensor, scale: tl.tensor, codebook: tl.tensor, BITS: tl.constexpr
+    lows: tl.tensor, tops: tl.tensor, scale: tl.tensor, codebook: tl.tensor, BITS: tl.constexpr
 ) -> tl.tensor:
-    """Four columns, from the low 16 bits of `nibbles` and the low 8 of `pairs`, as one word of INT8."""
-    word = tl.zeros_like(nibbles)
+    """Four columns, from the first four fields of each plane, as one word of INT8."""
+    LOW: tl.constexpr = 2 if BITS == 3 else 4
+    TOP: tl.constexpr = BITS - LOW
+    word = tl.zeros_like(lows)
     for column in tl.static_range(4):
-        code = (nibbles >> (4 * column)) & 15
-        if BITS == 6:
-            code |= ((pairs >> (2 * column)) & 3) << 4
+        code = (lows >> (LOW * column)) & ((1 << LOW) - 1)
+        if TOP > 0:
+            code |= ((tops >> (TOP * column)) & ((1 << TOP) - 1)) << LOW
         if codebook is not None:
             step = tl.load(codebook + code)
         else:  # the code less half its range, by way of 2^23
-            step = (code | 0x4B000000).to(tl.float32, bitcast=True) - (8388640.0 if BITS == 6 else 8388616.0)
+            step = (code | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + (1 << (BITS - 1)))
         word |= (round_even(tl.minimum(tl.maximum(step * scale, -127.0), 127.0)) & 255) << (8 * column)
     return word
+
+
+@triton.jit
+def _load_plane(start: tl.tensor, unit: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """The 16 fields of each unit. K is a multiple of 64, so every plane of every row is aligned to 8 bytes."""
+    if WIDTH == 4:
+        fields = tl.load(start.to(tl.pointer_type(tl.int64)) + unit, mask=inside)
+    elif WIDTH == 2:
+        fields = tl.load(start.to(tl.pointer_type(tl.int32)) + unit, mask=inside)
+    else:
+        fields = tl.load(start.to(tl.pointer_type(tl.int16)) + unit, mask=inside).to(tl.int32)
+    return fields
 
 
 @triton.jit
@@ -99,19 +113,21 @@ def _decode_units(
     codes: tl.tensor, group_scales: tl.tensor, codebook: tl.tensor, decoded: tl.tensor, first: tl.tensor,
     n: tl.tensor, k: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr, UNITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A unit is 16 columns: one 8-byte load, one of 4 bytes at 6 bits, and one 16-byte store."""
+    """A unit is 16 columns: one load from each plane, of 2 bytes for each of its bits, and one 16-byte store."""
+    LOW: tl.constexpr = 2 if BITS == 3 else 4
+    TOP: tl.constexpr = BITS - LOW
     index = first + tl.arange(0, UNITS)
     row, unit = index // (k // 16), index % (k // 16)
     inside = row < n
     start = codes + row.to(tl.int64) * (k // 8 * BITS)
-    nibbles = tl.load(start.to(tl.pointer_type(tl.int64)) + unit, mask=inside)
-    pairs = tl.load((start + k // 2).to(tl.pointer_type(tl.int32)) + unit, mask=inside) if BITS == 6 else unit
+    lows = _load_plane(start, unit, inside, LOW)
+    tops = _load_plane(start + k // (8 // LOW), unit, inside, TOP) if TOP > 0 else unit
     scale = tl.load(group_scales + index // (GROUP // 16), mask=inside)
     if group_scales.dtype.element_ty == tl.uint8:
         scale = e4m3_value(scale)
     word = tl.arange(0, 4)[None, :]
-    low_bits = (nibbles[:, None] >> (16 * word)).to(tl.int32)
-    words = _decode_word(low_bits, pairs[:, None] >> (8 * word), scale[:, None], codebook, BITS)
+    low_bits = (lows[:, None] >> (4 * LOW * word)).to(tl.int32)
+    words = _decode_word(low_bits, tops[:, None] >> (4 * TOP * word), scale[:, None], codebook, BITS)
     target = decoded.to(tl.pointer_type(tl.int32)) + index.to(tl.int64)[:, None] * 4 + word
     tl.store(target, words, mask=inside[:, None])
 
@@ -123,7 +139,7 @@ def prepare_kernel(
     ROTATION: tl.constexpr, BLOCKS: tl.constexpr, LONG: tl.constexpr, GROUP: tl.constexpr, UNITS: tl.constexpr,
 ) -> None:  # fmt: skip
     tl.static_assert(ROTATION == 64 or ROTATION == 256, "a rotation is two products of 16 x 16")
-    tl.static_assert(BITS == 4 or BITS == 6 or BITS == 8, "the widths that it decodes or passes by")
+    tl.static_assert((BITS >= 3 and BITS <= 6) or BITS == 8, "the widths that it decodes or passes by")
     tl.static_assert(GROUP % 16 == 0, "a unit of 16 columns has one scale")
     tl.static_assert(BLOCKS & (BLOCKS - 1) == 0 and UNITS & (UNITS - 1) == 0, "blocks are powers of 2")
     program = tl.program_id(0)
@@ -147,7 +163,7 @@ def settings(k: int, rotation: int, group_size: int, bits: int = 6, act: str | N
 
 
 def prepare(x: Tensor, values: Tensor, scales: Tensor, weight: Packed, decoded: Tensor, act: str | None = None) -> None:
-    """Fill `values` and `scales` from x, which may have no rows, and `decoded` from a weight of 4 or 6 bits."""
+    """Fill `values` and `scales` from x, which may have no rows, and `decoded` from a weight of 3 to 6 bits."""
     m, (n, k) = len(x), weight.shape
     options = settings(k, weight.rotation, weight.group_size, weight.bits, act)
     grid = (m + (0 if weight.bits == 8 else ceil_div(n * k // 16, int(options["UNITS"]))),)

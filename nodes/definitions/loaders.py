@@ -30,7 +30,7 @@ def _read_model(
     folder: str, name: str, budget: str = "", output_size: str = "", cache: str = "", **settings: Any
 ) -> tuple[Read, dict[str, list[str]]]:
     """With what the node shows."""
-    options, limit = conversions.options_from(**settings), common.cache_limit(cache)
+    options, limit = conversions.options_from(in_loader=True, **settings), common.cache_limit(cache)
     source = reading.open_model(folder, name, options)
     dtype = recognition.require_diffusion_model(source)
     options, fitted = fit.for_model_file(source, options, budget, output_size)
@@ -150,7 +150,7 @@ class W6A8TextEncoderLoader(io.ComfyNode):
         clip_name4: str = common.NONE, weight_only: bool = False, ckpt_name: str = common.NONE, budget: str = "",
         cache: str = "", **settings: Any,
     ) -> io.NodeOutput:  # fmt: skip
-        options, limit = conversions.options_from(**settings), common.cache_limit(cache)
+        options, limit = conversions.options_from(in_loader=True, **settings), common.cache_limit(cache)
         encoders, projections = _open_encoders(
             [clip_name, clip_name2, clip_name3, clip_name4], ckpt_name, type, options
         )

@@ -96,7 +96,7 @@ class W6A8VAELoader(io.ComfyNode):
     @classmethod
     @notices.shown
     def execute(cls, vae_name: str, cache: str = "", **settings: Any) -> io.NodeOutput:
-        options, plain = conversions.options_from(**settings), _headers(vae_name)
+        options, plain = conversions.options_from(in_loader=True, **settings), _headers(vae_name)
         may_be_vae = model_kind(plain) in (ModelKind.CONVOLUTIONAL_VAE, ModelKind.MODEL)
         if may_be_vae and vae_kind(plain) is ModelKind.CONVOLUTIONAL_VAE:
             recognition.require_vae(plain)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ...ops.errors import W6A8Error
 from ...ops.formats import MARKER, Format, from_marker, marker_tensor, parse_marker
+from ...ops.tensor.layout import sixteen_levels
 
 # Every call of mixed_precision_ops makes new classes. The pack's layers share these.
 MixedLinear: Any = comfy.ops.mixed_precision_ops().Linear
@@ -38,17 +39,31 @@ def text_encoder_options() -> dict[str, Any]:
 
 
 def relabel(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Give the 6-bit layers of a state dict the format that this ComfyUI loads. All else that a marker says stays."""
+    """Give layers of 3, 5 and 6 bits the format that this ComfyUI loads. All else that a marker says stays."""
     for key in [key for key in state if key.rpartition(".")[2] == MARKER]:
         marker = parse_marker(state[key])
         if (stored := from_marker(marker)).stand_in:
             state[key] = marker_tensor(marker | stored.marker() | {"format": loadable_name(stored)})
+            codebook = f"{key.removesuffix(MARKER)}weight_codebook"
+            if codebook in state and stored.name not in comfy.quant_ops.QUANT_ALGOS:
+                state[codebook] = sixteen_levels(state[codebook])
     return state
 
 
 def loadable_name(stored: Format) -> str:
-    """What ComfyUI calls the format. Before 0.38 it has no 6-bit name, but its 4-bit one takes the same tensors."""
-    return stored.name if stored.name in comfy.quant_ops.QUANT_ALGOS else stored.stand_in or stored.name
+    """What to call the format, for ComfyUI to load its tensors. Its 4-bit format takes those of any width.
+
+    From 0.38 on it checks the width against a table. That gets a row under a name which no file has, so
+    stock loaders open no more and no less than before.
+    """
+    known = comfy.quant_ops.QUANT_ALGOS
+    if stored.name in known or not stored.stand_in:
+        return stored.name
+    if (widths := getattr(comfy.ops, "_GROUPED_INT8_FORMATS", None)) is None:
+        return stored.stand_in
+    name = f"comfy_w6a8:{stored.name}"
+    known[name], widths[name] = known[stored.stand_in], stored.bits
+    return name
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -22,9 +22,9 @@ from ..sources.packings import role
 from ..sources.side_files import refuse_stand_ins
 from .pipeline import Progress
 
-# Relative L2. Sound layers have about 0.02 to 0.03 at 6 bits and 0.1 at 4; a misread packing gives 1 or more.
+# Relative L2. Sound layers have 0.02 to 0.03 at 6 bits, and twice as much for each bit less. A misread packing gives 1.
 MAX_ERROR = 0.08
-MAX_ERROR_4_BITS = 0.25
+_MAX_ERROR_BY_BITS = {5: 0.14, 4: 0.25, 3: 0.45}
 _PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "model.", "net.")
 _SHOWN = 5
 _CHECKSUM_SHARE = 0.1  # of the time
@@ -132,8 +132,8 @@ def _verify(path: Path, source: Path | None, progress: Progress) -> Verified:
     notes = (_check_complete(held, original, layers) if origin else []) + _unchecked(made, bool(origin))
     if file.mislabelled:
         notes.append(
-            f"{file.mislabelled} 6-bit layers are labelled {W4A8.name}, which ComfyUI 0.38 and later refuse without "
-            "this pack. Give the file to this converter as a source, which corrects the labels."
+            f"{file.mislabelled} layers are labelled {W4A8.name} but have other widths, which ComfyUI 0.38 and later "
+            "refuse without this pack. Give the file to this converter as a source, which corrects the labels."
         )
     share, errors, far = (size - done) / max(sum(entry.spec.nbytes for entry in held.values()), 1), {}, {}
     for name, entry in held.items():
@@ -152,7 +152,7 @@ def _verify(path: Path, source: Path | None, progress: Progress) -> Verified:
             error = _distance(tensor, original[name].read())
             if stored and layer in layers:
                 errors[layer] = error
-            if error > (MAX_ERROR_4_BITS if stored and stored.bits <= 4 else MAX_ERROR):
+            if error > (_MAX_ERROR_BY_BITS.get(stored.bits, MAX_ERROR) if stored else MAX_ERROR):
                 far[name] = error
         advance(entry.spec.nbytes * share)
     for opened in filter(None, (file, origin)):

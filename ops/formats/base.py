@@ -31,6 +31,7 @@ class Format:
     is_always_rotated: ClassVar[bool] = False
     padding: ClassVar[int] = 0  # both sides of the weight are filled with zeros up to a multiple of this
     most_error: ClassVar[float] = 0.04  # relative L2 of a sound weight, with room for calibration, which raises it
+    loads_in_stock: ClassVar[bool] = True  # False while no release of ComfyUI is known to load it
     oldest_comfyui: ClassVar[tuple[int, int, int]] = (0, 33, 0)  # that loads it without the pack
     # The name of a format with the same tensors, under which an older ComfyUI takes them. Converters use it too.
     stand_in: ClassVar[str] = ""
@@ -97,7 +98,7 @@ class Dense(Format):
 class OwnFormat(Format):
     """One that the pack writes, and runs on its kernels."""
 
-    option: ClassVar[str]  # the value of the option `format` that asks for it
+    option: ClassVar[str] = ""  # the value of the option `format` that asks for it. Without one, only a merge writes it
     # Relative weight error by the group sizes that the pack writes, the usual one first. Rotated rows are close to
     # Gaussian, so it hardly depends on the layer, and a plan needs no trial runs.
     typical_errors: ClassVar[Mapping[int, float]]

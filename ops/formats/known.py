@@ -14,12 +14,17 @@ from .int8 import INT8
 from .marker import MARKER, WEIGHT_ONLY, read_marker
 from .mxfp8 import MXFP8
 from .nvfp4 import NVFP4
+from .w3a8 import W3A8
 from .w4a4 import W4A4
 from .w4a8 import W4A8
+from .w5a8 import W5A8
 from .w6a8 import W6A8
 
-FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (INT8, W6A8, W4A8, W4A4, NVFP4, MXFP8, E4M3, E5M2)}
-OWN_FORMATS = tuple(kind for kind in FORMATS.values() if issubclass(kind, OwnFormat))
+FORMATS: dict[str, type[Format]] = {
+    kind.name: kind for kind in (INT8, W6A8, W5A8, W4A8, W3A8, W4A4, NVFP4, MXFP8, E4M3, E5M2)
+}
+BY_BITS = {kind.bits: kind for kind in FORMATS.values() if issubclass(kind, OwnFormat)}  # those that the pack runs
+OWN_FORMATS = tuple(kind for kind in BY_BITS.values() if kind.option)  # those that it converts to
 
 # What the format option takes.
 AUTO = "auto"

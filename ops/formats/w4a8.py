@@ -9,7 +9,7 @@ import torch
 from comfy_kitchen.tensor import AsymW4A8Int8Layout
 from torch import Tensor
 
-from ...kernels import gptq
+from ...kernels import codec, gptq
 from ..errors import REDOWNLOAD, W6A8Error
 from ..quantize.encoding import Encoded, Task, stochastically, with_feedback
 from .base import OwnFormat
@@ -19,10 +19,6 @@ from .entry import Spec
 # The levels that suit groups of 16 Gaussian values over their peak, as in comfy-kitchen's W4A8. Files carry them.
 _UPPER_LEVELS = (0.052, 0.156, 0.264, 0.378, 0.502, 0.639, 0.795, 0.981)
 CODEBOOK = tuple(sorted(sign * level for level in _UPPER_LEVELS for sign in (-1, 1)))
-
-
-def _pack(codes: Tensor) -> Tensor:
-    return (codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int8)
 
 
 class W4A8(OwnFormat):
@@ -42,8 +38,8 @@ class W4A8(OwnFormat):
         if task.stochastic:
             options = {"group_size": self.group_size, "codebook": True, "codebook_tensor": codebook.to(task.device)}
             return stochastically(weight, task, self.rotation, AsymW4A8Int8Layout, options)
-        grid = partial(gptq.codebook_grid, CODEBOOK)
-        tensors, error = with_feedback(weight, task, self.group_size, self.rotation, grid, _pack)
+        grid, pack = partial(gptq.codebook_grid, CODEBOOK), partial(codec.pack, bits=self.bits)
+        tensors, error = with_feedback(weight, task, self.group_size, self.rotation, grid, pack)
         return Encoded(tensors | {"weight_codebook": codebook}, error)
 
     def decode(self, layer: LayerTensors) -> Decoded:

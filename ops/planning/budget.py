@@ -9,12 +9,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..errors import W6A8Error
-from ..formats import INT8, OWN_FORMATS, Entry, OwnFormat
+from ..formats import INT8, Entry, OwnFormat
 from ..layer_kinds import is_vocabulary
 from ..quantize import hessian
 from ..quantize.quantizer import row_scales
 from ..sizes import BitsPerWeight, Budget, human_size
 from .importance import importance
+from .stock_loaders import budget_formats
 
 _ACTIVATION_ERROR = INT8.typical_errors[0]  # only a layer in its original precision is spared this
 WELL_USED = 0.95
@@ -49,7 +50,7 @@ def exposure(rows: Tensor, inputs: Tensor, rotation: int) -> Exposure:
 
 def candidates(
     layer: str, shape: Sequence[int], original: Entry, usual: OwnFormat, portable: bool, exposed: Exposure,
-    depth: float | None = None,
+    depth: float | None = None, in_loader: bool = False,
 ) -> Candidates:  # fmt: skip
     share = importance(layer, shape, depth)
     stays = original.packed_share == 1 or (original.as_stored and original.was and original.was.is_own)
@@ -57,7 +58,7 @@ def candidates(
 
     # More bits than a decoded weight had bring nothing back.
     most_bits = max(8 * original.spec.dtype.itemsize * original.packed_share, usual.bits)
-    for kind in (INT8,) if is_vocabulary(layer) else OWN_FORMATS:
+    for kind in (INT8,) if is_vocabulary(layer) else budget_formats(usual.option, in_loader and not portable):
         for group_size, error in kind.typical_errors.items():
             chosen = kind(group_size, usual.rotation, usual.weight_only)
             if kind.bits <= most_bits and not (portable and chosen.is_slow_in_stock):

@@ -31,8 +31,9 @@ def _candidates(
             rows = entry.read()[:: -(-planned.shape[0] // _SAMPLE_ROWS)].to(device, torch.float32)
             exposed = budget.exposure(rows, hessians.read(planned.recording, device), chosen.rotation)
         choices = budget.candidates(
-            planned.name, planned.shape, entry, chosen, options.portable, exposed, depths.get(planned.name)
-        )
+            planned.name, planned.shape, entry, chosen, options.portable, exposed, depths.get(planned.name),
+            options.in_loader,
+        )  # fmt: skip
         by_layer[planned.name] = [one for one in choices if not one.format or one.format.bits >= planned.least_bits]
         if tick:
             tick()

@@ -67,10 +67,12 @@ class Options:
     budget: Budget | None = None  # the most that the file may take. It overrides `group_size`
     calibration: tuple[CalibrationFile, ...] = ()  # one for each network that was recorded
     untouched: frozenset[str] = frozenset()  # layers that a loader has chosen to leave as they are stored
+    in_loader: bool = False  # the result stays on this machine, so a budget may use formats that only the pack loads
     format: str = _setting(
         AUTO,
         "auto gives 6 bits, and leaves a W6A8 model or one made by this pack as it is. int8 is the largest, fastest "
-        "and most exact, and leaves an INT8 convrot or W4A8 model as it is. w4a8 is the smallest.",
+        "and most exact, and leaves an INT8 convrot or W4A8 model as it is. w4a8 is the smallest. w5a8 has 5 bits, "
+        "which only this pack loads; with a budget, it lets the budget use them.",
         choices=tuple(TARGETS),
         is_advanced=False,
     )
@@ -85,7 +87,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, setting in SETTINGS.items():
             _check(name, setting, getattr(self, name))
-        if self.format != AUTO and self.budget is not None:
+        if self.format != AUTO and TARGETS[self.format].loads_in_stock and self.budget is not None:
             problem = f"a budget chooses each layer's format, so it cannot go with the format {self.format}"
             raise W6A8Error(problem, "Leave the format at auto, or give no budget")
 
@@ -97,7 +99,7 @@ class Options:
 
     def recorded(self) -> dict[str, Any]:
         """Those that decide the result, for its header. Calibration files are recorded by their content."""
-        left_out = ("device", "calibration", "untouched")
+        left_out = ("device", "calibration", "untouched", "in_loader")
         named = {name: value for name, value in vars(self).items() if name not in left_out}
         return named | ({"budget": str(self.budget)} if isinstance(self.budget, BitsPerWeight) else {})
 

@@ -10,20 +10,12 @@ from ..calibration.stats_file import CalibrationFile
 from ..errors import Note
 from ..files import record, safetensors_io
 from ..formats import MARKER, Entry, Format, OwnFormat, Spec
-from ..layer_kinds import is_bank
 from ..sources.base import Source
 from ..sources.guards import guard_spec
-from .stock_loaders import guarded_tensors
+from .stock_loaders import guarded_tensors, oldest_comfyui
 
 _SHA256_BYTES = 72  # in a header
 _SPARE_BYTES = 128  # for the budget's own digits, and the padding of the header
-_LOADS_BANKS = (0, 42, 0)  # the first ComfyUI that is known to load the pack's banks of experts
-
-
-def _oldest_comfyui(formats: Mapping[str, Format]) -> str:
-    needed = [held.oldest_comfyui for held in formats.values()]
-    needed += [_LOADS_BANKS for layer, held in formats.items() if is_bank(layer) and held.is_own]
-    return ".".join(map(str, max(needed, default=Format.oldest_comfyui)))
 
 
 class Recording(NamedTuple):
@@ -124,7 +116,7 @@ class Plan:
             weight_errors=measured(earlier.weight_errors, False),
             output_errors=measured(earlier.output_errors, True),
             pack=record.PACK_VERSION,
-            oldest_comfyui="" if self.needs_pack else _oldest_comfyui(self.formats(source)),
+            oldest_comfyui="" if self.needs_pack else oldest_comfyui(self.formats(source)),
         )
 
     def widest_header(self, source: Source) -> dict[str, str]:

@@ -119,7 +119,7 @@ def _notes(plan: Plan, source: Source, options: Options, misread: list[Misread])
         if origins[origin]
     ]
     notes += map(Note, pattern_notes(plan, source, options))
-    if narrow := sum(chosen.is_slow_in_stock for _, chosen in plan.conversions().values()):
+    if narrow := sum(chosen.is_slow_in_stock and chosen.loads_in_stock for _, chosen in plan.conversions().values()):
         notes.append(
             Note(
                 f"{narrow} layers are slow in ComfyUI without this pack. The portable option stores them as INT8.",

@@ -1,6 +1,7 @@
-"""The networks in which ComfyUI's own loaders do not look for quantized layers, and the guards that their files need.
+"""What ComfyUI's own loaders open: which formats, from which release, and in which networks.
 
-Such a loader raises on a weight that packing has made narrower. An 8-bit one has the right shape, and runs as noise.
+In some networks they do not look for quantized layers, and those files need guards. Such a loader raises on a
+weight that packing has made narrower. An 8-bit one has the right shape, and runs as noise.
 """
 
 from __future__ import annotations
@@ -11,10 +12,12 @@ from typing import NamedTuple
 
 from ..families import minimax_h3
 from ..families.table import identify
-from ..formats import Format
-from ..layer_kinds import is_vocabulary
+from ..formats import OWN_FORMATS, Format, OwnFormat
+from ..layer_kinds import is_bank, is_vocabulary
 from ..sources.base import Source
 from ..sources.model_kinds import ModelKind, model_kind
+
+_LOADS_BANKS = (0, 42, 0)  # the first ComfyUI that is known to load the pack's banks of experts
 
 _T5 = r"encoder\.block\.0\.layer\.0\.SelfAttention\.k"
 # One layer of each such text encoder. What precedes it is the encoder's prefix.
@@ -30,6 +33,20 @@ _XXL_ROWS = 10240  # of a T5's feed-forward layers. ComfyUI does look in a T5 of
 
 _NORM = re.compile(r"(norm|\bln_)\w*\.(weight|alpha|gamma|scale)$", re.IGNORECASE)
 _BLOCK_NUMBER = re.compile(r"\.\d+\.")
+
+
+def oldest_comfyui(formats: Mapping[str, Format]) -> str:
+    """The first release that loads layers of these formats without the pack. Empty if none is known to."""
+    if not all(held.loads_in_stock for held in formats.values()):
+        return ""
+    needed = [held.oldest_comfyui for held in formats.values()]
+    needed += [_LOADS_BANKS for layer, held in formats.items() if is_bank(layer) and held.is_own]
+    return ".".join(map(str, max(needed, default=Format.oldest_comfyui)))
+
+
+def budget_formats(target: str, in_loader: bool) -> tuple[type[OwnFormat], ...]:
+    """A file may be shared, so it gets a format that only the pack loads when `target` names it, and not otherwise."""
+    return tuple(kind for kind in OWN_FORMATS if kind.loads_in_stock or in_loader or kind.option == target)
 
 
 class Misread(NamedTuple):

@@ -1,4 +1,4 @@
-"""Float weights to 6 bits, without calibration data."""
+"""Float weights to 6 or 5 bits, without calibration data."""
 
 from __future__ import annotations
 
@@ -62,10 +62,10 @@ def _refit(scales: Tensor, sums: Tensor) -> Tensor:
     return torch.where(energy > 0, scales * (overlap / energy), scales)
 
 
-def _search_rows(rotated: Tensor, start: Tensor, group_size: int) -> Tensor:
+def _search_rows(rotated: Tensor, start: Tensor, group_size: int, bits: int) -> Tensor:
     factors = _row_trials(rotated.device)
     trials = factors * start
-    sums = kernels.fit_groups(rotated, trials, group_size).sums
+    sums = kernels.fit_groups(rotated, trials, group_size, False, None, bits).sums
     best = (sums[..., 0] * factors.square()).argmin(dim=0, keepdim=True)
     return _refit(trials, sums).gather(0, best)[0]
 
@@ -96,6 +96,7 @@ def quantize(
     group_size: int = 16,
     effort: str = "auto",
     *,
+    bits: int = 6,
     rotation: int | None = None,
     device: torch.device | None = None,
     seed: int | None = None,
@@ -104,7 +105,7 @@ def quantize(
     """Returns the packed weight, on the device of `weight`, and its relative L2 error.
 
     The work is done on `device`, some rows at a time, and `tick` hears how many weights each piece
-    had. With a `seed`, rounding is stochastic. A weight that was 6-bit before a small change needs
+    had. With a `seed`, rounding is stochastic. A weight that was packed before a small change needs
     that: the search finds its old levels again, and the nearest level would undo the change.
     """
     if weight.dim() != 2 or not weight.is_floating_point() or not weight.numel():
@@ -118,11 +119,12 @@ def quantize(
     best = resolve_effort(effort, device) == "best"
     generator = None if seed is None else torch.Generator(device).manual_seed(seed)
     packed = Packed(
-        weight.new_empty(n, k // 4 * 3, dtype=torch.int8),
+        weight.new_empty(n, k // 8 * bits, dtype=torch.int8),
         weight.new_empty(n, k // group_size, dtype=torch.uint8),
         weight.new_empty(n, dtype=torch.float32),
         group_size,
         rotation,
+        bits,
     )
     norms = weight.new_empty(2, n, dtype=torch.float32)
 
@@ -130,11 +132,11 @@ def quantize(
         rotated = codec.rotate(weight[span].detach().to(device), rotation)
         scales = row_scales(rotated)
         if best:
-            scales = _search_rows(rotated, scales, group_size)
+            scales = _search_rows(rotated, scales, group_size, bits)
         dither = None if generator is None else torch.empty_like(rotated).uniform_(generator=generator)
-        sums, codes, group_scales = kernels.fit_groups(rotated, scales[None], group_size, True, dither)
+        sums, codes, group_scales = kernels.fit_groups(rotated, scales[None], group_size, True, dither, bits)
         assert codes is not None and group_scales is not None
-        packed.codes[span] = codec.pack(codes)
+        packed.codes[span] = codec.pack(codes, bits)
         packed.group_scales[span] = group_scales
         packed.row_scales[span] = scales
         norms[0, span], norms[1, span] = sums[0, :, 0].sqrt(), (rotated / scales[:, None]).norm(dim=1)

@@ -16,6 +16,7 @@ from .report import LayerRow, RankingRow, Report, Rows
 _WIDTH, _LEFT, _RIGHT, _TOP = 860, 56, 20, 14
 _COLOURS = {
     "W6A8 group 16": "#2f7ed8", "W6A8 group 32": "#1aa39a", "W6A8 group 64": "#7a9a1b", "W4A8": "#e0662b",
+    "W5A8 group 16": "#d9a520", "W5A8 group 32": "#b5835a", "W5A8 group 64": "#d46a9f", "W3A8 group 16": "#b03a3a",
     "INT8 convrot": "#9a62d0", "other tensors": "#c3c7ce",
 }  # fmt: skip
 _OWN, _OTHER = "#2f7ed8", "#8a8f98"

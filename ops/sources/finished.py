@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..files import record
-from ..formats import AUTO, TARGETS, Format
+from ..formats import AUTO, TARGETS, W5A8, W6A8, Format
 from ..layer_kinds import is_vocabulary
 from .base import Source
 
@@ -13,13 +13,13 @@ from .base import Source
 def is_finished(formats: Mapping[str, Format], ours: bool, target: str) -> bool:
     """Whether its maker's choice stands, of the layers to leave and of the formats of the rest.
 
-    That holds for what this pack made, for any 6-bit model, and for one that is as narrow as `target` asks.
+    That holds for what this pack made, for any model of 5 or 6 bits, and for one that is as narrow as `target` asks.
     """
     if ours:
         return bool(formats)
     layers = [stored for layer, stored in formats.items() if not is_vocabulary(layer)]
     as_asked = target != AUTO and any(stored.is_own and stored.bits <= TARGETS[target].bits for stored in layers)
-    return as_asked or any(isinstance(stored, TARGETS[AUTO]) for stored in layers)
+    return as_asked or any(isinstance(stored, W5A8 | W6A8) for stored in layers)
 
 
 def was_left_unquantized(source: Source) -> bool:

@@ -1,12 +1,12 @@
-"""The pack's layouts for comfy-kitchen's `QuantizedTensor`: W6A8, W4A8 and rotated INT8.
+"""The pack's layouts for comfy-kitchen's `QuantizedTensor`: 3 to 6 bits, and rotated INT8.
 
-They extend kitchen's layouts for their parameters, and run on the pack's kernels. The 6-bit codec is
-the pack's own, because kitchen has none before 0.2.36.
+They extend kitchen's layouts for their parameters, and run on the pack's kernels. Only at 4 and 8 bits
+do they use kitchen's quantizer, as its oldest version has no other.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from comfy_kitchen.tensor import AsymW4A8Int8Layout, QuantizedTensor, TensorWiseINT8Layout, register_layout_class
@@ -14,13 +14,19 @@ from torch import Tensor
 
 from ... import kernels
 from ...kernels import Packed
-from ...kernels.types import ROTATIONS
+from ...kernels.types import ROTATIONS, SEARCHED_BITS
 from ...kernels.unfused import fusion_for
-from ..formats import OWN_FORMATS, OwnFormat
-from ..quantize import quantizer
+from ..errors import W6A8Error
+from ..formats import BY_BITS, OwnFormat
+from ..quantize import codebook, quantizer
+from ..quantize.encoding import Task
 
-_BY_BITS = {kind.bits: kind for kind in OWN_FORMATS}
-LAYOUT_NAMES = {4: "ComfyW4A8Layout", 6: "ComfyW6A8Layout", 8: "ComfyInt8Layout"}
+LAYOUT_NAMES = {bits: "ComfyInt8Layout" if bits == 8 else f"ComfyW{bits}A8Layout" for bits in BY_BITS}
+
+
+def sixteen_levels(levels: Tensor) -> Tensor:
+    """comfy-kitchen 0.2.31 takes no other codebook, so a 3-bit one is held twice over."""
+    return levels.repeat(2) if levels.shape == (8,) else levels
 
 
 def _packed(codes: Tensor, params: Any) -> Packed:
@@ -30,8 +36,8 @@ def _packed(codes: Tensor, params: Any) -> Packed:
     bits = 8 * codes.shape[1] // params.orig_shape[0 if params.transposed else 1]
     scales = params.scale
     scales = scales.view(torch.uint8) if scales.element_size() == 1 else scales.float()  # Apple has no 8-bit floats
-    codebook = None if params.codebook is None else params.codebook.float()
-    return Packed(codes, scales, params.s_channel.float(), params.group_size, params.convrot_groupsize, bits, codebook)
+    levels = None if params.codebook is None else (params.codebook[:8] if bits == 3 else params.codebook).float()
+    return Packed(codes, scales, params.s_channel.float(), params.group_size, params.convrot_groupsize, bits, levels)
 
 
 def _params(packed: Packed, dtype: torch.dtype) -> Any:
@@ -41,7 +47,7 @@ def _params(packed: Packed, dtype: torch.dtype) -> Any:
     return AsymW4A8Int8Layout.Params(
         scale=packed.group_scales,
         s_channel=packed.row_scales,
-        codebook=packed.codebook,
+        codebook=None if packed.codebook is None else sixteen_levels(packed.codebook),
         group_size=packed.group_size,
         **shared,
     )
@@ -54,8 +60,8 @@ def _stored_tensors(packed: Packed) -> dict[str, Tensor]:
     scales = packed.group_scales
     if scales.dtype == torch.uint8 and scales.device.type != "mps":
         scales = scales.view(torch.float8_e4m3fn)
-    codebook = {} if packed.codebook is None else {"_codebook": packed.codebook}
-    return {"": packed.codes, "_s_rel": scales, "_s_channel": packed.row_scales} | codebook
+    levels = {} if packed.codebook is None else {"_codebook": packed.codebook}
+    return {"": packed.codes, "_s_rel": scales, "_s_channel": packed.row_scales} | levels
 
 
 class _OnOwnKernels:
@@ -103,6 +109,8 @@ class _OnOwnKernels:
 
 
 class W6A8Layout(_OnOwnKernels, AsymW4A8Int8Layout):
+    BITS: ClassVar[int] = 6
+
     @classmethod
     def quantize(
         cls,
@@ -114,7 +122,7 @@ class W6A8Layout(_OnOwnKernels, AsymW4A8Int8Layout):
         **comfyui_options: object,
     ) -> tuple[Tensor, Any]:
         seed = stochastic_rounding or None
-        packed, _ = quantizer.quantize(tensor, group_size, effort, rotation=convrot_groupsize, seed=seed)
+        packed, _ = quantizer.quantize(tensor, group_size, effort, bits=cls.BITS, rotation=convrot_groupsize, seed=seed)
         return packed.codes, _params(packed, tensor.dtype)
 
     @classmethod
@@ -122,6 +130,10 @@ class W6A8Layout(_OnOwnKernels, AsymW4A8Int8Layout):
         # Fast, because a merge waits for every layer, and stochastic rounding undoes most of a longer search.
         params = qtensor._params
         return {"group_size": params.group_size, "convrot_groupsize": params.convrot_groupsize, "effort": "fast"}
+
+
+class W5A8Layout(W6A8Layout):
+    BITS = 5
 
 
 class W4A8Layout(_OnOwnKernels, AsymW4A8Int8Layout):
@@ -137,13 +149,36 @@ class W4A8Layout(_OnOwnKernels, AsymW4A8Int8Layout):
         }
 
 
+class W3A8Layout(_OnOwnKernels, AsymW4A8Int8Layout):
+    @classmethod
+    def quantize(  # type: ignore[override]
+        cls,
+        tensor: Tensor,
+        group_size: int,
+        convrot_groupsize: int,
+        codebook_tensor: Tensor,
+        stochastic_rounding: int | None = 0,
+        **comfyui_options: object,
+    ) -> tuple[Tensor, Any]:
+        task = Task(str(stochastic_rounding), "fast", tensor.device, bool(stochastic_rounding))
+        packed, _ = codebook.quantize(tensor, codebook_tensor, group_size, convrot_groupsize, task)
+        return packed.codes, _params(packed, tensor.dtype)
+
+    @classmethod
+    def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, object]:
+        packed = unwrap(qtensor)
+        sizes = {"group_size": packed.group_size, "convrot_groupsize": packed.rotation}
+        return {**sizes, "codebook_tensor": packed.codebook}
+
+
 class Int8Layout(_OnOwnKernels, TensorWiseINT8Layout):
     @classmethod
     def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, object]:
         return {"per_channel": True, "convrot": True, "convrot_groupsize": qtensor._params.convrot_groupsize}
 
 
-LAYOUTS: dict[str, type] = {LAYOUT_NAMES[4]: W4A8Layout, LAYOUT_NAMES[6]: W6A8Layout, LAYOUT_NAMES[8]: Int8Layout}
+_CLASSES = {3: W3A8Layout, 4: W4A8Layout, 5: W5A8Layout, 6: W6A8Layout, 8: Int8Layout}
+LAYOUTS: dict[str, type] = {name: _CLASSES[bits] for bits, name in LAYOUT_NAMES.items()}
 # ComfyUI multiplies by the bare weight of a head, without its module. So the weight itself must know of weight_only.
 WEIGHT_ONLY = "WeightOnly"
 LAYOUTS |= {name + WEIGHT_ONLY: type(base.__name__ + WEIGHT_ONLY, (base,), {}) for name, base in LAYOUTS.items()}
@@ -176,15 +211,17 @@ def is_packed(weight: object) -> bool:
         return False
     bits = 8 * weight._qdata.shape[1] / weight.shape[-1]
     usual = params.correction is None and params.convrot_groupsize in ROTATIONS and not params.group_size % 16
-    return bits == 6 or (bits == 4 and usual)
+    return bits in (3, 5, 6) or (bits == 4 and usual)
 
 
 def format_of(weight: QuantizedTensor) -> OwnFormat:
     """From the weight itself: a stock loader's marker may lack the sizes, or call 6 bits 4."""
     packed = unwrap(weight)
-    return _BY_BITS[packed.bits](packed.group_size, packed.rotation)
+    return BY_BITS[packed.bits](packed.group_size, packed.rotation)
 
 
-def quantize_weight(weight: Tensor, group_size: int = 16, effort: str = "auto") -> QuantizedTensor:
-    """A 6-bit copy of a Linear's [N, K] weight, on which `torch.nn.functional.linear` runs the pack's kernels."""
-    return QuantizedTensor.from_float(weight, LAYOUT_NAMES[6], group_size=group_size, effort=effort)
+def quantize_weight(weight: Tensor, group_size: int = 16, effort: str = "auto", bits: int = 6) -> QuantizedTensor:
+    """A 6- or 5-bit copy of a Linear's [N, K] weight, on which `torch.nn.functional.linear` runs the pack's kernels."""
+    if bits not in SEARCHED_BITS:
+        raise W6A8Error(f"quantize_weight does not make {bits}-bit weights", "Use 5 or 6 bits")
+    return QuantizedTensor.from_float(weight, LAYOUT_NAMES[bits], group_size=group_size, effort=effort)

@@ -42,7 +42,7 @@ def test_a_caller_does_not_wait_for_the_queue(queue, monkeypatch):
     monkeypatch.setattr(nvrtc, "cubin", lambda source, options: source == "search" or may_go_on.wait(10))
     began = time.perf_counter()
     builds.compile_ahead("mma", 89, BF16)
-    builds.compile_ahead("search", 89, BF16)[""].code()
+    builds.compile_ahead("search6", 89, BF16)[""].code()
     may_go_on.set()
     assert time.perf_counter() - began < 5
 

@@ -57,7 +57,7 @@ def test_the_compiler_notices_a_struct_that_python_lays_out_differently(monkeypa
     swapped = structs.header().replace("    int n;\n    int k;\n", "    int k;\n    int n;\n", 1)
     monkeypatch.setattr(structs, "header", lambda: swapped)
     with pytest.raises(UnavailableError, match="Python lays out Weight differently"):
-        nvrtc.compile_source("search", [*programs.SETS["search"][""].options(86, torch.float32), "-DCHECK_LAYOUT"])
+        nvrtc.compile_source("search", [*programs.SETS["search6"][""].options(86, torch.float32), "-DCHECK_LAYOUT"])
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NVRTC")

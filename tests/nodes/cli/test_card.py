@@ -41,7 +41,7 @@ def test_a_dry_run_says_what_fits_in_which_format_and_at_what_error(wan, tmp_pat
     assert "This 12 GB card has room for 6.35 GB of weights, beside 4.75 GB of working memory" in printed
     assert "a 832x480 video of 81 frames" in printed
     assert re.search(r"GGUF Q6_K, to compare +8.09 GB +1.77% +no", printed)  # 9.857 billion weights of 6.5625 bits
-    assert re.search(r"W6A8 +8.0\d GB +1.97% +no\nW4A8 +5.5\d GB +7.10% +yes", printed)
+    assert re.search(r"W6A8 +8.0\d GB +1.97% +no\nW5A8 +6.\d\d GB +3.86% +no\nW4A8 +5.5\d GB +7.10% +yes", printed)
     assert re.search(
         r"it takes 6.[1-3]\d GB and stays on the card. Its layers are .*W4A8.*about [56].\d% weight", printed
     )
