@@ -82,6 +82,7 @@ def _fetch(repository: str, inner: str) -> Found:
     whole = shards.whole_name(choices[0])
     places = (whole.parent, PurePosixPath(str(whole.parent).replace("text_encoder", "tokenizer")))
     small = {str(place / name) for place in places for name in (*CONFIGS, *(row.file for row in TOKENIZERS))}
+    small.add("README.md")  # it states the licence
     towers = [file for file in files if shards.is_mmproj(file) and PurePosixPath(file).parent == whole.parent]
     if whole.suffix.lower() == ".gguf" and towers:  # one is enough, and 16 bits are the best buy
         small.add(max(towers, key=lambda file: "f16" in file.lower()))
