@@ -9,7 +9,7 @@ from __future__ import annotations
 from comfy_w6a8.ops.planning import card_fit, working_memory
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
-from comfy_w6a8.ops.reports.card_report import size_at
+from comfy_w6a8.ops.reports.card_report import card_size, size_at, smallest_card
 from comfy_w6a8.ops.reports.format_comparison import RIVALS
 from comfy_w6a8.ops.sources import Source
 from testbed import comfyui
@@ -17,12 +17,12 @@ from testbed.released_shapes import MODELS
 
 from .timing import print_table
 
-CARDS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 80)  # GiB
 _RIVALS = ("FP8", "GGUF Q6_K")
 
 
 def _smallest_card(size: int, need: working_memory.Need, fused: bool) -> str:
-    return next((f"{card} GB" for card in CARDS if size <= card_fit.Room(card << 30, need).weights(fused)), "-")
+    memory = smallest_card(size, need, fused).memory
+    return card_size(memory) if memory else "-"
 
 
 def row(title: str, source: Source) -> list[str]:

@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import io
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import groupby
 from pathlib import Path
-from typing import NoReturn, TextIO
-
-from tqdm import tqdm
+from typing import NoReturn
 
 from ...kernels.log import printable
 from ...ops.convert import batch
-from ...ops.convert.pipeline import Progress
 from ...ops.convert.verify import verify
 from ...ops.errors import W6A8Error
 from ...ops.planning.options import Options
-from ...ops.reports import card_report, format_comparison, report, report_file
+from ...ops.reports import format_comparison, model_card, report, report_file
 from ...ops.reports.results import Converted, Failed, Result, Verified
 from ...ops.sources import open_source
 from ...ops.sources.find import Found, find
 from . import benchmark, doctor, flags
+from .converter import Converter
 from .flags import Card
-
-_BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
+from .terminal import failure, progress, say
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,90 +47,67 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _say(line: str, stream: TextIO | None = None) -> None:
-    """Names come from files and folders, and may hold what a terminal would obey."""
-    print(printable(line), file=stream, flush=True)
-
-
-def _failure(source: object, error: Exception) -> Failed:
-    message = str(error) if isinstance(error, W6A8Error) else f"{source}: {type(error).__name__}: {error}"
-    _say(f"error: {message}", sys.stderr)
-    return Failed(str(source), message)
-
-
-@contextlib.contextmanager
-def _progress(path: Path) -> Iterator[Progress]:
-    interval = 0.2 if sys.stderr.isatty() else 10
-    with tqdm(desc=printable(path.name), bar_format=_BAR, leave=False, mininterval=interval) as bar:
-
-        def show(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        yield show
-
-
 def _verify(path: Path, source: Path | None) -> Verified:
-    with _progress(path) as show:
+    with progress(path.name) as show:
         verified = verify(path, source, show)
     for note in verified.notes:
-        _say(f"note: {path}: {note}")
-    _say(f"{path}: {verified}")
+        say(f"note: {path}: {note}")
+    say(f"{path}: {verified}")
     for line in report.provenance_lines(verified.record):
-        _say(f"  {line}")
+        say(f"  {line}")
     return verified
 
 
-def _convert(job: batch.Job, options: Options, card: Card | None, arguments: argparse.Namespace) -> Converted:
-    prepared, fit = card.prepare(job, options) if card else (batch.prepare(job, options), None)
-    converted = partial(Converted, str(job.source), str(job.output))
-    if not (arguments.force or arguments.dry_run):
-        prepared = prepared.as_rerun()
-    if prepared.is_finished:
-        _say(f"{job.output}: finished earlier, skipped")
-        return converted(job.output.stat().st_size, fit, "skipped", prepared.describe())
-    for note in prepared.plan.notes:
-        _say(f"note: {job.source}: {note.text}")
-    if arguments.dry_run:
-        result = prepared.describe()
-        print(report.table(result))
-        _say(f"{job.source}: {report.summary(result)}. Final size: {prepared.size():,} bytes")
-        if fit:
-            print(f"\n{card_report.as_text(fit)}")
-        return converted(prepared.size(), fit, "planned", result)
-    if fit:
-        _say(fit.text)
-    with _progress(job.output) as show:
-        result = prepared.run(arguments.force, show)
-    _say(f"{job.output}: {report.summary(result)}")
-    return converted(prepared.size(), fit, "converted", result)
-
-
-def _ranked(result: Converted, options: Options) -> Converted:
-    try:
-        ranking = format_comparison.rank(open_source(Path(result.source)), options)
-    except (W6A8Error, OSError) as error:  # the rest of the report is still wanted
-        _say(f"Formats could not be ranked: {error}")
-        checks = [*result.report.checks, report.Check("ranking", False, str(error))]
+def _ranked(result: Converted, ranking_of: Callable[[str], list[report.RankingRow] | str]) -> Converted:
+    if isinstance(ranking := ranking_of(result.source), str):
+        checks = [*result.report.checks, report.Check("ranking", False, ranking)]
         return replace(result, report=replace(result.report, checks=checks))
-    print(f"{printable(result.source)}:\n{report.ranking_table(ranking)}")
     return replace(result, report=replace(result.report, ranking=ranking))
 
 
-def _tasks(
-    found: list[Found], options: Options, card: Card | None, arguments: argparse.Namespace
-) -> list[tuple[Path, Callable[[], Result]]]:
-    if not arguments.verify:
-        jobs = batch.assign_outputs(found, arguments.output or Path(), options.format)
-        return [(job.source, partial(_convert, job, options, card, arguments)) for job in jobs]
+def _ranking(source: str, options: Options) -> list[report.RankingRow] | str:
+    """Or why there is none."""
+    try:
+        ranking = format_comparison.rank(open_source(Path(source)), options)
+    except (W6A8Error, OSError) as error:  # the rest of the report is still wanted
+        say(f"Formats could not be ranked: {error}")
+        return str(error)
+    print(f"{printable(source)}:\n{report.ranking_table(ranking)}")
+    return ranking
+
+
+def _verified(found: list[Found], sizes: list[batch.Size], arguments: argparse.Namespace) -> Iterator[Result]:
+    pairs: list[tuple[Path, Path | None]]
     if arguments.sources:
-        jobs = batch.assign_outputs(found, arguments.verify, options.format)
-        return [(job.output, partial(_verify, job.output, job.source)) for job in jobs]
-    return [(item.path, partial(_verify, item.path, None)) for item in find(str(arguments.verify))]
+        pairs = [(job.output, job.source) for job in batch.assign_outputs(found, arguments.verify, sizes)]
+    else:
+        pairs = [(item.path, None) for item in find(str(arguments.verify))]
+    for path, source in pairs:
+        try:
+            yield _verify(path, source)
+        except Exception as error:  # one bad file must not stop the rest
+            yield failure(path, error)
+
+
+def _converted(
+    found: list[Found], sizes: list[batch.Size], card: Card | None, arguments: argparse.Namespace
+) -> Iterator[Result]:
+    jobs = batch.assign_outputs(found, arguments.output or Path(), sizes)
+    for _, of_one_source in groupby(jobs, key=lambda job: job.source):
+        yield from Converter(list(of_one_source), card, arguments.force, arguments.dry_run).run()
+
+
+def _write_report(path: Path, results: list[Result], force: bool) -> None:
+    report_file.write(path, results, force)
+    if path.suffix.lower() == ".md":
+        unstated = (one.source for one in results if isinstance(one, Converted) and not one.credits.licences)
+        for source in dict.fromkeys(unstated):
+            say(f"note: {source}: {model_card.NO_LICENCE}")
 
 
 def _run(arguments: argparse.Namespace) -> int:
     options = flags.options_from(arguments)
+    sizes = flags.sizes_from(arguments, options)
     card = None if arguments.verify else Card.from_flags(arguments, options)
     results: list[Result] = []
     found: list[Found] = []
@@ -141,19 +115,16 @@ def _run(arguments: argparse.Namespace) -> int:
         try:
             found += find(text)
         except (W6A8Error, OSError) as error:
-            results.append(_failure(text, error))
-    for path, task in _tasks(found, options, card, arguments):
-        try:
-            results.append(task())
-        except Exception as error:  # one bad file must not stop the rest
-            results.append(_failure(path, error))
+            results.append(failure(text, error))
+    results += _verified(found, sizes, arguments) if arguments.verify else _converted(found, sizes, card, arguments)
     if arguments.rank:
-        results = [_ranked(result, options) if isinstance(result, Converted) else result for result in results]
+        ranking_of = cache(partial(_ranking, options=options))
+        results = [_ranked(result, ranking_of) if isinstance(result, Converted) else result for result in results]
     if arguments.report:
-        report_file.write(arguments.report, results, arguments.force)
+        _write_report(arguments.report, results, arguments.force)
     failed = sum(isinstance(result, Failed) for result in results)
     if failed and len(results) > 1:
-        print(f"{failed} of {len(results)} sources failed.", file=sys.stderr)
+        print(f"{failed} of {len(results)} {'files' if len(sizes) > 1 else 'sources'} failed.", file=sys.stderr)
     return 1 if failed else 0
 
 
@@ -180,7 +151,7 @@ def main(argv: list[str] | None = None) -> int:
             return 0
         return _run(arguments)
     except (W6A8Error, OSError) as error:
-        _say(f"error: {error}", sys.stderr)
+        say(f"error: {error}", sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Stopped. Finished files are whole; run the same command to go on.", file=sys.stderr)

@@ -2,48 +2,63 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Note, W6A8Error
 from ..files import integrity, output_file, record, safetensors_io
-from ..formats import AUTO
+from ..formats import INT8, OwnFormat
 from ..planning.options import Options
-from ..planning.plan import Plan
+from ..planning.plan import LayerPlan, Plan
 from ..planning.planner import make_plan
 from ..reports import report
 from ..sources import Source, open_source
 from ..sources.find import Found
 from ..sources.shards import SAFETENSORS, SUFFIXES, whole_name
-from .pipeline import Conversion, Progress
+from .pipeline import Conversion, Output, Progress
 
 _NOT_HASHED_YET = "0" * 64  # holds the room in the header
 _NO_FOLDERS = (*SUFFIXES, ".safetensor", ".onnx", ".zip", ".json", ".html", ".md", ".txt")
 
 
+class Size(NamedTuple):
+    """One of the files that are made of each source."""
+
+    name: str  # the end of a file's name in a folder, such as w6a8 or 5.5bpw
+    options: Options
+
+
 class Job(NamedTuple):
     source: Path
     output: Path
+    options: Options
 
 
 def _model_of(path: Path) -> Path:
     return path.with_name(whole_name(path.name).name).resolve()
 
 
-def assign_outputs(found: list[Found], output: Path, target: str = AUTO) -> list[Job]:
+def assign_outputs(found: list[Found], output: Path, sizes: Sequence[Size]) -> list[Job]:
     """`output` is one .safetensors file, or a folder that mirrors the folders of the sources."""
     # The shards of one model, as a shell's * gives them, are one source.
     found = list({_model_of(item.path): item for item in found}.values())
     if output.suffix.lower() in SAFETENSORS and not output.is_dir():
-        if len(found) > 1:
-            raise W6A8Error(f"{len(found)} sources cannot go into one file", "Give a folder as the output", file=output)
-        return [Job(item.path, output) for item in found]
+        if len(found) > 1 or len(sizes) > 1:
+            several = f"{len(found)} sources" if len(found) > 1 else f"{len(sizes)} sizes"
+            raise W6A8Error(f"{several} cannot go into one file", "Give a folder as the output", file=output)
+        return [Job(item.path, output, sizes[0].options) for item in found]
     if output.is_file() or (output.suffix.lower() in _NO_FOLDERS and not output.is_dir()):
         remedy = "Give a name that ends in .safetensors, or a folder"
         raise W6A8Error("the converter writes only safetensors files", remedy, file=output)
-    ending = f"_{'w6a8' if target == AUTO else target}.safetensors"
-    jobs = [Job(item.path, output / f"{item.name}{ending}") for item in found]
+    jobs = [
+        Job(item.path, output / f"{item.name}_{size.name}.safetensors", size.options)
+        for item in found
+        for size in sizes
+    ]
     # A rerun finds its own results when the output folder lies inside a source folder.
     made = {job.output.resolve() for job in jobs}
     jobs = [job for job in jobs if job.source.resolve() not in made or not _is_ours(job.source)]
@@ -64,82 +79,133 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
+def _layout(source: Source) -> tuple[object, ...]:
+    entries = [(name, entry.spec, entry.origin, entry.as_stored is None) for name, entry in source.tensors.items()]
+    return entries, source.stored, source.finished
+
+
+class SharedSource:
+    """One model for all of its sizes: it is opened, and hashed for a rerun, no more often than it must be."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.sha256 = cache(integrity.sha256)
+        self._by_target: dict[str, Source] = {}
+
+    def open(self, target: str) -> Source:
+        """The format that is asked for decides which packed layers are decoded. Formats that agree get one source."""
+        if target not in self._by_target:
+            opened = list(self._by_target.values())
+            is_plain = opened and not (opened[0].stored or any(entry.origin for entry in opened[0].tensors.values()))
+            source = opened[0] if is_plain else open_source(self.path, target=target)
+            self._by_target[target] = next((one for one in opened if _layout(one) == _layout(source)), source)
+        return self._by_target[target]
+
+
+def _as_written(plan: Plan, source: Source, output: Path) -> Plan:
+    """With the formats that the file has. Another version of the pack may have chosen others than today's."""
+    written, planned_formats = open_source(output, rename=False, target=INT8.option).stored, plan.formats(source)
+
+    def corrected(planned: LayerPlan) -> LayerPlan:
+        held = written[planned.name].format if planned.name in written else None
+        if held == planned_formats.get(planned.name):
+            return planned
+        return LayerPlan(planned.name, planned.shape, held if isinstance(held, OwnFormat) else None, "as it was made")
+
+    return replace(plan, layers=list(map(corrected, plan.layers)))
+
+
 @dataclass(frozen=True)
 class Prepared:
     """A job whose source is open and planned. Nothing is written yet."""
 
     job: Job
-    options: Options
     source: Source
     plan: Plan
     earlier: record.Record | None = None  # of the output, where that is a result of this very job
     is_finished: bool = False  # that result is sound
 
     def size(self) -> int:
+        if self.is_finished:
+            return self.job.output.stat().st_size
         return safetensors_io.file_size(self.plan.file_specs(self.source), self.plan.widest_header(self.source))
 
     def with_note(self, text: str) -> Prepared:
         return replace(self, plan=replace(self.plan, notes=[*self.plan.notes, Note(text)])) if text else self
 
     def describe(self) -> report.Report:
-        """The report of the earlier result, or else of the plan."""
-        made = self.earlier or replace(self.plan.record_of(self.source, {}), source_sha256=[], calibration_sha256=[])
-        return report.describe(
-            self.source, self.plan, made.weight_errors | made.output_errors if self.earlier else {}, made
-        )
+        """The report of the finished result, or else of the plan."""
+        if self.is_finished and self.earlier:
+            return report.describe_file(self.source, self.plan, self.earlier)
+        planned = replace(self.plan.record_of(self.source, {}), source_sha256=[], calibration_sha256=[])
+        return report.describe_file(self.source, self.plan, planned)
 
-    def as_rerun(self) -> Prepared:
+    def as_rerun(self, sha256: Callable[[Path], str]) -> Prepared:
         """With the output's record, if it was made from this source with these options."""
+        options, output = self.job.options, self.job.output
         try:
-            made = record.read(safetensors_io.read_header(self.job.output).metadata)
+            made = record.read(safetensors_io.read_header(output).metadata)
         except (W6A8Error, OSError):
             return self
         if not (
             made
-            and self.options.match(made.options)
+            and options.match(made.options)
             and made.source_bytes == self.plan.provenance.source_bytes
-            and made.calibration_sha256 == [integrity.sha256(Path(file.path)) for file in self.options.calibration]
-            and made.source_sha256 == [integrity.sha256(file) for file in self.source.files]
+            and made.calibration_sha256 == [sha256(Path(file.path)) for file in options.calibration]
+            and made.source_sha256 == [sha256(file) for file in self.source.files]
         ):
             return self
         try:
-            integrity.require_sound([self.job.output])
+            integrity.require_sound([output])
         except W6A8Error as error:
             return replace(self, earlier=made).with_note(f"The earlier result is made again, because {error.problem}.")
-        output_file.clear_leftovers(self.job.output)
-        return replace(self, earlier=made, is_finished=True)
+        output_file.clear_leftovers(output)
+        return replace(self, plan=_as_written(self.plan, self.source, output), earlier=made, is_finished=True)
 
-    def run(self, force: bool = False, progress: Progress | None = None) -> report.Report:
-        force = force or self.earlier is not None
-        if self.job.output.exists() and not force:
+    def require_room(self, force: bool, taken: int = 0) -> None:
+        """For its name, and for its bytes beside those that are `taken` by the files that are written with it."""
+        if self.job.output.exists() and not (force or self.earlier):
             raise W6A8Error(
                 "it exists and was not made from this source with these options, or its header is damaged",
                 "Choose another output, or pass --force to replace it",
                 file=self.job.output,
             )
-        output_file.make_room(self.job.output, self.size())
-        conversion, count = Conversion(self.source, self.plan, self.options, progress), len(self.source.files)
-        with integrity.hashing(
-            [*self.source.files, *(Path(file.path) for file in self.options.calibration)]
-        ) as digests:
-            made = conversion.write(
-                self.job.output,
-                force,
-                lambda: {"source_sha256": digests()[:count], "calibration_sha256": digests()[count:]},
-            )
-        return report.describe(self.source, self.plan, conversion.errors, made)
+        output_file.make_room(self.job.output, self.size(), taken)
 
 
-def prepare(job: Job, options: Options) -> Prepared:
-    source = open_source(job.source, target=options.format)
+def prepare(job: Job, shared: SharedSource) -> Prepared:
+    source = shared.open(job.options.format)
     if job.output.exists() and any(map(job.output.samefile, source.files)):
         raise W6A8Error("the output is the source itself", "Choose another output", file=job.source)
-    plan = make_plan(source, options)
+    plan = make_plan(source, job.options)
     unhashed = replace(
         plan.provenance,
         source_sha256=[_NOT_HASHED_YET] * len(source.files),
-        calibration_sha256=[_NOT_HASHED_YET] * len(options.calibration),
+        calibration_sha256=[_NOT_HASHED_YET] * len(job.options.calibration),
     )
     plan = replace(plan, provenance=unhashed)
     safetensors_io.require_readable(job.source, plan.specs(source), plan.widest_header(source))
-    return Prepared(job, options, source, plan).with_note(record.note_on_the_rest(source.metadata))
+    return Prepared(job, source, plan).with_note(record.note_on_the_rest(source.metadata))
+
+
+def readings(jobs: Sequence[Prepared]) -> list[list[Prepared]]:
+    """Those that one reading of their source serves, together."""
+    by_source: dict[int, list[Prepared]] = {}
+    for prepared in jobs:
+        by_source.setdefault(id(prepared.source), []).append(prepared)
+    return list(by_source.values())
+
+
+def write(reading: Sequence[Prepared], force: bool, progress: Progress | None = None) -> list[Future[record.Record]]:
+    """The outcome of each job of one of the `readings`. Each has passed `require_room`."""
+    files, calibration = reading[0].source.files, reading[0].job.options.calibration
+    with integrity.hashing([*files, *(Path(file.path) for file in calibration)]) as digests:
+
+        def hashes() -> dict[str, list[str]]:
+            return {"source_sha256": digests()[: len(files)], "calibration_sha256": digests()[len(files) :]}
+
+        outputs = {}
+        for one in reading:
+            conversion = Conversion(one.source, one.plan, one.job.options, progress)
+            outputs[conversion] = Output(one.job.output, force or one.earlier is not None, hashes)
+        return Conversion.write_together(outputs)

@@ -66,16 +66,17 @@ def _unwritable(path: Path, error: OSError) -> W6A8Error:
     return W6A8Error(f"writing it failed ({error})", remedy, file=path)
 
 
-def make_room(path: Path, size: int) -> None:
-    """Make the folder of `path`, and refuse if its disk cannot take `size` bytes."""
+def make_room(path: Path, size: int, taken: int = 0) -> None:
+    """Make the folder of `path`, and refuse if its disk cannot take `size` bytes beside `taken` for other files."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         clear_leftovers(path)
         free = shutil.disk_usage(path.parent).free
     except OSError as error:
         raise _unwritable(path, error) from None
-    if free < size:
-        problem = f"it needs {size:,} bytes and the disk has {free:,} free"
+    if free < size + taken:
+        others = f", of which the other sizes take {taken:,}" if taken else ""
+        problem = f"it needs {size:,} bytes and the disk has {free:,} free{others}"
         raise W6A8Error(problem, "Free some space or choose another disk", file=path)
 
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import queue
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from ..bounded_json import PAST_LIMIT, parse_object
 from ..errors import DOWNLOAD, W6A8Error, errors_at
 from ..formats.entry import CPU, Spec
 from . import output_file, transfer
+from .behind import Stream, behind
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 100_000
@@ -207,32 +208,12 @@ def write(
 
 
 def write_behind(
-    path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str], tensors: Generator[tuple[str, Tensor]],
-    ahead: int = 1, replace: bool = True, final_metadata: FinalMetadata | None = None, durable: bool = True,
-) -> None:  # fmt: skip
+    path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str], tensors: Stream, ahead: int = 1
+) -> None:
     """`write` on another thread, while up to `ahead` more tensors are made on the CPU."""
-    handover: queue.Queue[tuple[str, Tensor] | Exception | None] = queue.Queue(maxsize=ahead)
-
-    def received() -> Iterator[tuple[str, Tensor]]:
-        while (item := handover.get()) is not None:
-            if isinstance(item, Exception):
-                raise item
-            yield item
-
-    def hand(item: tuple[str, Tensor] | Exception | None) -> bool:
-        while not writing.done():
-            with contextlib.suppress(queue.Full):
-                handover.put(item, timeout=0.05)
-                return True
-        return False
-
-    # Making them stays on the caller's thread: Ctrl-C and ComfyUI's Cancel arrive there.
-    with ThreadPoolExecutor(1, "w6a8-write") as writer, contextlib.closing(tensors) as made:
-        writing = writer.submit(write, path, specs, metadata, received(), replace, final_metadata, durable)
-        try:
-            if all(hand(item) for item in made):
-                hand(None)
-        except BaseException:
-            hand(InterruptedError("making its tensors stopped"))
-            raise
-        writing.result()
+    with contextlib.closing(tensors), behind(partial(write, path, specs, metadata), ahead) as writer:
+        for item in tensors:
+            writer.hand(item)
+            if writer.outcome.done():
+                break
+    writer.outcome.result()

@@ -13,12 +13,14 @@ from ..planning.loader_auto import Choice, Stored
 from ..planning.options import Options
 from ..planning.plan import Plan
 from ..planning.planner import make_plan
+from ..planning.working_memory import Need
 from ..sizes import human_size
 from ..sources.base import Source
 from .format_comparison import RIVALS
 from .report import columns
 
 USUAL_ERRORS = {"FP8": 0.0265, "GGUF Q6_K": 0.0177}  # of other formats, on normally distributed weights
+_CARDS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 80, 96)  # GiB
 MOVED_IN = "part of it is moved in at every step, which is slower"
 _CALIBRATE_MODEL = "give Quantize Model the original, a CLIP and a latent"
 
@@ -40,6 +42,18 @@ class CardReport:
     text: str
     formats: list[FitRow]
     plan: FitRow
+
+
+@dataclass(frozen=True)
+class SmallestCard:
+    memory: int | None  # None where no card holds it
+    purpose: str  # what it leaves working memory for
+
+
+def smallest_card(size: int, need: Need, fused: bool = True) -> SmallestCard:
+    """Of those that are sold, for weights of `size` bytes."""
+    fitting = (card << 30 for card in _CARDS if size <= Room(card << 30, need).weights(fused))
+    return SmallestCard(next(fitting, None), need.purpose)
 
 
 def card_size(memory: int) -> str:

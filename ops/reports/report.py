@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ...kernels.log import printable
-from ..errors import Note
+from ..errors import Note, counted
 from ..files.record import Record
 from ..formats import FORMATS, Dense, Format
 from ..layer_kinds import needs_calibration
@@ -148,14 +148,18 @@ def _checks(source: Source, plan: Plan, rows: Rows) -> list[Check]:
     return checks
 
 
-def describe(source: Source, plan: Plan, errors: Mapping[str, float], made: Record | None = None) -> Report:
-    """`errors` is empty for a dry run. `made` is the record of the model's file, if it has one."""
-    measured = plan.record_of(source, errors)
-    rows = _layer_rows(source, plan, measured)
+def describe(source: Source, plan: Plan, errors: Mapping[str, float]) -> Report:
+    """Of a conversion in memory."""
+    return describe_file(source, plan, plan.record_of(source, errors))
+
+
+def describe_file(source: Source, plan: Plan, made: Record) -> Report:
+    """`made` has the errors, or none for a dry run."""
+    rows = _layer_rows(source, plan, made)
     return Report(
         families=plan.families,
         notes=plan.notes,
-        record=made or measured,
+        record=made,
         bytes_before=sum(entry.source_bytes for entry in source.tensors.values()),
         bytes=sum(spec.nbytes for spec in plan.specs(source).values()),
         checks=_checks(source, plan, rows),
@@ -167,24 +171,33 @@ def describe(source: Source, plan: Plan, errors: Mapping[str, float], made: Reco
     )
 
 
+def loads_in(made: Record) -> str:
+    stock = f"ComfyUI {made.oldest_comfyui} or later, or any" if made.oldest_comfyui else "Only a"
+    return f"{stock} ComfyUI with the comfy-w6a8 pack"
+
+
+def _about_calibration(part: Mapping[str, object]) -> str:
+    runs, rows = part.get("runs"), part.get("rows")
+    if not (isinstance(runs, int) and isinstance(rows, int)):
+        return str(part.get("method"))
+    return f"{part.get('method')}, {counted(runs, 'run')}, up to {counted(rows, 'row')} a layer"
+
+
 def provenance(made: Record | None) -> dict[str, str]:
     """A record in words. Its values come from a file, which anyone may have written."""
     if not made or not made.options:
         return {}
-    runs = [
-        f"{part.get('method')}, {part.get('runs')} runs, up to {part.get('rows')} rows a layer"
-        for part in made.calibration
-    ]
-    stock = f"ComfyUI {made.oldest_comfyui} or later, or any" if made.oldest_comfyui else "Only a"
+    runs = map(_about_calibration, made.calibration)
+    patched = counted(made.merged_patches, "tensor")
     facts = {
         "Source": f"{made.source or 'a loaded model'} ({made.source_precision}, {human_size(made.source_bytes)})",
         "Source SHA-256": ", ".join(made.source_sha256),
-        "Merged in": f"LoRAs or other patches, on {made.merged_patches} tensors" if made.merged_patches else "",
+        "Merged in": f"LoRAs or other patches, on {patched}" if made.merged_patches else "",
         "Options": ", ".join(f"{name} {value}" for name, value in made.options.items() if value),
         "Calibration": "; ".join(runs) or ("none by this pack" if made.source_precision in FORMATS else "none"),
         "Made with": f"comfy-w6a8 {made.pack} on {made.device}",
-        "Loads in": f"{stock} ComfyUI with this pack",
-        "Checksums": f"CRC-32 of {len(made.crc32)} tensors" if made.crc32 else "",
+        "Loads in": loads_in(made),
+        "Checksums": f"CRC-32 of {counted(len(made.crc32), 'tensor')}" if made.crc32 else "",
     }
     return {name: printable(text) for name, text in facts.items() if text}
 

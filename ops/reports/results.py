@@ -9,7 +9,8 @@ from typing import Any
 from ...kernels.log import printable
 from ..files.record import Record
 from ..sizes import human_size
-from .card_report import CardReport
+from .card_report import CardReport, SmallestCard
+from .credits import Credits
 from .report import Report, columns, provenance_lines, ranking_table, summary
 
 
@@ -17,6 +18,7 @@ from .report import Report, columns, provenance_lines, ranking_table, summary
 class Failed:
     source: str
     message: str
+    output: str | None = None  # that was to be made of it
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class Converted:
     fit: CardReport | None
     status: str  # "planned", "converted" or "skipped"
     report: Report
+    bits_per_weight: float  # of the whole file
+    smallest_card: SmallestCard
+    credits: Credits
 
 
 @dataclass(frozen=True)
