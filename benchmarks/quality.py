@@ -16,7 +16,7 @@ from comfy_kitchen.tensor import AsymW4A8Int8Layout, QuantizedTensor
 from torch import Tensor, nn
 
 from comfy_w6a8.kernels import codec, eager
-from comfy_w6a8.ops.calibration import stats_file
+from comfy_w6a8.ops.calibration import sensitivity, stats_file
 from comfy_w6a8.ops.calibration.recorder import Recorder
 from comfy_w6a8.ops.convert.pipeline import Conversion
 from comfy_w6a8.ops.formats import INT8, Entry, Format
@@ -123,7 +123,9 @@ def _record(subject: Subject, inputs: list[Tensor], layers: dict[str, nn.Linear]
     with recorder.listening(layers):
         subject.run(inputs)
     shapes = {name: layer.weight.shape for name, layer in layers.items()}
-    stats_file.add_run(path, shapes, {}, recorder.sums, recorder.rows)
+    few = [inputs[0][:1] if inputs[0].is_floating_point() else inputs[0][:4]]  # about 200 tokens
+    costs = sensitivity.measure(layers, recorder.sums, lambda: [subject.run(few)], lambda done, total: None)
+    stats_file.add_run(path, shapes, {}, recorder.sums, recorder.rows, sensitivities=costs)
     return path
 
 

@@ -37,6 +37,11 @@ def is_in_tower(name: str) -> bool:
     return bool(_TOWER.search(name))
 
 
+def is_modulation(layer: str) -> bool:
+    """It turns the timestep into the scales, shifts and gates of a block."""
+    return bool(_MODULATION.search(layer))
+
+
 def needs_calibration(layer: str) -> bool:
     """The others lack statistics by their nature: a modulation layer, for one, sees a single row at each step."""
-    return not (is_vocabulary(layer) or is_bank(layer) or _MODULATION.search(layer))
+    return not (is_vocabulary(layer) or is_bank(layer) or is_modulation(layer))

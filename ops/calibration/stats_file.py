@@ -28,6 +28,7 @@ _RECORD = "Record it again with the Calibrate node"
 SAME_WEIGHTS = 0.8
 # Many times what a layer needs. Past these, only a run that repeats as a whole is known, and the file stays small.
 REMEMBERED_ROWS = 4096
+_LARGEST_COST = 1e100  # so that sums of them stay finite
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,12 @@ def _unpack(rms: Tensor, correlation: Tensor) -> Tensor:
     return blocks.mul_(rms[:, :, None]).mul_(rms[:, None])
 
 
+def _cost(value: float) -> float:
+    if not 0 <= value < _LARGEST_COST:
+        raise ValueError(value)
+    return float(value)
+
+
 def _nothing_seen() -> Tensor:
     return torch.empty(0, dtype=torch.int64)
 
@@ -108,6 +115,7 @@ class Statistics:
                 self.runs = int(about["runs"])
                 self.shapes = {layer: (int(n), int(k)) for layer, (n, k, _) in about["layers"].items()}
                 self.rows = {layer: int(rows) for layer, (_, _, rows) in about["layers"].items()}
+                self.sensitivities = {layer: _cost(value) for layer, value in about.get("sensitivities", {}).items()}
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             raise W6A8Error("its list of layers is damaged", _RECORD, file=path) from None
         if version != VERSION:
@@ -173,10 +181,12 @@ def add_run(
     sums: Mapping[str, Tensor],
     rows: Mapping[str, int],
     hashes: Mapping[str, Tensor] | None = None,
+    sensitivities: Mapping[str, float] | None = None,
 ) -> bool:
     """Add one run's sums of x xᵀ, over so many rows each, to the file at `path`. It is whole at every moment.
 
     With the `hashes` of those rows, only the new ones count. Returns False, and leaves the file, if there are none.
+    `sensitivities` are those of `sensitivity.measure`. Without them, the file keeps the ones that it has.
     """
     earlier = Statistics(path) if path.exists() else None
     before: dict[str, int] = {}
@@ -208,5 +218,7 @@ def add_run(
 
     layers = {layer: [*shapes[layer], count] for layer, count in totals.items()}
     about = {"version": VERSION, "runs": 1 + (earlier.runs if earlier else 0), "layers": layers}
+    if measured := sensitivities or (earlier and earlier.sensitivities):
+        about["sensitivities"] = dict(measured)
     safetensors_io.write_behind(path, specs, {KEY: json.dumps(about)}, tensors(), ahead=8)
     return True

@@ -6,26 +6,12 @@ import heapq
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
 from ..errors import W6A8Error
 from ..formats import INT8, Entry, OwnFormat
-from ..layer_kinds import is_vocabulary
-from ..quantize import hessian
-from ..quantize.quantizer import row_scales
 from ..sizes import BitsPerWeight, Budget, human_size
-from .importance import importance
-from .stock_loaders import budget_formats
 
 _ACTIVATION_ERROR = INT8.typical_errors[0]  # only a layer in its original precision is spared this
 WELL_USED = 0.95
-
-
-class Exposure(NamedTuple):
-    """How much a layer's output suffers from the squared errors of its weight and of its activations."""
-
-    weight: float = 1.0
-    activations: float = 1.0
 
 
 class Choice(NamedTuple):
@@ -37,32 +23,20 @@ class Choice(NamedTuple):
 Candidates = Sequence[Choice]  # from the smallest, and each better than the one before
 
 
-def exposure(rows: Tensor, inputs: Tensor, rotation: int) -> Exposure:
-    """From some float32 rows of a weight and the Hessian of its inputs, for rounding with GPTQ."""
-    rows = rows / row_scales(rows).max()  # or the squares of tiny weights would vanish
-    output = float(hessian.energy(rows, hessian.normalised(inputs)))
-    if not output > 0:
-        return Exposure()
-    plain = float(rows.square().sum()) / output
-    # Trusted in full, these give worse plans: a few huge output channels make a layer look safer than it is.
-    return Exposure((plain * float(hessian.gptq_feedback(inputs, rotation).costs.mean())) ** 0.25, plain**0.25)
-
-
 def candidates(
-    layer: str, shape: Sequence[int], original: Entry, usual: OwnFormat, portable: bool, exposed: Exposure,
-    depth: float | None = None, in_loader: bool = False,
+    shape: Sequence[int], original: Entry, usual: OwnFormat, kinds: Sequence[type[OwnFormat]], portable: bool,
+    importance: float,
 ) -> Candidates:  # fmt: skip
-    share = importance(layer, shape, depth)
     stays = original.packed_share == 1 or (original.as_stored and original.was and original.was.is_own)
     choices = [Choice(None, original.source_bytes, 0.0)] if stays else []  # another format would run slowly
 
     # More bits than a decoded weight had bring nothing back.
     most_bits = max(8 * original.spec.dtype.itemsize * original.packed_share, usual.bits)
-    for kind in (INT8,) if is_vocabulary(layer) else budget_formats(usual.option, in_loader and not portable):
+    for kind in kinds:
         for group_size, error in kind.typical_errors.items():
             chosen = kind(group_size, usual.rotation, usual.weight_only)
             if kind.bits <= most_bits and not (portable and chosen.is_slow_in_stock):
-                cost = share * (exposed.weight * error**2 + exposed.activations * _ACTIVATION_ERROR**2)
+                cost = importance * (error**2 + _ACTIVATION_ERROR**2)
                 choices.append(Choice(chosen, chosen.nbytes(*shape), cost))
     useful: list[Choice] = []
     for choice in sorted(choices, key=lambda choice: choice[1:]):
@@ -125,13 +99,14 @@ def too_small(budget: Budget, smallest: int, weights: int = 0) -> W6A8Error:
 
 
 def fit(by_layer: Sequence[Candidates], budget: int, file_size: Callable[[Sequence[Choice]], int]) -> list[Choice]:
-    """The best choices whose `file_size`, which also counts the header and all other tensors, is within `budget`."""
+    """The best choices whose `file_size`, which also counts the header and all other tensors, is within `budget`.
+
+    The smallest choices must be within it.
+    """
     chosen = [choices[0] for choices in by_layer]
-    if (smallest := file_size(chosen)) > budget:
-        raise too_small(budget, smallest)
     if file_size(best := [choices[-1] for choices in by_layer]) <= budget:
         return best
-    room = budget - smallest + sum(choice.nbytes for choice in chosen)
+    room = budget - file_size(chosen) + sum(choice.nbytes for choice in chosen)
     while True:
         chosen = allocate(by_layer, room, budget * (1 - WELL_USED) * 0.8)  # the header's size moves a little
         if (excess := file_size(chosen) - budget) <= 0:

@@ -3,41 +3,48 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-import torch
-
-from ..errors import Note
+from ..errors import Note, counted
+from ..formats import INT8
+from ..layer_kinds import is_vocabulary
 from ..sizes import BitsPerWeight, Budget, human_size
 from ..sources.base import Source
-from . import budget, importance
+from . import budget
+from .importance import FRAGILE_BITS, importances, is_fragile
 from .options import Options
 from .plan import LayerPlan, Plan
-from .recordings import Hessians
+from .stock_loaders import budget_formats
 
-_SAMPLE_ROWS = 512  # of a weight, to tell how exposed its layer is
+ByLayer = dict[str, budget.Candidates]
 
 
-def _candidates(
-    plan: Plan, source: Source, options: Options, tick: Callable[[], None] | None = None
-) -> dict[str, budget.Candidates]:
-    by_layer, depths, hessians = {}, importance.depths(planned.name for planned in plan.layers), Hessians()
-    for name, (planned, chosen) in plan.conversions().items():
-        entry, exposed = source.tensors[name], budget.Exposure()
-        if planned.recording:
-            device = options.work_device()
-            rows = entry.read()[:: -(-planned.shape[0] // _SAMPLE_ROWS)].to(device, torch.float32)
-            exposed = budget.exposure(rows, hessians.read(planned.recording, device), chosen.rotation)
-        choices = budget.candidates(
-            planned.name, planned.shape, entry, chosen, options.portable, exposed, depths.get(planned.name),
-            options.in_loader,
-        )  # fmt: skip
-        by_layer[planned.name] = [one for one in choices if not one.format or one.format.bits >= planned.least_bits]
-        if tick:
-            tick()
+def _candidates(plan: Plan, source: Source, options: Options) -> ByLayer:
+    by_layer, importance = {}, importances(plan.layers)
+    for name, (planned, usual) in plan.conversions().items():
+        offered = budget_formats(usual.option, options.in_loader and not options.portable)
+        kinds = [INT8] if is_vocabulary(planned.name) else [kind for kind in offered if kind.bits >= planned.least_bits]
+        by_layer[planned.name] = budget.candidates(
+            planned.shape, source.tensors[name], usual, kinds, options.portable, importance[planned.name]
+        )
     return by_layer
+
+
+def _is_wide(choice: budget.Choice) -> bool:
+    return choice.format is None or choice.format.bits >= FRAGILE_BITS
+
+
+def _sparing(fragile: Collection[str], by_layer: ByLayer, fits: Callable[[Sequence[budget.Choice]], bool]) -> ByLayer:
+    """The fragile layers get their bits first. If there are too few for that, no other layer gets any to spare."""
+    wide = by_layer | {layer: list(filter(_is_wide, by_layer[layer])) or by_layer[layer] for layer in fragile}
+    if fits([choices[0] for choices in wide.values()]):
+        return wide
+    return {
+        layer: choices[: choices.index(wide[layer][0]) + 1] if layer in fragile else choices[:1]
+        for layer, choices in by_layer.items()
+    }
 
 
 def _with_choices(plan: Plan, names: Sequence[str], choices: Sequence[budget.Choice]) -> Plan:
@@ -52,8 +59,7 @@ def _with_choices(plan: Plan, names: Sequence[str], choices: Sequence[budget.Cho
 
 
 def size_limits(plan: Plan, source: Source, options: Options) -> tuple[int, int]:
-    """The smallest budget that can be met, and the one past which nothing improves. No weight is read."""
-    plan = replace(plan, layers=[replace(planned, recording=None) for planned in plan.layers])
+    """The smallest budget that can be met, and the one past which nothing improves."""
     by_layer = _candidates(plan, source, options)
     ends = [_with_choices(plan, list(by_layer), [choices[end] for choices in by_layer.values()]) for end in (0, -1)]
     return ends[0].file_size(source), ends[1].file_size(source)
@@ -75,13 +81,26 @@ def budget_bytes(asked: Budget, sources: Iterable[Source]) -> int:
     return asked.nbytes(count_weights(sources)) if isinstance(asked, BitsPerWeight) else asked
 
 
-def fit_budget(plan: Plan, source: Source, options: Options, asked: Budget, tick: Callable[[], None] | None) -> Plan:
-    limit = budget_bytes(asked, [source])
-    if limit < (smallest := size_limits(plan, source, options)[0]):
-        raise budget.too_small(asked, smallest, count_weights([source])).at(source.name)
-    by_layer = _candidates(plan, source, options, tick)
+def fit_budget(plan: Plan, source: Source, options: Options, asked: Budget) -> Plan:
+    limit, by_layer = budget_bytes(asked, [source]), _candidates(plan, source, options)
     plan_of = partial(_with_choices, replace(plan, budget=limit), list(by_layer))
-    plan = plan_of(budget.fit(list(by_layer.values()), limit, lambda choices: plan_of(choices).file_size(source)))
+
+    def file_size(choices: Sequence[budget.Choice]) -> int:
+        return plan_of(choices).file_size(source)
+
+    if limit < (smallest := file_size([choices[0] for choices in by_layer.values()])):
+        raise budget.too_small(asked, smallest, count_weights([source])).at(source.name)
+
+    unmeasured = (planned.name for planned, _ in plan.conversions().values() if not planned.sensitivity)
+    fragile = set(filter(is_fragile, unmeasured))
+    spared = _sparing(fragile, by_layer, lambda choices: file_size(choices) <= limit)
+    chosen = budget.fit(list(spared.values()), limit, file_size)
+    plan = plan_of(chosen)
+
+    taken = dict(zip(by_layer, chosen, strict=True))
+    if narrow := sum(not _is_wide(taken[layer]) and _is_wide(by_layer[layer][-1]) for layer in fragile):
+        layers = counted(narrow, "sensitive layer")
+        plan.notes.append(Note(f"The budget leaves {layers} under {FRAGILE_BITS} bits. A larger one is safer."))
     if (size := plan.file_size(source)) < budget.WELL_USED * limit:
         why = "no better format fits in the rest" if plan.conversions() else "every layer is at its best"
         why = why if by_layer else "it is quantized already, and only the original model can gain from more"

@@ -25,6 +25,13 @@ class Recording(NamedTuple):
     layer: str  # its name in that file
 
 
+class Sensitivity(NamedTuple):
+    """What a layer's error was measured to cost its network's output."""
+
+    network: str  # values compare only within one
+    value: float
+
+
 @dataclass(frozen=True)
 class LayerPlan:
     name: str
@@ -34,6 +41,7 @@ class LayerPlan:
     recording: Recording | None = None
     why_uncalibrated: str = ""  # set only where calibration was asked for
     least_bits: int = 0  # that a budget may give it
+    sensitivity: Sensitivity | None = None
 
     @property
     def calibrated(self) -> bool:

@@ -165,7 +165,7 @@ def make_plan(source: Source, options: Options, tick: Callable[[], None] | None 
     if options.calibration:
         attach_recordings(plan, source, options)
     if options.budget is not None:
-        plan = fit_budget(plan, source, options, options.budget, tick)
+        plan = fit_budget(plan, source, options, options.budget)
     if not any(planned.calibrated for planned in plan.layers):  # the record must not say that it is
         plan.provenance = _provenance(source, options)
     if unquantized and source.record and not plan.conversions():  # that budget still chose its formats

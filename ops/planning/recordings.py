@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ..calibration.coverage import coverage
 from ..calibration.stats_file import CalibrationFile, Statistics, probe
-from ..errors import Note, W6A8Error
+from ..errors import Note, W6A8Error, counted
 from ..layer_kinds import is_bank, is_vocabulary, needs_calibration
 from ..quantize import hessian
 from ..sources.base import Source
 from .options import Options
-from .plan import Plan, Recording
+from .plan import Plan, Recording, Sensitivity
 
 NEVER_RAN = "as it never ran while recording"
 
@@ -61,7 +61,8 @@ def _recordings(plan: Plan, source: Source, options: Options) -> dict[str, tuple
 
 def _too_little(recorded: Statistics) -> W6A8Error:
     progress = coverage(recorded.shapes, recorded.rows, recorded.runs)
-    remedy = f"Record about {progress.more_runs} more runs with other prompts, or quantize without this calibration"
+    more = counted(progress.more_runs, "more run")
+    remedy = f"Record about {more} with other prompts, or quantize without this calibration"
     if not progress.more_runs:
         remedy = "Check the keep pattern, or quantize without this calibration"
     problem = f"no layer would be calibrated: none to be quantized has the {hessian.MIN_ROWS} input rows that it needs"
@@ -75,6 +76,8 @@ def attach_recordings(plan: Plan, source: Source, options: Options) -> None:
             continue
         recorded, name = found.get(planned.name, (None, ""))
         rows = recorded.rows[name] if recorded else 0
+        if recorded and name in recorded.sensitivities:
+            planned = replace(planned, sensitivity=Sensitivity(recorded.file.path, recorded.sensitivities[name]))
         if source.tensors[f"{planned.name}.weight"].patched:
             why = "it was quantized already"  # only stochastic rounding keeps a small change to such a weight
         elif recorded and rows >= hessian.MIN_ROWS:
@@ -92,8 +95,7 @@ def attach_recordings(plan: Plan, source: Source, options: Options) -> None:
     if starved and not any(planned.calibrated for planned in plan.layers):
         raise _too_little(next(iter(found.values()))[0])
     if short:
-        plan.notes.append(
-            Note(f"{short} layers get the plain search, for lack of calibration data. More runs add data.")
-        )
+        lack = f"There is too little calibration data for {counted(short, 'layer')}"
+        plan.notes.append(Note(f"{lack}, so the plain search is used there. More runs add data."))
     if not plan.conversions():
         plan.notes.append(Note("The calibration is not used: the model is quantized already. Give the original one."))

@@ -223,7 +223,7 @@ def test_command_line(tmp_path, capsys):
         return file, {check["name"]: check["passed"] for check in file["checks"]}
 
     assert convert(*arguments) == 1 and not output.exists()
-    assert "no layer would be calibrated" in (refusal := capsys.readouterr().err) and "about 1 more runs" in refusal
+    assert "no layer would be calibrated" in (refusal := capsys.readouterr().err) and "about 1 more run " in refusal
     add_run(statistics, state, seed=1)
     assert convert(*arguments) == 0
     assert convert(*arguments) == 0 and "skipped" in capsys.readouterr().out

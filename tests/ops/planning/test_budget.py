@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support import convert, save, toy_model
 
 from comfy_w6a8.ops import W6A8Error
-from comfy_w6a8.ops.formats import INT8, W4A8, W6A8, Entry
-from comfy_w6a8.ops.planning import budget, importance
+from comfy_w6a8.ops.formats import INT8, OWN_FORMATS, W4A8, W6A8, Entry
+from comfy_w6a8.ops.planning import budget
 from comfy_w6a8.ops.planning.budget_plan import count_weights
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan, size_range
@@ -80,12 +80,8 @@ def test_a_budget_is_never_exceeded_and_is_used(shapes, way, portable):
 
 @given(st.lists(st.floats(0.05, 1), min_size=4, max_size=4), st.floats(0, 1))
 def test_the_choice_is_within_one_step_of_the_best_possible(shares, way):
-    by_layer = [
-        budget.candidates(
-            "a", (256, 256), Entry.of(torch.empty(256, 256).half()), W6A8(16, 256), False, budget.Exposure(share)
-        )
-        for share in shares
-    ]
+    weight = Entry.of(torch.empty(256, 256).half())
+    by_layer = [budget.candidates((256, 256), weight, W6A8(16, 256), OWN_FORMATS, False, share) for share in shares]
     least, most = (sum(choices[end].nbytes for choices in by_layer) for end in (0, -1))
     room = int(least + way * (most - least))
     chosen = budget.allocate(by_layer, room, spare=room)
@@ -94,35 +90,6 @@ def test_the_choice_is_within_one_step_of_the_best_possible(shares, way):
     step = max(after.nbytes - before.nbytes for before, after in itertools.pairwise(by_layer[0]))
     rivals = [plan for plan in itertools.product(*by_layer) if sum(c.nbytes for c in plan) <= max(room - step, least)]
     assert sum(c.cost for c in chosen) <= min(sum(c.cost for c in plan) for plan in rivals) * (1 + 1e-9)
-
-
-def test_bits_go_to_the_layers_whose_output_suffers_most():
-    weight, uneven = torch.randn(64, 256), torch.diag(torch.logspace(0, -6, 256))[None]
-    exposures = [budget.exposure(weight, inputs, 256) for inputs in (torch.eye(256)[None], uneven)]
-    assert exposures[0].weight > 1 > 0.6**0.5 > exposures[1].weight
-    by_layer = [
-        budget.candidates("a", (256, 256), Entry.of(torch.empty(256, 256).half()), W6A8(16, 256), False, exposed)
-        for exposed in exposures
-    ]
-    chosen = budget.allocate(by_layer, 256 * 256 * 15 // 8, spare=10**6)
-    assert [choice.format.name for choice in chosen] == [INT8.name, W6A8.name]
-
-
-@given(st.lists(st.integers(1, 30), min_size=1, max_size=3), st.sampled_from(["", "model.", "t5xxl."]), st.randoms())
-def test_each_stack_of_blocks_has_its_own_depths(counts, prefix, chance):
-    expected = {f"{prefix}stack{s}.{i}.mlp.2": i / count for s, count in enumerate(counts) for i in range(count)}
-    layers = [*expected, f"{prefix}time_in.proj", f"{prefix}head.0"]
-    chance.shuffle(layers)
-    assert importance.depths(layers) == expected
-
-
-def test_spare_bytes_go_to_values_in_the_first_and_the_late_blocks():
-    weight = Entry.of(torch.empty(256, 256, dtype=torch.bfloat16, device="meta"))
-    source = Source("test", {f"blocks.{i}.attn.to_{part}.weight": weight for i in range(12) for part in "qkv"})
-    plan = make_plan(source, Options(budget=make_plan(source, Options()).file_size(source)))
-    wide = {planned.name for planned in plan.layers if planned.format.name == INT8.name}
-    assert {"blocks.0.attn.to_v", "blocks.11.attn.to_v"} <= wide
-    assert "blocks.1.attn.to_v" not in wide and all(layer.endswith("v") for layer in wide)
 
 
 @pytest.mark.parametrize(
