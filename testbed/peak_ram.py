@@ -46,12 +46,13 @@ for name in sys.argv[1:]:
 """
 
 
-def of_conversion(folder: Path, layers: int, shape: tuple[int, int]) -> tuple[int, int]:
+def of_conversion(folder: Path, layers: int, shape: tuple[int, int], sizes: str = "w6a8") -> tuple[int, int]:
     """Bytes of the source, and bytes of RAM that converting it adds at its peak."""
     weight, source = torch.randn(shape).bfloat16(), folder / "source.safetensors"
     specs = {f"blocks.{i // 2}.fc{i % 2}.weight": Spec(shape, weight.dtype) for i in range(layers)}
     safetensors_io.write(source, specs, {}, ((name, weight) for name in specs))
     command = [sys.executable, "-c", _CONVERT, str(source), "-o", str(folder), "--force", "--device", "cpu"]
+    command += ["--sizes", sizes]
     printed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
     before, after = map(int, re.findall(r"VmHWM:\s+(\d+)", printed))
     return source.stat().st_size, (after - before) * 1024

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..errors import REDOWNLOAD, W6A8Error, errors_at
+from ..errors import REDOWNLOAD, W6A8Error, counted, errors_at
 from ..families.policy import unloadable
 from ..files import integrity, record, safetensors_io
 from ..files.integrity import file_state
@@ -68,7 +68,7 @@ def _check_bytes(path: Path, advance: Callable[[int], None]) -> record.Record | 
     header = safetensors_io.read_header(path)
     end = max((offset + spec.nbytes for spec, offset in header.tensors.values()), default=0)
     if end and (extra := path.stat().st_size - end):
-        raise W6A8Error(f"it has {extra:,} bytes after its last tensor, which safetensors forbids", REDOWNLOAD)
+        raise W6A8Error(f"it has {counted(extra, 'byte')} after its last tensor, which safetensors forbids", REDOWNLOAD)
     return integrity.require_sound([path], advance, afresh=True)
 
 
@@ -132,8 +132,9 @@ def _verify(path: Path, source: Path | None, progress: Progress) -> Verified:
     notes = (_check_complete(held, original, layers) if origin else []) + _unchecked(made, bool(origin))
     if file.mislabelled:
         notes.append(
-            f"{file.mislabelled} layers are labelled {W4A8.name} but have other widths, which ComfyUI 0.38 and later "
-            "refuse without this pack. Give the file to this converter as a source, which corrects the labels."
+            f"It has {counted(file.mislabelled, 'layer')} of another width under the label {W4A8.name}, which ComfyUI "
+            "0.38 and later refuse without this pack. Give the file to this converter as a source, which corrects "
+            "the labels."
         )
     share, errors, far = (size - done) / max(sum(entry.spec.nbytes for entry in held.values()), 1), {}, {}
     for name, entry in held.items():
@@ -159,8 +160,9 @@ def _verify(path: Path, source: Path | None, progress: Progress) -> Verified:
         opened.require_unchanged()
     if far:
         worst = sorted(far, key=far.__getitem__, reverse=True)[:_SHOWN]
+        distances = ", ".join(f"{name} by {far[name]:.0%}" for name in worst)
         raise W6A8Error(
-            f"{len(far)} tensors are far from {source}: {', '.join(f'{name} by {far[name]:.0%}' for name in worst)}",
+            f"it has {counted(len(far), 'tensor')} far from {source}: {distances}",
             "Convert it again, or check that this is the model it was made from",
         )
     formats = Counter(file.stored[layer].format.label for layer in layers)

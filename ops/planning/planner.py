@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..errors import Note, W6A8Error
+from ..errors import Note, W6A8Error, counted
 from ..families.policy import Policy
 from ..files.record import Record
 from ..formats import AUTO, INT8, TARGETS, W4A8, Dense, Entry, OwnFormat
@@ -99,15 +99,15 @@ def _provenance(source: Source, options: Options) -> Record:
 
 
 def _requantizing_note(count: int, origin: str, bits: float, new_bits: int) -> Note:
-    start = f"{count} layers are {origin} already"
+    start = f"{counted(count, 'layer')} {'is' if count == 1 else 'are'} {origin} already"
     if bits < new_bits:
-        change = f"At {new_bits} bits they become larger and slightly worse"
+        change = f"At {new_bits} bits the weights become larger and slightly worse"
         smaller = f", and the format {W4A8.option} one of about their size" if bits < 5 else ""
         return Note(f"{start}. {change}; the BF16 original gives a better file{smaller}.")
     if bits < new_bits + 1:
-        text = f"{start}. They become no smaller, and slightly worse; the BF16 original gives a better file."
+        text = f"{start}. The weights become no smaller, and slightly worse; the BF16 original gives a better file."
         return Note(text, is_warning=bits < 8)  # INT8 runs faster than any other 8 bits
-    text = f"{start}. Their error adds to that of {new_bits} bits; the BF16 original gives a slightly better file."
+    text = f"{start}. That error adds to that of {new_bits} bits; the BF16 original gives a slightly better file."
     return Note(text, is_warning=False)
 
 
@@ -120,18 +120,13 @@ def _notes(plan: Plan, source: Source, options: Options, misread: list[Misread])
     ]
     notes += map(Note, pattern_notes(plan, source, options))
     if narrow := sum(chosen.is_slow_in_stock and chosen.loads_in_stock for _, chosen in plan.conversions().values()):
-        notes.append(
-            Note(
-                f"{narrow} layers are slow in ComfyUI without this pack. The portable option stores them as INT8.",
-                is_warning=False,
-            )
-        )
+        slow = f"Without this pack, ComfyUI is slow on {counted(narrow, 'layer')}"
+        notes.append(Note(f"{slow}. The portable option stores such layers as INT8.", is_warning=False))
     converted = plan.conversions()
     stacks = (name for name, entry in plan.inputs(source).items() if entry.origin and len(entry.spec.shape) == 3)
     if widened := sum("experts" in name and name not in converted for name in stacks):
-        notes.append(
-            Note(f"{widened} stacked banks of experts are written as BF16, which is larger than they are now.")
-        )
+        banks = counted(widened, "stacked bank")
+        notes.append(Note(f"The result has {banks} of experts in BF16, which is larger than in the source."))
     if misread:
         part = "this VAE" if misread[0].kind is ModelKind.TRANSFORMER_VAE else "its text encoder"
         notes.append(

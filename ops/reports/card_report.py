@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ..errors import counted
 from ..formats import INT8, TARGETS
 from ..planning.card_fit import Fit, Room, resident_bytes, resident_names
 from ..planning.loader_auto import Choice, Stored
@@ -148,7 +149,7 @@ def as_text(card: CardReport) -> str:
     cells = [
         (row.format, human_size(row.bytes), f"{row.error:.2%}", "yes" if row.fits else "no") for row in card.formats
     ]
-    table = [columns([("Format", "Size", "Weight error", "Stays on the card"), *cells])] if cells else []
+    table = [columns([("Format", "In memory", "Weight error", "Stays on the card"), *cells])] if cells else []
     plan = card.plan
     verdict = "stays on the card" if plan.fits else f"does not fit, so {MOVED_IN}"
     last = f"As it is, it takes {human_size(plan.bytes)} and {verdict}."
@@ -176,13 +177,14 @@ def _about_size(facts: Situation) -> str:
     size, six = human_size(facts.size), human_size(facts.six_bit_size)
     if facts.room is None:
         saving = f" W6A8 would bring it to {six}." if facts.six_bit_size < facts.size else ""
-        return f"There is no GPU in use, so quantizing saves memory but not time. The model takes {size}.{saving}"
+        start = "There is no GPU in use, so quantizing saves memory but not time."
+        return f"{start} The model takes {size} in memory.{saving}"
     room, about = facts.room.weights(), about_room(facts.room)
     if facts.size <= facts.room.weights(fused=facts.quantized):
         if not facts.quantized and facts.six_bit_size < facts.size:
-            return f"{about} At {size} it fits. W6A8 takes {six}, which leaves room for other models."
-        return f"{about} At {size} it fits."
-    too_large = f"{about} At {size} it does not fit, so part of it is moved in at every step."
+            return f"{about} At {size} in memory it fits. W6A8 takes {six}, which leaves room for other models."
+        return f"{about} At {size} in memory it fits."
+    too_large = f"{about} At {size} in memory it does not fit, so part of it is moved in at every step."
     if facts.quantized:
         return f"{too_large} To avoid that, load the original with the budget auto."
     if facts.six_bit_size <= room:
@@ -198,9 +200,8 @@ def _about_size(facts: Situation) -> str:
 def recommend(facts: Situation) -> str:
     sentences = [_about_size(facts)]
     if facts.stock_layers:
-        sentences.append(
-            f"{facts.stock_layers} quantized layers run on ComfyUI's own path: add Apply W6A8 after the loader."
-        )
+        layers = counted(facts.stock_layers, "quantized layer")
+        sentences.append(f"ComfyUI's own path runs {layers}: add Apply W6A8 after the loader.")
     if facts.slow and facts.room is not None:
         sentences.append(f"Quantized layers take a slow path on this card ({facts.slow}).")
     if facts.uncalibrated:

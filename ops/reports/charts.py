@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
+from ..errors import counted
 from ..sizes import human_size
 from .report import LayerRow, RankingRow, Report, Rows
 
@@ -118,7 +119,7 @@ def _before_and_after(report: Report) -> str:
         x += size * scale
     for y, name, size in ((18, "Before", report.bytes_before), (46, "After", report.bytes)):
         shapes += [_text(0, y, name), _text(_LEFT + size * scale + 6, y, human_size(size))]
-    return _figure("Size", top + 20, shapes)
+    return _figure("Size as a file", top + 20, shapes)
 
 
 def layer_errors(layers: Rows) -> str:
@@ -131,7 +132,7 @@ def layer_errors(layers: Rows) -> str:
     typical, outliers = [], []
     for label, members in formats.items():
         median = statistics.median_low(bar.value for bar in members)
-        typical.append(Bar(label, median, f"{median:.2%} in {len(members)} layer{'s' * (len(members) > 1)}", False))
+        typical.append(Bar(label, median, f"{median:.2%} in {counted(len(members), 'layer')}", False))
         outliers += [bar for bar in members if bar.value > _STANDS_OUT * median]
     if len(typical) < 2 and not outliers:
         return "".join(f"<p>{escape(bar.label)}: {bar.text}. None stands out.</p>" for bar in typical)

@@ -120,7 +120,7 @@ def _costs(result: Comparison) -> str:
         peak = "not measured off CUDA" if side.peak_bytes is None else human_size(side.peak_bytes)
         return name, f"{side.seconds * 1e3:,.1f} ms", human_size(side.bytes), peak
 
-    header = ("", "A step" if result.source == "MODEL" else "A prompt", "Weights", "Peak VRAM")
+    header = ("", "A step" if result.source == "MODEL" else "A prompt", "Weights in memory", "Peak VRAM")
     return report.columns([header, cells("A", result.a), cells("B", result.b)])
 
 

@@ -130,12 +130,16 @@ def mean_error(rows: Rows, calibrated: bool) -> float | None:
     return sum(error * size for error, size in pairs) / sum(size for _, size in pairs) if pairs else None
 
 
+def _share(count: int, layers: int) -> str:
+    return f"{count:,} of {counted(layers, 'layer')}"
+
+
 def _checks(source: Source, plan: Plan, rows: Rows) -> list[Check]:
     checks, quantized = [], [row for row in rows if row.quantized]
     if errors := {row.layer: row.error for row in quantized if row.error is not None}:
         usual = {planned.name: chosen.typical_error or 1 for planned, chosen in plan.conversions().values()}
         odd = [printable(layer) for layer, error in errors.items() if not error <= _UNUSUAL * usual[layer]]
-        detail = f"{len(odd)} of {len(errors)} layers have over twice the usual error of their format"
+        detail = f"the error is over twice the usual one of the format in {_share(len(odd), len(errors))}"
         checks.append(Check("layer errors", not odd, detail + (f": {', '.join(odd[:5])}" if odd else "")))
     if plan.budget is not None:
         size = plan.file_size(source)
@@ -143,7 +147,7 @@ def _checks(source: Source, plan: Plan, rows: Rows) -> list[Check]:
         checks.append(Check("budget", used, f"{human_size(size)} of {human_size(plan.budget)} used"))
     if plan.calibrating:
         count, wanted = sum(row.calibrated for row in quantized), _calibratable(quantized)
-        detail = f"{count} of the {wanted} layers that take calibration have it"
+        detail = f"{_share(count, wanted)} calibrated, counting only those that can be"
         checks.append(Check("calibration", 0 < count == wanted, detail))
     return checks
 
@@ -216,14 +220,14 @@ def summary(report: Report) -> str:
     quantized = [row for row in layers if row.quantized]
     passed = [row for row in layers if not row.quantized and row.format.name in FORMATS]
     if passed and not quantized:
-        found = f"{len(passed)} of {len(layers)} layers quantized already ({_counted(passed)})"
+        found = f"{_share(len(passed), len(layers))} quantized already ({_counted(passed)})"
         if any(row.calibrated for row in passed):
             found += ", calibrated,"
-        return f"{name}: {found} and left as they are, {human_size(report.bytes)}"
-    parts = [f"{len(quantized)} of {len(layers)} layers quantized" + (f" ({_counted(quantized)})" if quantized else "")]
+        return f"{name}: {found} and left as they are, {human_size(report.bytes)} as a file"
+    parts = [f"{_share(len(quantized), len(layers))} quantized" + (f" ({_counted(quantized)})" if quantized else "")]
     parts += [f"{count} requantized from {origin}" for origin, count in report.requantized.items()]
     parts += [f"{_counted(passed)} left as they are"] if passed else []
-    parts.append(f"{human_size(report.bytes_before)} to {human_size(report.bytes)}")
+    parts.append(f"{human_size(report.bytes_before)} to {human_size(report.bytes)} as a file")
     if calibrated := sum(row.calibrated for row in quantized):
         parts.append(f"{calibrated} of {_calibratable(quantized)} calibrated")
     for kind in ("output", "weight"):
@@ -259,7 +263,7 @@ def table(report: Report) -> str:
 
 def ranking_cells(ranking: Sequence[RankingRow]) -> list[Sequence[str]]:
     cells = [(row.format, f"{row.bits:.2f}", human_size(row.bytes), f"{row.error:.2%}") for row in ranking]
-    return [("Format", "Bits", "Model size", "Weight error"), *cells]
+    return [("Format", "Bits", "File size", "Weight error"), *cells]
 
 
 def ranking_table(ranking: Sequence[RankingRow]) -> str:

@@ -8,7 +8,7 @@ from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import W6A8Error
+from ..errors import W6A8Error, counted
 from ..files import output_file
 from ..sizes import human_size
 from ..sources.find import is_side_file
@@ -53,7 +53,7 @@ def _layers(layers: report.Rows) -> str:
         for row in layers
     )  # fmt: skip
     table = _table(["Layer", "Shape", "Format", "Size", "Error", *["Backend"] * loaded, "Reason"], rows)
-    return f"<details open><summary>All {len(layers)} layers</summary>{table}</details>"
+    return f"<details open><summary>{counted(len(layers), 'layer')}</summary>{table}</details>"
 
 
 def _section(result: Result) -> list[str]:

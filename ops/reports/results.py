@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...kernels.log import printable
+from ..errors import counted
 from ..files.record import Record
 from ..sizes import human_size
-from .card_report import CardReport, SmallestCard
+from .card_report import CardReport, SmallestCard, card_size
 from .credits import Credits
 from .report import Report, columns, provenance_lines, ranking_table, summary
 
@@ -44,7 +45,7 @@ class Verified:
     record: Record | None
 
     def __str__(self) -> str:
-        layers = " and ".join(f"{count} {label} layers" for label, count in self.formats.most_common())
+        layers = " and ".join(counted(count, f"{label} layer") for label, count in self.formats.most_common())
         checked = f"all {len(self.record.crc32)} checksums match" if self.record else "no checksums"
         text = f"{layers or 'no quantized layer'}, sound structure, finite values, {checked}"
         if not self.errors:
@@ -103,7 +104,7 @@ class Inspected:
 
     def setting(self) -> list[str]:
         """Its card, its kernels, the advice, and how it was made."""
-        memory = f", {human_size(self.card.memory)}" if self.card.memory else ""
+        memory = f", {card_size(self.card.memory)}" if self.card.memory else ""
         native = f"; native formats: {', '.join(self.card.native)}" if self.card.native else ""
         return [
             f"Card: {self.card.name}{memory}{native}",

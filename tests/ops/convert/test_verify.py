@@ -43,7 +43,7 @@ def test_a_file_of_another_converter(tmp_path, capsys, state, source):
     assert convert(source, "--verify", save(under("model.diffusion_model", other), tmp_path / "b.safetensors")) == 0
     printed = capsys.readouterr().out
     assert all(f"1 {name} layers" in printed for name in ("W6A8 group 16", "W4A8", "INT8 convrot"))
-    assert "leaves out 1 " in printed and "1 layers are labelled" in printed
+    assert "leaves out 1 " in printed and "1 layer of another width" in printed
 
 
 def nan_byte(scales):

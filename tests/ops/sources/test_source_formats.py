@@ -279,6 +279,6 @@ def test_mxfp4_experts_get_comfys_names_and_order(tmp_path, capsys):
     wanted = others | under("mlp.experts.down_proj", {"weight": mxfp4.convert_moe_packed_tensors(blocks, scales).mT})
     wanted = under("layers.0", wanted | {"mlp.experts.down_proj.bias": bias})
     assert_matches(converted(folder, tmp_path), wanted | {"tokenizer_json": torch.tensor(list(b"{}"))})
-    assert "MXFP4 already. At 6 bits they become larger" in capsys.readouterr().out
+    assert "MXFP4 already. At 6 bits the weights become larger" in capsys.readouterr().out
     assert convert(folder, "--dry-run", "--keep", "experts") == 0
-    assert "1 stacked banks of experts are written as BF16, which is larger" in capsys.readouterr().out
+    assert "1 stacked bank of experts in BF16, which is larger" in capsys.readouterr().out
