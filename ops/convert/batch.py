@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..errors import Note, W6A8Error
 from ..files import integrity, output_file, record, safetensors_io
-from ..formats import INT8, OwnFormat
+from ..formats import AUTO, INT8, TARGETS, OwnFormat
 from ..planning.options import Options
 from ..planning.plan import LayerPlan, Plan
 from ..planning.planner import make_plan
@@ -102,6 +102,13 @@ class SharedSource:
         return self._by_target[target]
 
 
+def _is_same_format(recorded: object, options: Options, source: Source) -> bool:
+    """`auto` and the format that it stands for differ only under a budget, or on a source with layers to leave."""
+    synonyms = (AUTO, TARGETS[AUTO].option)
+    may_differ = options.budget is not None or source.stored or source.record or source.finished
+    return recorded in synonyms and options.format in synonyms and not may_differ
+
+
 def _as_written(plan: Plan, source: Source, output: Path) -> Plan:
     """With the formats that the file has. Another version of the pack may have chosen others than today's."""
     written, planned_formats = open_source(output, rename=False, target=INT8.option).stored, plan.formats(source)
@@ -147,6 +154,8 @@ class Prepared:
             made = record.read(safetensors_io.read_header(output).metadata)
         except (W6A8Error, OSError):
             return self
+        if made and _is_same_format(made.options.get("format", AUTO), options, self.source):
+            options = replace(options, format=made.options.get("format", AUTO))
         if not (
             made
             and options.match(made.options)

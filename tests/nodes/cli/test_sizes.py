@@ -109,6 +109,21 @@ def test_a_rerun_makes_only_what_is_missing_or_damaged_and_overwrites_nothing(so
     assert report["version"] == 1 and 7.1 < report["files"][3]["bits_per_weight"] <= 7.5
 
 
+def test_a_size_can_be_added_to_the_file_of_a_plain_run(source, out, capsys):
+    assert convert(source, "-o", out) == 0
+    assert convert(source, "-o", out, "--sizes", "w6a8,int8") == 0
+    assert "toy_w6a8.safetensors: finished earlier" in capsys.readouterr().out and len(files(out)) == 2
+
+
+def test_five_bits_come_only_when_asked_and_the_converter_says_what_opens_them(source, out, capsys):
+    assert convert(source, "-o", out, "--sizes", "6.6bpw") == 0
+    printed = capsys.readouterr().out
+    assert "W5A8" not in printed and "Loads in: ComfyUI 0.3" in printed
+    assert convert(source, "-o", out, "--sizes", "6.6bpw", "--format", "w5a8") == 0
+    printed = capsys.readouterr().out
+    assert "toy_w5a8_6.6bpw" in printed and "W5A8" in printed and "Loads in: Only a ComfyUI with" in printed
+
+
 def test_a_size_that_cannot_be_met_or_written_does_not_stop_the_others(source, out, monkeypatch, capsys):
     write = safetensors_io.write
 

@@ -42,7 +42,7 @@ def test_a_file_of_another_converter(tmp_path, capsys, state, source):
     del other["out.weight"]
     assert convert(source, "--verify", save(under("model.diffusion_model", other), tmp_path / "b.safetensors")) == 0
     printed = capsys.readouterr().out
-    assert all(f"1 {name} layers" in printed for name in ("W6A8 group 16", "W4A8", "INT8 convrot"))
+    assert all(f"1 {name} layer" in printed for name in ("W6A8 group 16", "W4A8", "INT8 convrot"))
     assert "leaves out 1 " in printed and "1 layer of another width" in printed
 
 
