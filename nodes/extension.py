@@ -1,9 +1,12 @@
-"""The list of nodes that ComfyUI gets."""
+"""The nodes and routes that ComfyUI gets."""
 
 from __future__ import annotations
 
+import sys
+
 from comfy_api.latest import ComfyExtension, io
 
+from .definitions import routes
 from .definitions.apply import W6A8Apply
 from .definitions.benchmark import W6A8Benchmark
 from .definitions.calibrate import W6A8Calibrate
@@ -33,5 +36,10 @@ NODES: list[type[io.ComfyNode]] = [
 
 
 class W6A8Extension(ComfyExtension):
+    async def on_load(self) -> None:
+        # A script can load ComfyUI's nodes without its server.
+        if server := getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None):
+            routes.add_to(server)
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return NODES

@@ -7,6 +7,7 @@ is sent to the page, for the nearest node of the pack that the running node has 
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec
@@ -23,6 +24,7 @@ Arguments = ParamSpec("Arguments")
 
 _collecting: list[list[str]] = []  # for each running node of the pack. Not by thread: a reader thread may warn
 _sent: dict[tuple[str, str], set[str]] = {}  # by the ids of the prompt and of the running node
+recent: deque[dict[str, str]] = deque(maxlen=200)  # for a page that was reloading when they were sent
 
 
 def _sentence(message: str) -> str:
@@ -51,6 +53,7 @@ def _send(message: str) -> None:
     for _, queued_id, prompt, *_ in list(server.prompt_queue.currently_running.values()):
         for node in nearest_pack_nodes(prompt, running) if queued_id == prompt_id else ():
             notice = {"prompt_id": prompt_id, "node": node, "during": running, "text": _sentence(message)}
+            recent.append(notice)
             server.send_sync(EVENT, notice, server.client_id)
 
 
