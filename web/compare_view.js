@@ -39,7 +39,7 @@ export function compareView(report) {
     report.pictures && pictures(report.pictures),
     errors(report, isModel ? "B, by noise level" : "B, by prompt"),
     pair(`Time for a ${isModel ? "step" : "prompt"}${onCpu}`, "seconds", duration),
-    pair("Weights", "bytes", size),
+    pair("Weights in memory", "bytes", size),
     pair("Peak VRAM", "peak_bytes", size),
     savedReport(report.report_file),
   );

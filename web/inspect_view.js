@@ -116,7 +116,7 @@ export function inspectView(given) {
     backend.slow && (card.memory || "dequantized" in backend.ran) && warning(`Running on a slow fallback (${backend.cause}).`),
     ...failed.map((check) => warning(`${check.name}: ${check.detail}`)),
     ...report.notes.map(note),
-    section("Size", quantized ? sizes : element("p", "", size(report.bytes))),
+    section("Size as a file", quantized ? sizes : element("p", "", size(report.bytes))),
     whereTheBytesAre(report),
     whereTheTimeGoes(report),
     layerErrors(layers),

@@ -1,96 +1,67 @@
-// The box at the foot of a node that holds its result.
-import { app } from "../../scripts/app.js";
-import { compareView } from "./compare_view.js";
-import { inspectView } from "./inspect_view.js";
-import { element, note, warning } from "./parts.js";
+// The box at the foot of each of the pack's nodes. It fills the room that the node has, and a result never resizes it.
+import { button, element } from "./parts.js";
+import { openResults, resultView } from "./result_view.js";
 
-const VIEWS = { inspect: inspectView, compare: compareView };
-const REPORT_WIDTH = 400;
-const TEXT_ROOM = 40; // at its least height, a text box shows two lines
-const MARGIN = 10; // what the frontend leaves around a DOM widget
+const LEAST_HEIGHT = 12; // with the slack that the frontend leaves below the last widget, this is one line
+const MARGIN = 4;
+const TEXT_BOX_HEIGHT = 80;
+// The width of a new node, and the height that it gets for its result.
+const ROOM = { W6A8Inspect: [440, 620], W6A8Compare: [440, 620], W6A8Benchmark: [760, 520] };
+const USUAL_ROOM = [360, 110];
 
 const panels = new WeakMap();
 
 class Panel {
-  result = null;
-  #content = element("div", "w6a8-content");
-  #height = 0;
-  #grownBy = 0;
-  #observer = new ResizeObserver(() => requestAnimationFrame(() => this.#fit()));
+  #shown = null;
+  #window = element("div", "w6a8-window");
+  #showAll = button("Show all", "w6a8-show-all", () => openResults([this.#shown]));
+  #observer = new ResizeObserver(() => requestAnimationFrame(() => this.#offerTheRest()));
 
-  constructor(node) {
-    this.node = node;
-    const box = element("div", "w6a8-panel", this.#content);
-    this.widget = node.addDOMWidget("w6a8_result", "w6a8", box, {
-      getMinHeight: () => this.#height,
+  constructor(node, control) {
+    const buttons = element("div", "w6a8-buttons", this.#showAll, control);
+    const box = element("div", "w6a8-panel", element("div", "w6a8-layout", this.#window, buttons));
+    const widget = node.addDOMWidget("w6a8_result", "w6a8", box, {
+      getMinHeight: () => LEAST_HEIGHT,
       hideInPanel: true,
       hideOnZoom: false,
       margin: MARGIN,
       serialize: false, // not an input of the prompt
     });
-    this.widget.serialize = false; // and not a value of the saved workflow
-    box.addEventListener("wheel", passToCanvas, { passive: false });
-    this.#observer.observe(this.#content); // text wraps, so the height is known only once it is laid out
+    widget.serialize = false; // and not a value of the saved workflow
+    this.#showAll.hidden = true;
+    this.#observer.observe(this.#window);
   }
 
-  fill(result, parts) {
-    this.result = result;
-    this.#content.classList.toggle("w6a8-outdated", Boolean(result.outdated));
-    this.#content.replaceChildren(...parts);
+  show(shown) {
+    const before = this.#shown;
+    this.#shown = shown;
+    if (before?.result === shown?.result && before?.isFaded === shown?.isFaded) return;
+
+    for (const old of this.#window.children) this.#observer.unobserve(old);
+    this.#window.replaceChildren(...(shown ? [resultView(shown.result, shown.isFaded)] : []));
+    for (const view of this.#window.children) this.#observer.observe(view);
+    this.#offerTheRest();
   }
 
-  remove() {
-    this.#observer.disconnect();
-    this.node.removeWidget(this.widget);
-    this.#resize();
-  }
-
-  #fit() {
-    if (!this.#content.offsetHeight) return;
-    this.#height = this.#content.offsetHeight + 2 * MARGIN;
-    this.#resize();
-  }
-
-  // The node takes the height that its result needs, and gives it back afterwards.
-  #resize() {
-    const { node } = this;
-    const boxes = node.widgets.filter((widget) => widget.type === "customtext").length;
-    const ownHeight = node.size[1] - this.#grownBy;
-    this.#grownBy = Math.max(node.computeSize()[1] + boxes * TEXT_ROOM - ownHeight, 0);
-    node.setSize([node.size[0], ownHeight + this.#grownBy]);
-    node.setDirtyCanvas(true, true);
+  #offerTheRest() {
+    this.#showAll.hidden = true; // its own room may be all that is lacking
+    const { scrollHeight, clientHeight, scrollWidth, clientWidth } = this.#window;
+    this.#showAll.hidden = scrollHeight <= clientHeight + 1 && scrollWidth <= clientWidth + 1;
   }
 }
 
-function passToCanvas(event) {
-  event.preventDefault();
-  event.stopPropagation();
-  app.canvas.canvas.dispatchEvent(new WheelEvent("wheel", event));
-}
-
-// Some causes are told only once, so silence in a later run does not show that one is gone.
-const laterWarning = ({ text, earlier }) => (earlier ? note(`In an earlier run: ${text}`) : warning(text));
-
-function partsOf({ output, notices, failure }) {
-  const reports = (output?.w6a8 ?? []).map((report) => VIEWS[report.kind](report));
-  const lines = [...(output?.text ?? []), ...(output?.advice ?? [])].map((line) => element("p", "w6a8-line", line));
-  const failures = failure ? [element("p", "w6a8-warning w6a8-failure", failure)] : [];
-  const own = output?.warnings ?? [];
-  const later = (notices ?? []).filter(({ text }) => !own.includes(text)).map(laterWarning);
-  return [...failures, ...reports, ...lines, ...own.map(warning), ...later];
-}
-
-// Without a result, the box goes.
-export function show(node, result) {
-  const panel = panels.get(node);
-  if (panel?.result === result) return;
-  const parts = partsOf(result ?? {});
-  if (!parts.length) {
-    panel?.remove();
-    panels.delete(node);
-    return;
+// `control` is an element that shares the box. A saved node gets its saved size afterwards.
+export function addPanel(node, control) {
+  for (const widget of node.widgets ?? []) {
+    if (widget.type === "customtext") widget.options.getMaxHeight = () => TEXT_BOX_HEIGHT;
   }
-  if (result.output?.w6a8 && node.size[0] < REPORT_WIDTH) node.setSize([REPORT_WIDTH, node.size[1]]);
-  if (!panel) panels.set(node, new Panel(node));
-  panels.get(node).fill(result, parts);
+  panels.set(node, new Panel(node, control));
+
+  const [width, room] = ROOM[node.comfyClass] ?? USUAL_ROOM;
+  node.setSize([Math.max(node.size[0], width), node.computeSize()[1] + room]);
+}
+
+// `shown` is { title, result, isFaded }, or nothing.
+export function showInPanel(node, shown) {
+  panels.get(node)?.show(shown);
 }

@@ -8,6 +8,12 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+export function button(label, className, onClick) {
+  const made = Object.assign(element("button", `w6a8-button ${className}`, label), { type: "button" });
+  made.addEventListener("click", onClick);
+  return made;
+}
+
 export function size(bytes) {
   const [unit, scale] = bytes >= 1e9 ? ["GB", 1e9] : bytes >= 1e6 ? ["MB", 1e6] : ["kB", 1e3];
   return `${(bytes / scale).toFixed(2)} ${unit}`;

@@ -1,78 +1,87 @@
 // What the pack's nodes reported, for each open workflow. It outlives a reload, and stays out of saved workflows.
 
-const STORAGE_KEY = "comfy-w6a8.results";
+const STORAGE_KEY = "comfy-w6a8.records";
+
+// The part of a prompt that these nodes need.
+function upstream(prompt, ids) {
+  const found = new Set(ids);
+  for (const id of found) {
+    for (const value of Object.values(prompt[id]?.inputs ?? {})) if (Array.isArray(value)) found.add(value[0]);
+  }
+  return Object.fromEntries([...found].filter((id) => id in prompt).map((id) => [id, prompt[id]]));
+}
 
 class Record {
-  graphId = null;
-  types = {}; // execution id -> node type
-  jobs = {}; // prompt id -> { partial }
-  results = {}; // execution id -> { output, notices, failure, outdated }. A change makes a new object.
+  jobs = {}; // prompt id -> { prompt, isStarted }, until the job has ended. It has no prompt while it waits.
+  results = {}; // execution id -> { prompt, output, notices, failure, outdated, deleted }. A change makes a new object.
 
-  begin(graphId, nodes) {
-    const types = Object.fromEntries(nodes.map(([id, node]) => [id, node.type]));
-    this.#drop((id) => graphId !== this.graphId || types[id] !== this.types[id] || this.results[id].failure);
-    Object.assign(this, { graphId, types });
+  queued(promptId) {
+    this.jobs[promptId] ??= {};
   }
 
-  queued({ prompt_id, node_errors }, partial) {
-    this.jobs[prompt_id] = { partial };
-    this.refused(node_errors);
+  running(promptId, prompt, targets) {
+    this.jobs[promptId] = { ...this.jobs[promptId], prompt: upstream(prompt, targets) };
   }
 
-  refused(nodeErrors) {
-    for (const [id, { errors }] of Object.entries(nodeErrors ?? {})) {
-      this.failed(id, errors.map(({ message, details }) => `${message}: ${details}`).join("\n"));
-    }
-  }
-
-  // Only what ComfyUI has cached still holds. The rest is replaced during the run, or dropped at its end.
+  // Of the nodes that the job needs, only what ComfyUI has cached still holds. The rest is replaced, or dropped at the end.
   started(promptId, cached) {
-    if (this.jobs[promptId].partial) return;
+    const job = this.jobs[promptId];
+    if (job.isStarted) return;
+    job.isStarted = true;
+    const aged = (notice) => ({ ...notice, earlier: notice.earlier || !cached.includes(notice.during) });
     for (const [id, result] of Object.entries(this.results)) {
-      const aged = (notice) => ({ ...notice, earlier: notice.earlier || !cached.includes(notice.during) });
-      if (!cached.includes(id)) this.results[id] = { ...result, notices: [], outdated: !result.failure };
-      else if (result.notices?.length) this.results[id] = { ...result, notices: result.notices.map(aged) };
+      if (!(id in job.prompt)) continue;
+      if (result.failure) delete this.results[id];
+      else if (!cached.includes(id)) this.amend(id, { notices: [], outdated: true });
+      else this.amend(id, { notices: result.notices?.map(aged) });
     }
   }
 
   ended(promptId) {
     delete this.jobs[promptId];
-    this.#drop((id) => this.results[id].outdated);
+    for (const [id, result] of Object.entries(this.results)) if (result.outdated) delete this.results[id];
   }
 
-  executed(id, output) {
-    if (id in this.types) this.results[id] = { output, notices: this.results[id]?.notices };
+  executed(promptId, id, output) {
+    this.#replace(promptId, id, { output, notices: this.results[id]?.notices });
   }
 
   // A warning about the model of node `id`, which arose while the node `during` ran.
-  notice(id, text, during) {
-    const { notices = [], ...result } = this.results[id] ?? {};
+  notice(promptId, id, text, during) {
+    const { notices = [], outdated, output } = this.results[id] ?? {};
     const others = notices.filter((notice) => notice.text !== text);
-    if (id in this.types) this.results[id] = { ...result, notices: [...others, { text, during }] };
+    this.#replace(promptId, id, { output: outdated ? null : output, notices: [...others, { text, during }] });
   }
 
-  failed(id, failure) {
-    if (id in this.types) this.results[id] = { failure };
+  failed(promptId, id, failure) {
+    this.#replace(promptId, id, { failure });
   }
 
-  #drop(isGone) {
-    for (const id of Object.keys(this.results).filter(isGone)) delete this.results[id];
+  amend(id, changes) {
+    this.results[id] = { ...this.results[id], ...changes };
+  }
+
+  #replace(promptId, id, result) {
+    const { prompt } = this.jobs[promptId];
+    if (prompt[id]?.class_type.startsWith("W6A8")) this.results[id] = { ...result, prompt: upstream(prompt, [id]) };
   }
 }
 
 // By the tab, not by its name or id: a tab can be renamed, and two tabs opened from one file have the same id.
 const records = new WeakMap();
-const beforeReload = JSON.parse(sessionStorage.getItem(STORAGE_KEY)) ?? {};
+const withoutTab = JSON.parse(sessionStorage.getItem(STORAGE_KEY)) ?? {}; // by the path of a tab that is about to open
 
 export function recordOf(workflow) {
   if (!records.has(workflow)) {
-    records.set(workflow, Object.assign(new Record(), beforeReload[workflow.path]));
-    delete beforeReload[workflow.path];
+    records.set(workflow, Object.assign(new Record(), withoutTab[workflow.path]));
+    delete withoutTab[workflow.path];
   }
   return records.get(workflow);
 }
 
-export const recordOfJob = (workflows, promptId) => workflows.map(recordOf).find((record) => promptId in record.jobs);
+export function copyRecord(workflow, newPath) {
+  withoutTab[newPath] = structuredClone(recordOf(workflow));
+}
 
 export function saveRecords(workflows) {
   const byPath = Object.fromEntries(workflows.map((workflow) => [workflow.path, recordOf(workflow)]));

@@ -1,62 +1,46 @@
-// Follows each run, and shows what the W6A8 nodes reported in the workflow that was run.
+// Gives the pack's nodes their result boxes, and shows in them what the runs of the open workflow reported.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { show } from "./panel.js";
-import { recordOf, recordOfJob, saveRecords } from "./results.js";
+import { addChipLayer, showChips } from "./chips.js";
+import { foldAdvancedInputs } from "./folding.js";
+import { isUnchanged } from "./freshness.js";
+import { followJobs } from "./jobs.js";
+import { addPanel, showInPanel } from "./panel.js";
+import { isPackNode, places } from "./places.js";
+import { copyRecord, recordOf, saveRecords } from "./results.js";
+import { fillPrefixWhenQueued, listNewFiles, noteDeletedFiles, SAVE } from "./saved_files.js";
 
 const workflows = () => app.extensionManager.workflow;
 
-// Yields [execution id, node, whether it runs] for the pack's nodes, those inside subgraphs too.
-function* packNodes(graph, prefix = "", enabled = true) {
-  for (const node of graph.nodes) {
-    const runs = enabled && node.mode === LiteGraph.ALWAYS;
-    if (node.subgraph) yield* packNodes(node.subgraph, `${prefix}${node.id}:`, runs);
-    else if (node.constructor.nodeData?.category === "W6A8") yield [`${prefix}${node.id}`, node, runs];
-  }
+function shownAt(place, record) {
+  const result = record.results[place.id];
+  if (!place.runs || result?.prompt[place.id].class_type !== place.node.comfyClass) return null;
+  return { title: place.node.title, result, isFaded: Boolean(result.outdated) || !isUnchanged(place, result.prompt) };
 }
 
 function redraw() {
   const workflow = workflows().activeWorkflow;
   if (!workflow) return;
   const record = recordOf(workflow);
-  const shown = new Map(); // the instances of a subgraph share their nodes
-  for (const [id, node, runs] of packNodes(app.rootGraph)) {
-    const belongs = runs && record.graphId === app.rootGraph.id && record.types[id] === node.type;
-    shown.set(node, shown.get(node) ?? (belongs ? record.results[id] : undefined));
+  const inPanels = new Map(); // the uses of a subgraph share their nodes
+  const inChips = new Map();
+  for (const place of places()) {
+    if (!isPackNode(place.node)) continue;
+    const shown = shownAt(place, record);
+    inPanels.set(place.node, inPanels.get(place.node) ?? shown);
+    for (let { host } = place; host && shown; host = host.host) {
+      inChips.set(host.node, [...(inChips.get(host.node) ?? []), shown]);
+    }
   }
-  shown.forEach((result, node) => show(node, result));
+  inPanels.forEach((shown, node) => showInPanel(node, shown));
+  showChips(inChips);
 }
 
-// A short run can end before the server has answered with its id, so events wait for that answer.
-let answered = Promise.resolve();
-
-// Events name their job but not their workflow. Only the request that queues a job knows both.
-function followJobs() {
-  const queuePrompt = api.queuePrompt;
-  api.queuePrompt = function (number, prompt, options, ...rest) {
-    const record = recordOf(workflows().activeWorkflow);
-    record.begin(app.rootGraph.id, [...packNodes(app.rootGraph)]);
-    const request = queuePrompt.call(this, number, prompt, options, ...rest);
-    const noted = request.then(
-      (answer) => record.queued(answer, Boolean(options?.partialExecutionTargets?.length)),
-      (error) => record.refused(error.response?.node_errors),
-    );
-    answered = Promise.allSettled([answered, noted.then(redraw)]);
-    return request;
-  };
+async function checkSavedFiles() {
+  const workflow = workflows().activeWorkflow;
+  if (workflow) await noteDeletedFiles(recordOf(workflow));
+  redraw();
 }
-
-const EVENTS = {
-  execution_cached: (record, { prompt_id, nodes }) => record.started(prompt_id, nodes),
-  executed: (record, { display_node, node, output }) => record.executed(display_node ?? node, output),
-  "comfy_w6a8.notice": (record, { node, text, during }) => record.notice(node, text, during),
-  execution_success: (record, { prompt_id }) => record.ended(prompt_id),
-  execution_interrupted: (record, { prompt_id }) => record.ended(prompt_id),
-  execution_error(record, { prompt_id, node_id, exception_message }) {
-    record.failed(node_id, exception_message.trim());
-    record.ended(prompt_id);
-  },
-};
 
 app.registerExtension({
   name: "comfy-w6a8.results",
@@ -66,24 +50,33 @@ app.registerExtension({
     document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
   },
 
+  nodeCreated(node) {
+    if (!isPackNode(node)) return;
+    addPanel(node, foldAdvancedInputs(node));
+    if (node.comfyClass === SAVE) fillPrefixWhenQueued(node);
+  },
+
   setup() {
-    followJobs();
-    for (const [name, apply] of Object.entries(EVENTS)) {
-      api.addEventListener(name, async ({ detail }) => {
-        await answered;
-        const record = recordOfJob(workflows().openWorkflows, detail.prompt_id);
-        if (!record) return; // its tab is closed, or another page queued it
-        apply(record, detail);
-        redraw();
-      });
-    }
+    addChipLayer();
+    const catchUp = followJobs(() => {
+      redraw();
+      listNewFiles(workflows().openWorkflows.map(recordOf));
+    });
     api.addEventListener("graphChanged", redraw);
-    // A tab switch, an undo and a reload all end by opening a workflow.
-    workflows().$onAction(({ name, after }) => name === "openWorkflow" && after(() => void setTimeout(redraw)), true);
+    workflows().$onAction(({ name, args, after }) => {
+      if (name === "saveAs") copyRecord(...args);
+      // A tab switch, an undo and a reload all end by opening a workflow.
+      if (name === "openWorkflow") after(() => void setTimeout(() => checkSavedFiles().then(catchUp)));
+    }, true);
+    window.addEventListener("focus", checkSavedFiles); // files are deleted in another window
     window.addEventListener("pagehide", () => saveRecords(workflows().openWorkflows));
   },
 
   afterConfigureGraph() {
     setTimeout(redraw);
+  },
+
+  refreshComboInNodes() {
+    checkSavedFiles();
   },
 });

@@ -22,6 +22,11 @@ _QUEUE = """async () => {
     window.ended = new Promise((done) => ends.forEach((end) => app.api.addEventListener(end, done, { once: true })));
     await app.queuePrompt(0);
 }"""
+_ALL_JOBS_READ = """async () => {
+    const { recordOf } = await import("/extensions/comfy-w6a8/results.js");
+    const isBusy = (tab) => Object.values(recordOf(tab).jobs).some((job) => job.prompt);
+    while (app.extensionManager.workflow.openWorkflows.some(isBusy)) await new Promise((done) => setTimeout(done, 50));
+}"""
 # In graph units. `room` is added below the nodes that quantize, for their results and for inputs yet to come.
 _OVERLAPS = """(room) => {
     const boxes = app.graph.nodes.map((node) => {
@@ -97,7 +102,9 @@ class Editor:
         self.js(_QUEUE)
 
     def wait(self):
+        """Until the run has ended, and the page has read its history."""
         self.js("window.ended.then(() => {})")
+        self.js(_ALL_JOBS_READ)
 
     def run(self):
         self.queue()
@@ -108,6 +115,30 @@ class Editor:
 
     def shown(self, selector=".w6a8-panel", text=None):
         return self.page.locator(f"{selector}:visible", has_text=text)
+
+    def prompt(self):
+        return self.js("async () => (await app.graphToPrompt()).output")
+
+    def on_screen(self, title, x, y):
+        """A point of a node, measured from the top left corner of its body."""
+        return self.on_node(title, f"app.canvasPosToClientPos([node.pos[0] + {x}, node.pos[1] + {y}])")
+
+    def to_subgraph(self, *titles):
+        """Returns the title of the subgraph's node."""
+        title = self.js(
+            """(titles) => {
+                const nodes = app.graph.nodes.filter((node) => titles.includes(node.title));
+                return app.graph.convertToSubgraph(new Set(nodes)).node.title;
+            }""",
+            titles,
+        )
+        self.commit()
+        return title
+
+    def enter_subgraph(self):
+        self.js("""() => { const node = app.canvas.graph.nodes.find((node) => node.subgraph);
+            app.canvas.openSubgraph(node.subgraph, node) }""")
+        self.settle()
 
     def overlaps(self, room=0):
         self.settle()
