@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
+from typing import Any
 
 from ...kernels.log import printable
 from ..errors import counted
@@ -45,7 +46,7 @@ def _source_name(result: Converted) -> str:
     return result.credits.repository or PurePath(result.source).name
 
 
-def _licence_fields(licence: Licence) -> dict[str, str]:
+def _licence_fields(licence: Licence) -> dict[str, Any]:
     identifier = licence.text.lower()
     is_known = identifier in _IDENTIFIERS or (licence.stated_in == "model card" and _LICENCE_NAME.fullmatch(identifier))
     fields = {"license": identifier if is_known else "other"}

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from support import needs_host
+from support import convert, needs_host, save
 
 needs_host()
 
-from host_support import load
+import comfy.sd
+from host_support import load, run
 
+from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
+from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.nodes.loading.model_copy import take_over
 from comfy_w6a8.ops.formats import INT8, Entry
 from comfy_w6a8.ops.planning.options import Options
@@ -115,6 +118,20 @@ def test_stock_comfyui_and_the_pack_run_it_with_a_lora(name):
     for model in (stock, ours):
         assert 0 < relative_error(output(case, model), plain) < 0.03
         assert relative_error(output(case, with_stock_lora(model, lora)), adapted) < 0.04
+
+
+def test_the_converter_the_loader_and_the_quantize_node_agree(folders):
+    case, models = CASES["MiniMax-H3"], folders / "diffusion_models"
+    source = save(case.family.state(), models / "h3.safetensors")
+    assert convert(source, "-o", models, "--format", "w4a8") == 0
+    original = comfy.sd.load_diffusion_model(str(source))
+    for model in (
+        comfy.sd.load_diffusion_model(str(models / "h3_w4a8.safetensors")),
+        run(W6A8ModelLoader, unet_name=source.name),
+        run(W6A8QuantizeModel, model=original),
+    ):
+        assert 0 < relative_error(output(case, model), output(case, original)) < 0.03
+        assert model.model.diffusion_model.token_refiner.blocks[0].mlp.fc1.quant_format == INT8.name
 
 
 def formats(source, part, **options):
