@@ -79,6 +79,9 @@ def _operands(key: DispatchKey) -> Iterator[tuple[str, Tensor, list[Layer], Fusi
         x[2:3] = 0
         yield "result", x, [plain], Fusion()
     yield "result on two layers", normal(key, 1, k), [plain, plain], Fusion("silu")
+    if key.bits % 2:  # a build that decodes odd widths also decodes the layers that are joined to them
+        six_bit = operands.layer(like, random_weight(key._replace(bits=6), _ROWS, k), bias)
+        yield "result on layers of two widths", normal(key, 60, k), [plain, six_bit], Fusion()
 
     down, up = normal(key, 40, k, seed=3) * k**-0.5, normal(key, _ROWS, 40) * 0.004
     down_int8 = Packed.of_int8(*eager.quantize_activations(down, key.rotation), key.rotation)

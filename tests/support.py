@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from comfy_kitchen.backends.eager import w4a8_int8
 from comfy_kitchen.tensor import AsymW4A8Int8Layout
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -17,6 +18,9 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device(
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA GPU")
 needs_kitchen_oracle = pytest.mark.skipif(
     not hasattr(AsymW4A8Int8Layout, "bits"), reason="this comfy-kitchen has no 6-bit code to compare with"
+)
+needs_odd_widths = pytest.mark.skipif(
+    5 not in getattr(w4a8_int8, "_SUPPORTED_BITS", ()), reason="this comfy-kitchen has no 5- or 3-bit code"
 )
 
 

@@ -27,7 +27,7 @@ from .benchmark_work import Block, Linear, dense_linear, fp8_linear, kitchen_lin
 
 NEEDED_BYTES = 3 << 30  # of VRAM
 
-_FORMATS = {"W6A8": 6, "INT8": 8, "W4A8": 4}
+_FORMATS = {"W6A8": 6, "INT8": 8, "W5A8": 5, "W4A8": 4}
 _DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "FP16"}
 _PACK = "Pack W6A8"
 _OTHERS = "Other kernels"

@@ -35,6 +35,8 @@ for dtype, scales, k, rotation, bits, act in (
     ("bf16", "u8", 3072, 256, 6, "gelu_tanh"),
     ("fp16", "fp32", 640, 64, 4, "swiglu"),
     ("fp32", "u8", 18432, 256, 6, None),
+    ("bf16", "u8", 320, 64, 5, None),
+    ("bf16", "u8", 320, 64, 3, None),
 ):
     build(
         prepare_kernel, f"*{dtype} *i8 *fp32 *i8 *{scales} *i8 *fp32 i32 i32 i32", settings(k, rotation, 16, bits, act)

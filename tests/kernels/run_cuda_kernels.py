@@ -36,7 +36,7 @@ for m, n, k in (
     (3, 40, 16640),
     (130, 264, 2304),
 ):
-    for bits in (6, 4, 8) if n < 1000 else (6,):
+    for bits in (6, 5, 4, 3, 8) if n < 1000 else (6,):
         key = DispatchKey(torch.device("cuda", 0), torch.bfloat16, 64 if k % 256 else 256, bits=bits)
         weight, down, x = selftest.random_weight(key, n, k), normal(40, k), normal(m, k)
         down_int8 = Packed.of_int8(*eager.quantize_activations(down, key.rotation), key.rotation)
@@ -67,6 +67,7 @@ for span, rope in ((64, Rope(normal(1, 7, 1, 32, 2, 2).float())), (1088, Rope(no
     heads = [Heads(normal(2, 7, 1088), normal(2, 7, 1088), weight) for weight in (normal(span), normal(span), None)]
     step("qk_rope", OPERATIONS["qk_rope"], *heads, 64, rope)
 rotated = normal(5, 1344).float()
-OPERATIONS["fit_groups"](rotated, rotated.abs().amax(dim=1)[None] / 127, 48, True, torch.rand_like(rotated))
+for bits in (6, 5):
+    OPERATIONS["fit_groups"](rotated, rotated.abs().amax(dim=1)[None] / 127, 48, True, torch.rand_like(rotated), bits)
 torch.cuda.synchronize()
 print("finished")

@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 import torch
 from support import DEVICE, has_free_vram, needs_gpu
+from weight_support import every_code_under_every_scale
 
 from comfy_w6a8 import kernels
 from comfy_w6a8.kernels import Fusion, Packed, codec, dispatch, eager, operands
@@ -81,8 +82,8 @@ def written_out(x, weight, bias, fusion, down=None, up=None, down_int8=None):
 def require(kernel, weight, dtype):
     if not KERNELS[kernel].reads(dispatch.key_of(DEVICE, dtype, weight.spec)):
         pytest.skip("it does not declare this format")
-    if kernel == "kitchen" and weight.rotation != 256:
-        pytest.skip("it is offered for rotation 256 only")
+    if kernel == "kitchen" and (declined := dispatch.survey(dispatch.key_of(DEVICE, dtype, weight.spec), kernel)[1]):
+        pytest.skip(declined[kernel])
     if kernel == "kitchen" and dtype == torch.float16:
         pytest.skip("comfy-kitchen's rotation overflows in FP16, so the first-use check rejects it")
 
@@ -136,9 +137,10 @@ def test_odd_shapes(kernel, n, k):
 
 @needs_gpu
 @pytest.mark.parametrize("shape", [(1100, 5376, 1024), (4096, 3000, 512), (700, 20000, 256), (130, 264, 28672)])
-def test_many_tiles_and_long_rows(kernel, shape):
+@pytest.mark.parametrize("bits", [6, 5, 3])
+def test_many_tiles_and_long_rows(kernel, shape, bits):
     m, n, k = shape
-    check(kernel, normal(m, k), layer(n, k), normal(n) * 0.01)
+    check(kernel, normal(m, k), layer(n, k, bits=bits), normal(n) * 0.01)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -198,6 +200,22 @@ def test_int8_and_4_bit_weights(kernel, form, n, k):
         check(kernel, normal(m, k), weight, None, Fusion("gelu_tanh"), 3, down, up, int8_down=True)
 
 
+@pytest.mark.parametrize("bits", [5, 3])
+@pytest.mark.parametrize(
+    ("n", "k", "group_size", "float_scales"), [(77, 320, 32, False), (264, 1536, 16, False), (72, 768, 64, True)]
+)
+def test_5_and_3_bit_weights(kernel, bits, n, k, group_size, float_scales):
+    """At 320 columns, every other row starts on 8 bytes only."""
+    if INTERPRETED and k != 320:
+        pytest.skip("too slow in the interpreter")
+    weight, down, up = layer(n, k, group_size, float_scales, bits), normal(32, k) * 0.02, normal(n, 32) * 0.004
+    for m in (5,) if INTERPRETED else (1, 19, 70, 259):
+        check(kernel, normal(m, k), weight, normal(n) * 0.01)
+        check(kernel, normal(m, k), weight.rows(slice(1, None)))  # as an expert is of its bank
+        gated = Fusion("layer_norm", eps=1e-6, residual=normal(m, n) * 0.02, residual_scale=normal(n))
+        check(kernel, normal(m, k), weight, None, gated, 3, down, up, int8_down=True)
+
+
 @pytest.mark.parametrize("act", [None, *ACTIVATIONS])
 @pytest.mark.parametrize(("m", "n", "rank"), [(3, 77, 5), (150, 264, 32), (300, 520, 136)])
 def test_fusions(kernel, act, m, n, rank):
@@ -238,10 +256,10 @@ def test_modulation_and_gates_for_each_batch_item_frame_or_token(kernel, act, k)
 
 
 @pytest.mark.parametrize("m", [1, 40, 300])
-@pytest.mark.parametrize("bits", [(6, 6), (8, 4, 6)])
+@pytest.mark.parametrize("bits", [(6, 6), (8, 4, 6), (5, 5), (6, 5), (4, 3, 5)])
 @pytest.mark.parametrize("rank", [0, 16])
 def test_layers_that_share_an_input(kernel, m, bits, rank):
-    if INTERPRETED and (m != 40 or rank):
+    if INTERPRETED and (m != 40 or rank or bits in ((5, 5), (6, 5))):
         pytest.skip("too slow in the interpreter")
     x, layers, expected = normal(m, 512), [], []
     for n, width in zip((264, 77, 136), bits, strict=False):
@@ -285,19 +303,22 @@ def test_a_branch_reads_a_long_activated_row(kernel):
 
 @needs_gpu
 @pytest.mark.parametrize("shape", [(18432, 3072), (70001, 1088), (300, 11264), (300, 16384), (300, 16640)])
-def test_one_row_on_a_large_weight(kernel, shape):
+@pytest.mark.parametrize("bits", [6, 5, 3])
+def test_one_row_on_a_large_weight(kernel, shape, bits):
     n, k = shape
     for dtype, group_size in zip(DTYPES, (16, 32, 64), strict=True):
         if kernel != "kitchen" or dtype != torch.float16:
-            check(kernel, normal(1, 1, k, dtype=dtype), layer(n, k, group_size), normal(n, dtype=dtype) * 0.01)
+            weight = layer(n, k, group_size, bits=bits)
+            check(kernel, normal(1, 1, k, dtype=dtype), weight, normal(n, dtype=dtype) * 0.01)
 
 
-def test_a_weight_larger_than_the_scratch_goes_in_slabs(kernel, monkeypatch):
+@pytest.mark.parametrize("bits", [6, 5])
+def test_a_weight_larger_than_the_scratch_goes_in_slabs(kernel, monkeypatch, bits):
     monkeypatch.setattr("comfy_w6a8.kernels.types.SCRATCH_BYTES", 256 * 320)
     dispatch._thread.choices.clear()
     gated = Fusion(residual=normal(40, 600) * 0.02, residual_scale=normal(600))
     for fusion, branch in ((None, ()), (gated, (normal(8, 320) * 0.02, normal(600, 8) * 0.01))):
-        check(kernel, normal(40, 320), layer(600, 320), normal(600) * 0.01, fusion, 2, *branch)
+        check(kernel, normal(40, 320), layer(600, 320, bits=bits), normal(600) * 0.01, fusion, 2, *branch)
 
 
 @needs_gpu
@@ -313,16 +334,11 @@ def test_more_than_2_to_the_31_elements(kernel, n, k):
 
 
 @pytest.mark.parametrize("backend", OWN)
-def test_decoding_is_exact_for_every_code_and_scale(backend):
-    scales = torch.tensor([b for b in range(256) if b & 127 != 127], dtype=torch.uint8, device=DEVICE)[:, None].repeat(
-        1, 4
-    )
-    codes = codec.pack(torch.arange(64, dtype=torch.uint8, device=DEVICE).repeat(254, 1))
-    exhaustive = Packed(codes, scales, torch.ones(254, device=DEVICE), 16, 64)
-    nibbles = torch.tensor([2 * i + 1 << 4 | 2 * i for i in range(8)], dtype=torch.uint8, device=DEVICE).repeat(254, 4)
-    uniform = exhaustive._replace(codes=nibbles.view(torch.int8), bits=4)
-    four_bits = uniform, uniform._replace(codebook=torch.randn(16, device=DEVICE)), layer(37, 768, 32, True, bits=4)
-    for weight in (exhaustive, *four_bits, layer(37, 2688, 48), layer(37, 768, 32, float_scales=True)):
+@pytest.mark.parametrize("bits", [3, 4, 5, 6])
+def test_decoding_is_exact_for_every_code_and_scale(backend, bits):
+    exhaustive = every_code_under_every_scale(bits, DEVICE)
+    ragged = layer(37, 2688, 48, bits=bits), layer(37, 320, bits=bits), layer(37, 768, 32, True, bits)
+    for weight in (exhaustive, exhaustive._replace(codebook=None), *ragged):
         assert torch.equal(BACKENDS[backend].operations["decode"](weight), eager.decode(weight))
 
 
@@ -351,16 +367,16 @@ def test_activations_are_within_one_step(backend, k, rotation):
 
 
 @pytest.mark.parametrize("backend", OWN)
-@pytest.mark.parametrize("group_size", [16, 32, 48, 64])
+@pytest.mark.parametrize(("group_size", "bits"), [(16, 6), (32, 6), (48, 6), (64, 6), (16, 5), (64, 5)])
 @pytest.mark.parametrize("dithered", [False, True])
-def test_search(backend, group_size, dithered):
+def test_search(backend, group_size, bits, dithered):
     rotated = normal(5, 1344, dtype=torch.float32)
     scales = rotated.abs().amax(dim=1) / 127 * torch.tensor([[0.97], [1.1]], device=DEVICE)
     dither = torch.rand_like(rotated) if dithered else None
     searches = (BACKENDS[backend].operations["fit_groups"], eager.fit_groups)
-    got, expected = (search(rotated, scales, group_size, False, None).sums for search in searches)
+    got, expected = (search(rotated, scales, group_size, False, None, bits).sums for search in searches)
     torch.testing.assert_close(got, expected, rtol=2e-3, atol=0)
-    got, expected = (search(rotated, scales[:1], group_size, True, dither) for search in searches)
+    got, expected = (search(rotated, scales[:1], group_size, True, dither, bits) for search in searches)
     assert (got.group_scales == expected.group_scales).float().mean() > 0.99
     levels = [
         eager.decode(Packed(codec.pack(f.codes), f.group_scales, scales[0], group_size, 64)) for f in (got, expected)

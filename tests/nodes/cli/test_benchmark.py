@@ -38,7 +38,7 @@ def test_a_cpu_gets_times_and_the_reason_for_each_that_is_missing(unforced):
         assert (row["FP8"], row["Kitchen W6A8"], row["Kitchen INT8"], row["Kernel"]) == ("-", "-", "-", "eager")
     assert "- No time for FP8: this device does not multiply FP8" in lines
     assert "- No time for Kitchen INT8: it needs an NVIDIA or AMD GPU" in lines
-    assert steps == [(done, 7) for done in range(7)]
+    assert steps == [(done, 8) for done in range(8)]
 
 
 def test_a_wrong_kernel_is_named(monkeypatch):
