@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from comfy_w6a8.nodes.patch_switches import SWITCH
-from comfy_w6a8.ops.formats import INT8, Entry, OwnFormat
+from comfy_w6a8.ops.formats import INT8, W5A8, W6A8, Entry, OwnFormat
 from comfy_w6a8.ops.planning.options import Options
 from comfy_w6a8.ops.planning.planner import make_plan
 from comfy_w6a8.ops.quantize.encoding import Task
@@ -37,8 +37,9 @@ TITLES = {
     "gguf": "GGUF Q6_K",
     "unfused": "Pack, fusing off",
     "pack": "Pack",
+    "w5a8": "Pack W5A8",
 }
-OURS = ("unfused", "pack")
+OURS = ("unfused", "pack", "w5a8")
 
 
 def find_gguf() -> Path | None:
@@ -58,6 +59,10 @@ def _encoded(weight: Tensor, chosen: OwnFormat) -> State:
     return chosen.encode(weight, Task("", Options().effort, weight.device)).tensors
 
 
+def _in_five_bits(weight: Tensor, planned: OwnFormat) -> State:
+    return _encoded(weight, W5A8(planned.group_size, planned.rotation) if isinstance(planned, W6A8) else planned)
+
+
 class Contestants:
     """`load(name)` gives the ModelPatcher of a key of TITLES."""
 
@@ -74,8 +79,9 @@ class Contestants:
             "int8": lambda: self._stock(self._with(lambda w, planned: _encoded(w, INT8(0, planned.rotation)))),
             "w6a8": lambda: self._stock(self._packed),
             "gguf": self._q6_k,
-            "unfused": lambda: self._pack("fused_blocks"),
-            "pack": self._pack,
+            "unfused": lambda: self._pack(self._packed, "fused_blocks"),
+            "pack": lambda: self._pack(self._packed),
+            "w5a8": lambda: self._pack(self._loadable(_in_five_bits)),
         }
         return loaders[name]()
 
@@ -85,11 +91,14 @@ class Contestants:
             state |= {f"{layer}.{part}": tensor for part, tensor in store(state[f"{layer}.weight"], planned).items()}
         return state
 
-    @cached_property
-    def _packed(self) -> State:
+    def _loadable(self, store: Callable[[Tensor, OwnFormat], State]) -> State:
         from comfy_w6a8.nodes.host import compat
 
-        return compat.relabel(self._with(_encoded))
+        return compat.relabel(self._with(store))
+
+    @cached_property
+    def _packed(self) -> State:
+        return self._loadable(_encoded)
 
     def _stock(self, state: State, **options: Any) -> Any:
         import comfy.supported_models
@@ -120,11 +129,11 @@ class Contestants:
 
         return self._stock(self._with(store), custom_operations=ops.GGMLOps())
 
-    def _pack(self, switched_off: str = "") -> Any:
+    def _pack(self, state: State, switched_off: str = "") -> Any:
         """What the loader node does with a file's tensors."""
         from comfy_w6a8.nodes.loading import model_copy
 
-        patcher = self._stock(self._packed)
+        patcher = self._stock(state)
         with mock.patch.dict(os.environ, {SWITCH: f"{os.environ.get(SWITCH, '')},{switched_off}"}):
             model_copy.take_over(patcher)
         return patcher

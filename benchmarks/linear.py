@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from comfy_w6a8 import kernels
-from comfy_w6a8.kernels import dispatch
+from comfy_w6a8.kernels import dispatch, operands
 from comfy_w6a8.kernels.log import cause
-from comfy_w6a8.kernels.types import DispatchKey
+from comfy_w6a8.kernels.types import Call, DispatchKey, Fusion
 from comfy_w6a8.ops import quantize_weight
+from comfy_w6a8.ops.tensor import layout
 from testbed.metrics import relative_error
 
 from . import peers
@@ -134,6 +135,7 @@ def format_table() -> None:
     weights = {"kitchen INT8": peers.kitchen_weight(weight, 8), "kitchen W4A8": peers.kitchen_weight(weight, 4)}
     weights |= {f"kitchen W6A8, group {size}": peers.kitchen_weight(weight, 6, size) for size in (16, 32, 64)}
     weights |= {f"pack W6A8, group {size}": quantize_weight(weight, size) for size in (16, 32, 64)}
+    weights["pack W5A8, group 16"] = quantize_weight(weight, bits=5)
     times = gpu_times({name: partial(functional.linear, x, stored) for name, stored in weights.items()})
     expected = x.float() @ weight.float().t()
     print_table(
@@ -151,10 +153,37 @@ def format_table() -> None:
     )
 
 
+def _five_over_six(shape: tuple[int, int, int]) -> dict[str, float]:
+    """By the name of each CUDA kernel that is made for this shape."""
+    m, n, k = shape
+    weight, x = (torch.randn(n, k, device="cuda") * 0.02).bfloat16(), torch.randn(m, k, device="cuda").bfloat16()
+    five, six = (quantize_weight(weight, bits=bits) for bits in (5, 6))
+    layer = operands.layer(x, layout.unwrap(five))
+    ranking = dispatch.route(dispatch.key_of(x.device, x.dtype, layer.spec.weight), "cuda").ranking
+    ratios = {}
+    for name in ranking.order(Call.of(x, [layer], Fusion())):
+        if m <= ranking.kernels[name].timed_rows:
+            times = gpu_times({"5": partial(_forced, name, x, five), "6": partial(_forced, name, x, six)})
+            ratios[name] = times["5"].p50 / times["6"].p50
+    return ratios
+
+
+def five_bit_table() -> None:
+    ratios = {layer: _five_over_six(shape) for layer, shape in (LARGE | SMALL).items()}
+    names = sorted({name for row in ratios.values() for name in row})
+    print_table(
+        ["Time of W5A8 over W6A8", *names],
+        [[layer, *(f"{row[name]:.3f}" if name in row else "" for name in names)] for layer, row in ratios.items()],
+    )
+
+
+_TABLES = {"formats": format_table, "five": five_bit_table}
+
+
 @torch.inference_mode()  # as in ComfyUI
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sets", nargs="*", choices=[*SETS, "formats"], default=[*SETS, "formats"])
+    parser.add_argument("--sets", nargs="*", choices=[*SETS, *_TABLES], default=[*SETS, *_TABLES])
     parser.add_argument("--only", nargs="+", default=[""], metavar="PREFIX", help="time only these, beside the pack")
     parser.add_argument("--json", type=Path, help="also write p20, p50 and p80 of every time")
     arguments = parser.parse_args()
@@ -168,8 +197,9 @@ def main() -> None:
             arguments.json.write_text(json.dumps({"machine": machine(), "layers": results}), encoding="utf-8")
     if results:
         show(results)
-    if "formats" in arguments.sets:
-        format_table()
+    for name, table in _TABLES.items():
+        if name in arguments.sets:
+            table()
 
 
 if __name__ == "__main__":
