@@ -33,6 +33,8 @@ COMFY = {
     "w4a4": ({"format": "convrot_w4a4"}, "TensorCoreConvRotW4A4Layout", {}),
     "w4a8": ({"format": "asym_w4a8_int8"}, "AsymW4A8Int8Layout", {}),
     "w6a8": ({"format": "w6a8_int8"}, "AsymW4A8Int8Layout", {"bits": 6}),
+    "w5a8": ({"format": "w5a8_int8"}, "AsymW4A8Int8Layout", {"bits": 5}),
+    "w3a8": ({"format": "w3a8_int8"}, "AsymW4A8Int8Layout", {"bits": 3}),
 }
 
 

@@ -64,6 +64,8 @@ def _write(file: model_files.ModelFile, folder: str, name: str) -> _Saved:
     stock = "The stock loader does not open it."
     if oldest:
         stock = f"The stock loader opens it from ComfyUI {oldest} on; this is {comfyui_version.__version__}."
+    elif bits := [held.bits for held in file.plan.formats(file.source).values() if not held.loads_in_stock]:
+        stock = f"Only this pack opens it: no release of ComfyUI is known to load its {max(bits)}-bit layers."
     left_out = record.note_on_the_rest(conversion.source.metadata)
     return _Saved(path, f"Load {path.name} with {_LOADERS[folder]} (W6A8). {stock} {left_out}".rstrip())
 

@@ -16,6 +16,7 @@ from ...ops.files.record import Record
 from ...ops.formats import MARKER, Entry, dense_weight
 from ...ops.planning.plan import Plan
 from ...ops.sources.base import Source, StoredLayer, group_by_layer
+from ...ops.sources.sharing import without_unasked_formats
 from ..host import compat, sampling_markers, text_encoder_names
 from ..patches.model_patcher import BAKING
 from . import checkpoint_parts, conversions
@@ -34,6 +35,7 @@ class ModelFile(NamedTuple):
 def _planned(patcher: Any, prefix: str, network: nn.Module, as_it_is: bool = False) -> ModelFile:
     """Only a network for which nobody has chosen formats is quantized."""
     source, _ = source_and_origin(patcher, prefix, network, saving=True, as_it_is=as_it_is)
+    source = without_unasked_formats(source)
     plan = conversions.start_conversion(source, conversions.options_from()).plan
     if any(source.tensors[name].patched for name in plan.conversions()):
         warn_once(BAKING)
@@ -98,6 +100,7 @@ def text_encoders(clip: Any) -> Iterator[tuple[str, ModelFile]]:
 def quantized_vae(vae: Any) -> ModelFile:
     compat.unload(vae.patcher)
     source, _ = source_and_origin(vae.patcher, "", vae.first_stage_model, saving=True)
+    source = without_unasked_formats(source)
     plan = conversions.start_conversion(source, conversions.options_from()).plan
     return ModelFile(with_settled_copies(source, vae.patcher, "", ()), plan)
 

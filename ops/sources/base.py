@@ -34,7 +34,7 @@ class Source:
     files: list[Path] = field(default_factory=list)  # all that it is read from
     states: dict[Path, tuple[int, ...] | None] = field(default_factory=dict)  # of those files, before they were read
     origin_bits: dict[str, float] = field(default_factory=dict)  # a weight, for each `Entry.origin` of its files
-    mislabelled: int = 0  # 6-bit layers that the file calls 4-bit
+    mislabelled: int = 0  # layers of 3, 5 or 6 bits that the file calls 4-bit
     merged_patches: int = 0  # tensors of a loaded model that LoRAs or merges change
     finished: bool = False  # see `finished.is_finished`
     file_name: str = ""  # of the model as one file, where that is known

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from ..bounded_json import parse_object
-from ..errors import REDOWNLOAD, USE_ORIGINAL, Note, W6A8Error
+from ..errors import REDOWNLOAD, USE_ORIGINAL, Note, W6A8Error, counted
 from ..files import record
 from ..formats import MARKER, Dense, Entry, Format, Spec, format_of, fp8, marker_tensor, read_marker
 from ..formats.decoding import DECODED, DENSE, FP8, Decoded
@@ -211,7 +211,10 @@ def unpack(source: Source, scheme: Scheme, target: str) -> None:
 def passing_notes(source: Source) -> list[Note]:
     passing = Counter(stored.format.name for stored in source.stored.values())
     return [
-        Note(f"{count} layers are {name} already and pass through unchanged.", is_warning=False)
+        Note(
+            f"{counted(count, 'layer')} {'is' if count == 1 else 'are'} {name} already, and unchanged.",
+            is_warning=False,
+        )
         for name, count in passing.items()
     ]
 

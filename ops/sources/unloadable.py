@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..bounded_json import parse_object
-from ..errors import REDOWNLOAD, USE_ORIGINAL, Note, W6A8Error, errors_at
+from ..errors import REDOWNLOAD, USE_ORIGINAL, Note, W6A8Error, counted, errors_at
 from ..families import policy
 from ..families.table import FAMILIES, identify
 from ..formats import Entry, Spec, dense_weight
@@ -91,7 +91,7 @@ def unpack(source: Source) -> None:
     if decoded:
         source.notes.append(
             Note(
-                f"{len(decoded)} layers, such as {decoded[0]}, are decoded: ComfyUI cannot load the model with "
-                "them packed."
+                f"ComfyUI cannot load the model with {counted(len(decoded), 'layer')} packed, such as {decoded[0]}. "
+                "Such layers are decoded."
             )
         )

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from source_support import comfy_layer, converted, under
-from support import convert, header_of, needs_gpu, needs_host, needs_kitchen_oracle, save
+from support import convert, header_of, needs_gpu, needs_host, needs_kitchen_oracle, needs_odd_widths, save
 
 from testbed.metrics import relative_error
 
@@ -65,7 +65,9 @@ def bank_of(clip):
     return clip.cond_stage_model.gpt_oss.transformer.get_submodule(BANK)
 
 
-@pytest.mark.parametrize(("target", "width", "bound"), [("auto", 192, 0.07), ("int8", 256, 0.04), ("w4a8", 128, 0.25)])
+@pytest.mark.parametrize(
+    ("target", "width", "bound"), [("auto", 192, 0.07), ("int8", 256, 0.04), ("w4a8", 128, 0.25), ("w5a8", 160, 0.14)]
+)
 def test_banks_are_written_stacked_and_run_on_the_packs_kernels(folders, target, width, bound):
     state = gpt_oss()
     source = save(state, folders / "in.safetensors")
@@ -76,7 +78,8 @@ def test_banks_are_written_stacked_and_run_on_the_packs_kernels(folders, target,
     assert all(parts[part].shape == (EXPERTS, *shape) for part, shape in shapes.items() if part in parts)
     assert target != "w4a8" or parts["weight_codebook"].shape == (16,)
     assert parse_marker(parts["comfy_quant"])["num_experts"] == EXPERTS
-    assert json.loads(header_of(folders / "result.safetensors")["comfy_w6a8"])["oldest_comfyui"] == "0.42.0"
+    oldest = json.loads(header_of(folders / "result.safetensors")["comfy_w6a8"])["oldest_comfyui"]
+    assert oldest == ("" if target == "w5a8" else "0.42.0")
     assert convert(source, "--verify", folders / "result.safetensors") == 0
 
     clip = load(result)
@@ -86,7 +89,9 @@ def test_banks_are_written_stacked_and_run_on_the_packs_kernels(folders, target,
 
 
 @pytest.mark.parametrize("stacked", [True, False])
-@pytest.mark.parametrize("case", ["w4a8", pytest.param("w6a8", marks=needs_kitchen_oracle)])
+@pytest.mark.parametrize(
+    "case", ["w4a8", pytest.param("w6a8", marks=needs_kitchen_oracle), pytest.param("w3a8", marks=needs_odd_widths)]
+)
 def test_a_bank_from_another_converter_passes_through_and_loads(folders, case, stacked):
     state = gpt_oss()
     parts, decoded = comfy_layer(case, state[f"{BANK}.weight"].flatten(0, 1))

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from source_support import COMFY, UP, checkpoint, comfy_layer, fixture_layer, two_layers, write_gguf
-from support import save
+from support import needs_kitchen_oracle, needs_odd_widths, save
 
 from comfy_w6a8.ops import W6A8Error, bounded_json
 from comfy_w6a8.ops.files import safetensors_io
@@ -61,7 +61,8 @@ def layers(case):
     return two_layers(comfy_layer(case, torch.randn(64, 256))[0])
 
 
-cases = st.sampled_from([case for case in COMFY if case != "w6a8"])
+WRITTEN = {"w6a8": needs_kitchen_oracle, "w5a8": needs_odd_widths, "w3a8": needs_odd_widths}  # by a newer kitchen
+cases = st.sampled_from([case for case in COMFY if case not in WRITTEN or not WRITTEN[case].args[0]])
 
 
 def depth_of(value):

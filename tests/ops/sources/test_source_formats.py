@@ -18,7 +18,7 @@ from source_support import (
     two_layers,
     under,
 )
-from support import convert, header_of, needs_kitchen_oracle, save, toy_model
+from support import convert, header_of, needs_kitchen_oracle, needs_odd_widths, save, toy_model
 
 from comfy_w6a8.ops.formats import decoding, dense_weight
 from comfy_w6a8.ops.sources import integers, open_source
@@ -83,12 +83,16 @@ def test_comfy_8_bit_formats(tmp_path, case, in_header):
     assert "_quantization_metadata" not in header_of(tmp_path / "result.safetensors")
 
 
-@pytest.mark.parametrize("case", ["nvfp4", "w4a4", "w4a8", pytest.param("w6a8", marks=needs_kitchen_oracle)])
+@pytest.mark.parametrize(
+    "case",
+    ["nvfp4", "w4a4", "w4a8", pytest.param("w6a8", marks=needs_kitchen_oracle),
+     pytest.param("w5a8", marks=needs_odd_widths), pytest.param("w3a8", marks=needs_odd_widths)],
+)  # fmt: skip
 def test_six_bits_or_fewer_pass_through_and_can_be_decoded(tmp_path, capsys, case):
     parts, decoded = comfy_layer(case, weight())
     path = save(two_layers(parts), tmp_path / "a.safetensors")
     result = converted(path, tmp_path)
-    assert "pass through unchanged" in capsys.readouterr().out
+    assert "2 layers are" in capsys.readouterr().out
     assert result.keys() == two_layers(parts).keys()
     for part in parts.keys() - {"comfy_quant"}:
         assert torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (result[f"{UP}.{part}"], parts[part])))
