@@ -5,8 +5,10 @@ Each acts on the pack's own models only. This imports nothing from ComfyUI, so t
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..kernels.log import warn_once
@@ -86,4 +88,17 @@ def why_off(name: str) -> str:
 
 
 def is_on(name: str) -> bool:
-    return not why_off(name)
+    return name not in _left_out and not why_off(name)
+
+
+_left_out: list[str] = []
+
+
+@contextlib.contextmanager
+def left_out(name: str) -> Iterator[None]:
+    """Around the building of a model that has no use for this patch."""
+    _left_out.append(name)
+    try:
+        yield
+    finally:
+        _left_out.remove(name)

@@ -13,6 +13,7 @@ from ...ops.planning.budget_plan import count_weights
 from ...ops.reports import card_report, report
 from ...ops.reports.credits import credits_of
 from ...ops.reports.results import Converted, Failed
+from . import calibration
 from .flags import Card
 from .terminal import failed, progress, say
 
@@ -31,6 +32,9 @@ class Converter:
         if line not in self._said:
             self._said.add(line)
             say(line, sys.stderr if is_error else None)
+
+    def _note(self, text: str) -> None:
+        self._say_once(f"note: {self.jobs[0].source}: {text}")
 
     @contextlib.contextmanager
     def _failing(self, *jobs: batch.Job) -> Iterator[None]:
@@ -85,7 +89,7 @@ class Converter:
                     continue
 
                 for note in prepared.plan.notes:
-                    self._say_once(f"note: {job.source}: {note.text}")
+                    self._note(note.text)
                 if self.dry_run:
                     self._show_plan(prepared)
                     continue
@@ -109,7 +113,9 @@ class Converter:
 
     def run(self) -> list[Converted | Failed]:
         """In the order of the jobs."""
-        for reading in batch.readings(self._unwritten()):
-            with self._failing(*(prepared.job for prepared in reading)):
-                self._write(reading)
+        unwritten = self._unwritten()
+        with self._failing(*(one.job for one in unwritten)), calibration.calibrated(unwritten, self._note) as planned:
+            for reading in batch.readings(planned):
+                with self._failing(*(prepared.job for prepared in reading)):
+                    self._write(reading)
         return [self._results[str(job.output)] for job in self.jobs]

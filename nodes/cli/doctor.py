@@ -39,18 +39,35 @@ def _backends(key: DispatchKey) -> Iterator[str]:
     yield "Chosen: eager, which is slow" if list(ranking.kernels) == ["eager"] else f"Chosen: {', '.join(chosen)}"
 
 
-def _check_patches(device: torch.device) -> str:
-    """Import the ComfyUI around the pack, and check the patches as its start does. Returns why that failed."""
-    is_running = "comfy.ops" in sys.modules
-    if not (is_running or (_COMFYUI / "comfyui_version.py").exists()):
+def _failure_to_import(error: Exception) -> str:
+    return f"importing it failed ({type(error).__name__}: {cause(error)})"
+
+
+def import_comfyui(device: torch.device) -> str:
+    """The one around the pack, to work on `device`. Returns why that failed."""
+    if "comfy.ops" in sys.modules:
+        return ""
+    if not (_COMFYUI / "comfyui_version.py").exists():
         return "there is none around this copy of the pack"
     try:
-        if not is_running:
-            sys.path.insert(0, str(_COMFYUI))
-            importlib.import_module("comfy.cli_args").args.cpu = device.type == "cpu"
-        importlib.import_module("..patches.targets", __package__).switch_off_misfits()
+        sys.path.insert(0, str(_COMFYUI))
+        importlib.import_module("comfy.cli_args").args.cpu = device.type == "cpu"
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)
+        importlib.import_module("comfy.sd")
     except Exception as error:  # this may be another Python than ComfyUI's
-        return f"importing it failed ({type(error).__name__}: {cause(error)})"
+        return _failure_to_import(error)
+    return ""
+
+
+def _check_patches(device: torch.device) -> str:
+    """As ComfyUI's start does. Returns why that failed."""
+    if failure := import_comfyui(device):
+        return failure
+    try:
+        importlib.import_module("..patches.targets", __package__).switch_off_misfits()
+    except Exception as error:
+        return _failure_to_import(error)
     return ""
 
 

@@ -10,7 +10,7 @@ import folder_paths
 from comfy_api.latest import io
 from torch import nn
 
-from ...ops.errors import W6A8Error
+from ...ops.errors import W6A8Error, counted
 from ...ops.formats import INT8, Format, OwnFormat
 from ...ops.layer_kinds import is_bank, is_vocabulary
 from ...ops.layer_names import match_layers
@@ -50,7 +50,7 @@ def _file_layers(source: Source, patcher: Any, weight_only: bool) -> dict[str, n
     stored = {layer: held.shape for layer, held in source.stored.items() if _runs(layer, held.format)}
     if not stored:
         raise W6A8Error(
-            "it has no W6A8, W4A8 or INT8 layers", "Choose a W6A8 file, or use a quantize node", file=source.name
+            "it has no layers of 3 to 6 bits or INT8", "Choose a W6A8 file, or use a quantize node", file=source.name
         )
     parts, layers = source.by_layer(), dict[str, nn.Module]()
 
@@ -162,6 +162,6 @@ class W6A8Apply(io.ComfyNode):
             )
         if results[0] is not model:
             choose_attention(results[0], attention)
-        what = f"{count} quantized layers" + (f" of {Path(source.name).name} are applied, and" if source else "")
+        what = counted(count, "quantized layer") + (f" of {Path(source.name).name}" if source else "")
         whose = ["Those layers have the file's weights. All other weights are the input's."] if source else []
-        return io.NodeOutput(*results, ui={"text": [f"{what} run on the pack's kernels", *whose]})
+        return io.NodeOutput(*results, ui={"text": [f"On the pack's kernels: {what}.", *whose]})

@@ -24,14 +24,15 @@ from ...kernels.log import log
 from ...ops.calibration import stats_file
 from ...ops.calibration.coverage import coverage
 from ...ops.errors import W6A8Error
-from ..calibration.recording import add_to_file, listening, probes_of, shapes_of
+from ...ops.layer_kinds import needs_calibration
+from ...ops.quantize.hessian import MIN_ROWS
+from ..calibration.recording import DIFFUSION, add_to_file, listening_to_all, probes_of, shapes_of
 from ..host import compat, notices
 from ..loading import conversions
 from . import common
 
 _KEY = "w6a8_calibrate"
 _ENCODE = "encode_token_weights"  # every way of encoding a text goes through this method
-_DIFFUSION = "diffusion_model"
 
 
 def _folder() -> Path:
@@ -74,7 +75,8 @@ def fingerprint(name: str | None, clip: bool) -> str:
         [
             stats_file.CalibrationFile.at(path)
             for stem, network, path in _files()
-            if (network != _DIFFUSION) == clip and wanted in (None, *map(str.casefold, (stem, path.stem, path.name)))
+            if (f"{network}." != DIFFUSION) == clip
+            and wanted in (None, *map(str.casefold, (stem, path.stem, path.name)))
         ]
     )
 
@@ -108,11 +110,18 @@ def _show_progress(job: _Recording, patcher: Any, grew: bool) -> None:
         server.send_sync("executed", place | {"output": {"text": lines}}, server.client_id)
 
 
+def _lacks_sweep(job: _Recording) -> bool:
+    """Modulation layers get all that they need in one run."""
+    with contextlib.suppress(W6A8Error):  # there is no file yet, or `add_to_file` says what is wrong with it
+        recorded = stats_file.Statistics(_path(job.name, DIFFUSION))
+        return not any(rows >= MIN_ROWS for layer, rows in recorded.rows.items() if not needs_calibration(layer))
+    return True
+
+
 @contextlib.contextmanager
 def _recording(job: _Recording, patcher: Any, device: torch.device) -> Iterator[None]:
     networks = dict(compat.networks(patcher))
-    with contextlib.ExitStack() as stack:
-        recorders = {prefix: stack.enter_context(listening(network, device)) for prefix, network in networks.items()}
+    with listening_to_all(patcher, device, kept_steps=int(DIFFUSION in networks and _lacks_sweep(job))) as recorders:
         yield
     try:
         added = [

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import comfy.sd
-import folder_paths
 from comfy_api.latest import io
 
 from ...ops.errors import W6A8Error
-from ...ops.formats import MARKER
 from ...ops.planning import loader_auto
 from ...ops.planning.options import Options
 from ...ops.sources import Source
-from ..host import compat, notices
-from ..loading import conversions, fit, ltx_projection, reading, recognition, text_encoder_check
-from ..loading.model_copy import int8_networks, take_over
-from ..loading.model_origin import HEADER
+from ..calibration import at_load
+from ..host import notices
+from ..loading import building, conversions, fit, ltx_projection, reading, recognition, text_encoder_check
 from ..loading.reading import Read, model_files
 from ..patches.attention import DEFAULT, attention_input, choose_attention
 from . import common
@@ -27,15 +24,16 @@ _SHOWN_FOR_MODELS = ("format", "calibrate")
 
 
 def _read_model(
-    folder: str, name: str, budget: str = "", output_size: str = "", cache: str = "", **settings: Any
-) -> tuple[Read, dict[str, list[str]]]:
-    """With what the node shows."""
+    folder: str, name: str, runnable: Callable[[Read], list[Any]], budget: str = "", output_size: str = "",
+    cache: str = "", **settings: Any,
+) -> tuple[Read, dict[str, list[str]]]:  # fmt: skip
+    """With what the node shows. `runnable` builds the MODEL, and any CLIP, that `calibrate` runs."""
     options, limit = conversions.options_from(in_loader=True, **settings), common.cache_limit(cache)
     source = reading.open_model(folder, name, options)
     dtype = recognition.require_diffusion_model(source)
     options, fitted = fit.for_model_file(source, options, budget, output_size)
     choice = loader_auto.for_model(source, options, partial(fit.room_for_file, source, output_size))
-    file = reading.read(reading.plan(source, options, choice, dtype), limit)
+    (file,) = at_load.read_all([reading.plan(source, options, choice, dtype)], limit, lambda files: runnable(*files))
     return file, {"text": [file.lines[0], *fitted, *file.lines[1:]]}
 
 
@@ -59,15 +57,6 @@ def _open_encoders(names: list[str], ckpt_name: str, type: str, options: Options
         raise W6A8Error(problem, "Choose that checkpoint as ckpt_name, an advanced input", file=encoders[0].name)
     text_encoder_check.require_fitting(encoders, comfy.sd.CLIPType[type.upper()], projections)
     return encoders, projections
-
-
-def _finish(patcher: Any, files: list[Read], weight_only: bool = False, chosen: bool = True) -> None:
-    """`chosen` makes Save keep the formats that it has, even if a budget left every layer unquantized."""
-    # ComfyUI does not round the activations of an INT8 encoder. The pack's kernels would, which adds error.
-    as_in_stock = patcher.is_clip and any(file.is_left_in_8_bits for file in files)
-    take_over(patcher, weight_only, int8_networks(patcher) if as_in_stock else ())
-    patcher.set_attachments(HEADER, tuple(replace(file.origin, chosen=chosen) for file in files))
-    patcher.set_attachments(conversions.REPORTS, [file.report for file in files])
 
 
 class W6A8ModelLoader(io.ComfyNode):
@@ -98,11 +87,10 @@ class W6A8ModelLoader(io.ComfyNode):
     @classmethod
     @notices.shown
     def execute(cls, unet_name: str, attention: str = DEFAULT, **settings: Any) -> io.NodeOutput:
-        file, result = _read_model("diffusion_models", unet_name, **settings)
-        model = comfy.sd.load_diffusion_model_state_dict(file.state, metadata=file.origin.metadata)
-        if model is None:
-            raise recognition.unrecognised(file.path)
-        _finish(model, [file])
+        file, result = _read_model(
+            "diffusion_models", unet_name, lambda draft: [building.diffusion_model(draft)], **settings
+        )
+        model = building.diffusion_model(file)
         choose_attention(model, attention)
         return io.NodeOutput(model, ui=result)
 
@@ -155,14 +143,9 @@ class W6A8TextEncoderLoader(io.ComfyNode):
             [clip_name, clip_name2, clip_name3, clip_name4], ckpt_name, type, options
         )
         options, fitted = fit.for_text_encoder_files(encoders, options, budget)
-        files = [reading.read(job, limit) for job in reading.plan_encoders(encoders, options)]
-        clip = comfy.sd.load_text_encoder_state_dicts(
-            [*(file.state for file in files), *map(ltx_projection.read, projections)],
-            embedding_directory=folder_paths.get_folder_paths("embeddings"),
-            clip_type=comfy.sd.CLIPType[type.upper()],
-            model_options=compat.text_encoder_options(),
-        )
-        _finish(clip.patcher, files, weight_only)
+        build = partial(building.text_encoder, kind=type, projections=projections, weight_only=weight_only)
+        files = at_load.read_all(reading.plan_encoders(encoders, options), limit, lambda drafts: [build(drafts)])
+        clip = build(files)
         return io.NodeOutput(clip, ui={"text": [*(line for file in files for line in file.lines), *fitted]})
 
 
@@ -196,19 +179,8 @@ class W6A8CheckpointLoader(io.ComfyNode):
     def execute(
         cls, ckpt_name: str, weight_only: bool = False, attention: str = DEFAULT, **settings: Any
     ) -> io.NodeOutput:
-        file, result = _read_model("checkpoints", ckpt_name, **settings)
-        bundled = any(key.endswith(MARKER) and not key.startswith("model.") for key in file.state)
-        loaded = comfy.sd.load_state_dict_guess_config(
-            file.state,
-            embedding_directory=folder_paths.get_folder_paths("embeddings"),
-            te_model_options=compat.text_encoder_options() if bundled else {},
-            metadata=file.origin.metadata,
-        )
-        if loaded is None:
-            raise recognition.unrecognised(file.path)
-        model, clip, vae = loaded[:3]
-        _finish(model, [file])
-        choose_attention(model, attention)
-        if clip is not None:
-            _finish(clip.patcher, [file], weight_only, chosen="CLIP" not in file.families)  # never planned
-        return io.NodeOutput(model, clip, vae, ui=result)
+        build = partial(building.checkpoint, weight_only=weight_only)
+        file, result = _read_model("checkpoints", ckpt_name, lambda draft: build(draft).runnable, **settings)
+        parts = build(file)
+        choose_attention(parts.model, attention)
+        return io.NodeOutput(*parts, ui=result)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,9 @@ from ...ops.layer_kinds import needs_calibration
 from ...ops.planning.options import Options
 from ...ops.reports import report
 from ..calibration import one_click
-from ..calibration.prompt_runs import EncoderRuns, PromptRuns, SamplerRuns
+from ..calibration.prompt_runs import CannotRunError, EncoderRuns, MadeUpRuns, PromptRuns, SamplerRuns, why_no_prompts
 from ..host import compat, notices, workflow
+from ..host.progress import Stretch
 from ..loading import conversions, fit
 from ..loading.in_memory import quantize
 from ..loading.model_origin import header_of
@@ -23,20 +24,21 @@ from ..patches.attention import DEFAULT, attention_input, choose_attention
 from . import calibrate, common
 
 ON_A_GPU, ALWAYS, NEVER = "on a GPU", "always", "never"
-_COMPOSERS = re.compile("ace15|music|yue")  # the modules of encoders that write a whole song for each prompt
 
 
 def _not_recording(subject: Any) -> Any:
     return calibrate.unrecorded(bypass.as_patches(subject))
 
 
-def quantize_loaded(subject: Any, options: Options, weight_only: bool = False, calibration: str = "") -> Any:
+def quantize_loaded(
+    subject: Any, options: Options, weight_only: bool = False, calibration: str = "", progress: Stretch | None = None
+) -> Any:
     """`calibration` is a name that was given to the Calibrate node."""
     if not calibration:
-        return quantize(bypass.as_patches(subject), options, weight_only, {})
+        return quantize(bypass.as_patches(subject), options, weight_only, {}, progress)
     files = calibrate.recorded_files(calibration, compat.patcher_of(subject))
     # Or using the result would change the statistics, and so quantize again at every run.
-    return quantize(_not_recording(subject), options, weight_only, files)
+    return quantize(_not_recording(subject), options, weight_only, files, progress)
 
 
 def _can_gain(result: Any) -> bool:
@@ -56,11 +58,19 @@ def _further_inputs() -> list[Any]:
     ]  # fmt: skip
 
 
+def _nothing_to_calibrate(subject: Any) -> str:
+    loader = "Load CLIP" if compat.patcher_of(subject).is_clip else "Load Diffusion Model"
+    return (
+        "Not calibrated, because this node quantized no Linear layer. If a W6A8 loader has done that already, turn on "
+        f"calibrate there, or load the original with {loader}."
+    )
+
+
 def _execute(
-    node: Any, subject: Any, runs: PromptRuns | None, weight_only: bool = False, budget: str = "",
-    calibration: str = "", after: Any = None, output_size: str = "", **settings: Any,
+    node: Any, subject: Any, runs: PromptRuns | None, progress: Stretch, weight_only: bool = False, budget: str = "",
+    calibration: str = "", after: Any = None, output_size: str = "", is_asked: bool = True, **settings: Any,
 ) -> io.NodeOutput:  # fmt: skip
-    """With `runs` and no calibration of the user's own, it calibrates on the built-in prompts."""
+    """With `runs` and no calibration of the user's own, it calibrates on those. `is_asked`: the user wants them."""
     conversions.require_readable(subject)
     options, remarks = fit.for_loaded(subject, conversions.options_from(**settings), budget, output_size)
     if (name := calibration.strip()) and node.hidden is not None:
@@ -70,19 +80,39 @@ def _execute(
     if runs and not name:
         subject = _not_recording(subject)
         result, verdict = one_click.calibrated(
-            subject, runs, partial(quantize, subject, options, weight_only), _can_gain
+            subject,
+            runs,
+            partial(quantize, subject, options, weight_only),
+            _can_gain,
+            progress,
+            options.budget is not None,
         )
+        if is_asked and not verdict:
+            notices.warn(_nothing_to_calibrate(subject))
         remarks = [*verdict, *remarks]
     else:
-        result = quantize_loaded(subject, options, weight_only, name)
+        result = quantize_loaded(subject, options, weight_only, name, progress)
+        remarks += [f"The calibration {name!r} takes the place of the {runs.noun}s."] if runs else []
+    progress.finish()
     reports = compat.patcher_of(result).get_attachment(conversions.REPORTS)
     return io.NodeOutput(result, ui={"text": ["; ".join(map(report.summary, reports)), *remarks]})
 
 
+def _execute_if_it_runs(execute: Callable[..., io.NodeOutput], runs: PromptRuns | None, why_not: str = "") -> Any:
+    """The user gave no input that could be wrong, so a model that does not run must not cost the result."""
+    if runs:
+        try:
+            return execute(runs=runs)
+        except CannotRunError as error:
+            why_not = f"{error.problem}."
+    output = execute(runs=None)
+    if _can_gain(output.args[0]):
+        output.ui["text"].append(f"Not calibrated, because {why_not}")
+    return output
+
+
 def _why_not_calibrate(clip: Any) -> str:
-    if _COMPOSERS.search(type(clip.tokenizer).__module__):
-        return "the built-in prompts are for pictures, and this encoder is for music"
-    return "that is slow without a GPU" if clip.patcher.load_device.type == "cpu" else ""
+    return why_no_prompts(clip) or ("that is slow without a GPU" if clip.patcher.load_device.type == "cpu" else "")
 
 
 class W6A8QuantizeModel(io.ComfyNode):
@@ -111,6 +141,11 @@ class W6A8QuantizeModel(io.ComfyNode):
                     "calibration_steps", default=8, min=1, max=100, optional=True, advanced=True,
                     tooltip="Sampling steps for each built-in prompt.",
                 ),
+                common.setting_input(
+                    "calibrate",
+                    "Calibrate with no CLIP and no latent, for less error at the same size. It takes as long as "
+                    "sampling a few pictures.",
+                ),
             ),
             outputs=[io.Model.Output()],
             hidden=[io.Hidden.prompt, io.Hidden.unique_id],
@@ -124,13 +159,16 @@ class W6A8QuantizeModel(io.ComfyNode):
     @notices.shown
     def execute(
         cls, model: Any, attention: str = DEFAULT, clip: Any = None, latent: Any = None, calibration_steps: int = 8,
-        **settings: Any,
+        calibrate: bool = False, **settings: Any,
     ) -> io.NodeOutput:  # fmt: skip
         if (clip is None) != (latent is None):
             problem = "calibrating on the built-in prompts needs both a CLIP and a latent"
             raise W6A8Error(problem, f"Connect the {'CLIP' if clip is None else 'latent'} too, or neither")
-        runs = None if clip is None else SamplerRuns(_not_recording(clip), latent, calibration_steps)
-        output = _execute(cls, model, runs, **settings)
+        execute = partial(_execute, cls, model, progress=Stretch(), **settings)
+        if clip is not None:
+            output = execute(runs=SamplerRuns(_not_recording(clip), latent, calibration_steps))
+        else:
+            output = _execute_if_it_runs(execute, MadeUpRuns()) if calibrate else execute(runs=None)
         choose_attention(output.args[0], attention)
         return output
 
@@ -169,17 +207,10 @@ class W6A8QuantizeTextEncoder(io.ComfyNode):
     def execute(
         cls, clip: Any, weight_only: bool = False, auto_calibrate: str = ON_A_GPU, **settings: Any
     ) -> io.NodeOutput:
-        execute = partial(_execute, cls, clip, weight_only=weight_only, **settings)
+        execute = partial(_execute, cls, clip, progress=Stretch(), weight_only=weight_only, **settings)
         if auto_calibrate != ON_A_GPU or settings.get("calibration", "").strip():
-            return execute(runs=None if auto_calibrate == NEVER else EncoderRuns())
+            return execute(runs=EncoderRuns() if auto_calibrate == ALWAYS else None)
         if why_not := _why_not_calibrate(clip):
-            remark = f"Not calibrated, because {why_not}. To calibrate all the same, set auto_calibrate to always."
-        else:
-            try:
-                return execute(runs=EncoderRuns())
-            except one_click.CannotRunError as error:  # nobody asked for it, so it must not cost the result
-                remark = f"Not calibrated, because {error.problem}."
-        output = execute(runs=None)
-        if _can_gain(output.args[0]):
-            output.ui["text"].append(remark)
-        return output
+            remark = f"{why_not}. To calibrate all the same, set auto_calibrate to always."
+            return _execute_if_it_runs(execute, None, remark)
+        return _execute_if_it_runs(partial(execute, is_asked=False), EncoderRuns())

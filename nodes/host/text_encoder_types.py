@@ -105,3 +105,8 @@ def rules_out(kind: str, encoders: Sequence[str]) -> bool:
     if kind == _DEFAULT_TYPE and len(encoders) > 2:  # the stock loaders for three and four files have no type
         return not types_for(encoders)
     return True
+
+
+def type_for_alone(encoder: str) -> str:
+    """One under which ComfyUI builds this encoder with no other file."""
+    return types_for([encoder])[0] if encoder in _NEED_A_TYPE else _DEFAULT_TYPE

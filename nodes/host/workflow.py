@@ -10,7 +10,7 @@ from comfy_execution.graph_utils import is_link
 
 import nodes as comfy_nodes
 
-from ...ops.errors import W6A8Error
+from ...ops.errors import W6A8Error, listed
 
 Prompt = Mapping[str, Mapping[str, Any]]
 _CARRIERS = {"MODEL", "CLIP", "GUIDER", "BASIC_PIPE", "*", "COMFY_MATCHTYPE_V3"}  # may hold the recorded network
@@ -88,6 +88,33 @@ def _runners(prompt: Prompt, start: tuple[str, int], result: str) -> set[str]:
     return runners
 
 
+def _recorders(prompt: Prompt, name: str, clip: bool) -> set[str]:
+    """The nodes that add to the calibration `name`. A linked name cannot be read here, and counts as the same."""
+    found: set[str] = set()
+    for node_id, node in prompt.items():
+        recorded = node["inputs"].get("name")
+        is_other = isinstance(recorded, str) and recorded.strip().casefold() != name.casefold()
+        if node["class_type"] == "W6A8Calibrate" and not is_other:
+            found |= _runners(prompt, (node_id, int(clip)), "CONDITIONING" if clip else "LATENT")
+    return found
+
+
+def _named(prompt: Prompt, node_id: str) -> str:
+    return f"{prompt[node_id].get('_meta', {}).get('title', prompt[node_id]['class_type'])} (node {node_id})"
+
+
+def _remedy(prompt: Prompt, reader: str, recorders: set[str]) -> str:
+    """`after` takes one link, so that must come from a node which waits for all the `recorders`."""
+    inputs = {name: value for name, value in prompt[reader]["inputs"].items() if name != "after"}
+    awaited = recorders - _ancestors({**prompt, reader: {"inputs": inputs}}, reader)
+    reach = {node_id: _ancestors(prompt, node_id) | {node_id} for node_id in prompt}
+    fitting = [one for one in prompt if awaited <= reach[one] and reader not in reach[one] and _outputs(prompt[one])]
+    if not fitting:
+        return "Mute this node while you record. Then unmute it, and bypass the Calibrate node"
+    earliest = min(fitting, key=lambda node_id: len(reach[node_id]))
+    return f"Connect an output of {_named(prompt, earliest)} to this node's `after` input, or bypass the Calibrate node"
+
+
 def require_recording_done(prompt: Prompt | None, reader: str, name: str, clip: bool) -> None:
     """Refuse unless each node of this run that records under `name` comes before `reader`, or uses its result.
 
@@ -95,17 +122,8 @@ def require_recording_done(prompt: Prompt | None, reader: str, name: str, clip: 
     """
     if not prompt or reader not in prompt:
         return
-    before = _ancestors(prompt, reader)
-    for node_id, node in prompt.items():
-        if node["class_type"] != "W6A8Calibrate":
-            continue
-        recorded = node["inputs"].get("name")
-        if isinstance(recorded, str) and recorded.strip().casefold() != name.casefold():
-            continue  # a linked name cannot be read here, and counts as the same
-        for runner in sorted(_runners(prompt, (node_id, int(clip)), "CONDITIONING" if clip else "LATENT") - before):
-            if reader not in _ancestors(prompt, runner):
-                raise W6A8Error(
-                    f"the calibration {name!r} may not be complete yet, because {prompt[runner]['class_type']} "
-                    f"(node {runner}) records into it in this same run",
-                    "Connect that node's output to this node's `after` input, or bypass the Calibrate node",
-                )
+    recorders = {one for one in _recorders(prompt, name, clip) if reader not in _ancestors(prompt, one)}
+    if late := sorted(recorders - _ancestors(prompt, reader)):
+        who = f"{listed([_named(prompt, one) for one in late])} {'record' if late[1:] else 'records'}"
+        problem = f"the calibration {name!r} may not be complete yet, because {who} into it in this same run"
+        raise W6A8Error(problem, _remedy(prompt, reader, recorders))

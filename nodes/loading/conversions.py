@@ -20,6 +20,7 @@ from ...ops.planning.planner import make_plan
 from ...ops.reports import report
 from ...ops.sources.base import Source
 from ..host import compat, notices
+from ..host.progress import Stretch
 from .model_origin import Origin, header_of
 
 REPORTS = "w6a8_reports"  # the attachment that holds `report.describe` of each network that was quantized
@@ -51,18 +52,17 @@ def _unused_settings(source: Source, plan: Plan, options: Options) -> list[Note]
     if plan.conversions() or not (held := plan.formats(source).values()):
         return []
     defaults, wanted = Options(), TARGETS[options.format]
-    unused = [name for name in SETTINGS if name != "format" and getattr(options, name) != getattr(defaults, name)]
+    unused = [name for name in SETTINGS if name not in ("format", "calibrate")]
+    unused = [name for name in unused if getattr(options, name) != getattr(defaults, name)]
     if wanted.bits < TARGETS[AUTO].bits and not any(isinstance(stored, wanted) for stored in held):
         unused.append("format")
     advice = f"It is quantized already, so {' and '.join(unused)} changed nothing. Start from the original model."
     return [Note(advice)] if unused else []
 
 
-def start_conversion(source: Source, options: Options) -> Conversion:
+def start_conversion(source: Source, options: Options, progress: Progress | None = None) -> Conversion:
     """Plan `source`, with ComfyUI's progress bar and Cancel attached."""
-    if options.calibration:  # planning then works on the GPU too
-        comfy.model_management.free_memory(WORK_VRAM, options.work_device())
-    plan = make_plan(source, options, comfy.model_management.throw_exception_if_processing_interrupted)
+    plan = make_plan(source, options)
     for note in (*plan.notes, *_unused_settings(source, plan, options)):
         if not note.is_warning:
             log.info("W6A8: %s: %s", source.name, note.text)
@@ -70,17 +70,11 @@ def start_conversion(source: Source, options: Options) -> Conversion:
             notices.warn(f"{Path(source.name).name}: {note.text}" if source.files else note.text)
     if plan.conversions():
         comfy.model_management.free_memory(WORK_VRAM, options.work_device())
-    return Conversion(source, plan, options, progress_bar())
+    return Conversion(source, plan, options, progress or progress_bar())
 
 
 def progress_bar() -> Progress:
-    bar = comfy.utils.ProgressBar(1000)
-
-    def show(done: int, total: int) -> None:
-        comfy.model_management.throw_exception_if_processing_interrupted()
-        bar.update_absolute(1000 * done // max(total, 1))
-
-    return show
+    return Stretch()
 
 
 def origin_after(conversion: Conversion, chosen: bool = False) -> Origin:

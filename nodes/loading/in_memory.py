@@ -17,6 +17,7 @@ from ...ops.planning.options import Options
 from ...ops.planning.planner import make_plan
 from ...ops.sources.base import Source, group_by_layer
 from ..host import compat
+from ..host.progress import Stretch
 from ..layers.kinds import adopted, in_place_of
 from . import conversions
 from .model_copy import rebuild
@@ -32,6 +33,10 @@ def compute_dtype(patcher: Any, layer: Any) -> torch.dtype:
     return dtype if dtype.itemsize > 1 else torch.float16
 
 
+def _nbytes(source: Source) -> int:
+    return sum(entry.spec.nbytes for entry in source.tensors.values())
+
+
 def _sources(patcher: Any, options: Options) -> dict[str, Source]:
     """The networks that have something to quantize, by prefix, from the smallest."""
     sources = {}
@@ -45,7 +50,7 @@ def _sources(patcher: Any, options: Options) -> dict[str, Source]:
             refusal = error
     if not sources:
         raise refusal
-    return dict(sorted(sources.items(), key=lambda item: sum(e.spec.nbytes for e in item[1].tensors.values())))
+    return dict(sorted(sources.items(), key=lambda item: _nbytes(item[1])))
 
 
 def _round_merged(before: Any, after: Any, sources: dict[str, Source]) -> None:
@@ -58,7 +63,9 @@ def _round_merged(before: Any, after: Any, sources: dict[str, Source]) -> None:
                     comfy.utils.set_attr_param(after.model, prefix + name, merged.to(entry.spec.dtype).to(merged.dtype))
 
 
-def quantize(subject: Any, options: Options, weight_only: bool, files: Mapping[str, Path]) -> Any:
+def quantize(
+    subject: Any, options: Options, weight_only: bool, files: Mapping[str, Path], progress: Stretch | None = None
+) -> Any:
     """`files` hold calibration statistics, by the prefix of their network."""
     patcher = compat.patcher_of(subject)
     compat.unload(patcher)
@@ -66,13 +73,14 @@ def quantize(subject: Any, options: Options, weight_only: bool, files: Mapping[s
     shared = None if options.budget is None else SharedBudget(subject, sources, options, options.budget)
     replacements, merged, reports = adopted(patcher.model, weight_only), [], {}
     origins: dict[str, Origin] = {}
-    for prefix, source in sources.items():
+    stretches = (progress or Stretch()).split(*map(_nbytes, sources.values()))
+    for (prefix, source), stretch in zip(sources.items(), stretches, strict=True):
         network, recorded = networks[prefix], (CalibrationFile.at(files[prefix]),) if prefix in files else ()
         if files and not recorded:
             note = Note(f"The calibration has nothing of {prefix.partition('.')[0]}: it gets the plain search.")
             source = replace(source, notes=[*source.notes, note])
         own = replace(options, budget=shared.share(prefix) if shared else None, calibration=recorded)
-        conversion = conversions.start_conversion(source, own)
+        conversion = conversions.start_conversion(source, own, stretch)
         if shared:
             shared.left -= conversion.plan.file_size(source)
         for name, tensors in group_by_layer(conversion.tensors(copies=False)).items():

@@ -154,7 +154,7 @@ def load_lora(
     if not found:
         given = " or the ".join(part for part, subject in ((MODEL, model), (TEXT_ENCODER, clip)) if subject is not None)
         example = f", such as {min(tensors)!r}," if tensors else ""
-        raise W6A8Error(f"none of its {len(tensors)} keys{example} matches the {given}", remedy, file=name)
+        raise W6A8Error(f"none of its keys{example} matches the {given}", remedy, file=name)
     if outcome.misfits and not (outcome.branched or outcome.patched or outcome.merged):
         raise W6A8Error("it is for a weight of another shape", remedy, file=name, layer=min(outcome.misfits))
     return results[0], results[1], outcome

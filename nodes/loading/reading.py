@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,13 +15,14 @@ from torch import Tensor
 
 from ...kernels.log import cause
 from ...ops.convert.load_cache import LoadCache, NotCachedError
-from ...ops.convert.pipeline import Conversion
+from ...ops.convert.pipeline import Conversion, Progress
 from ...ops.planning import loader_auto
 from ...ops.planning.options import Options
 from ...ops.reports import card_report, report
 from ...ops.sizes import human_size
 from ...ops.sources import Source, guards, open_source, shards
 from ..host import compat, notices
+from ..host.progress import Stretch
 from ..layers.kinds import with_loadable_banks
 from ..layers.warm_up import start_compiling
 from . import conversions
@@ -45,6 +47,11 @@ class Job(NamedTuple):
 
     conversion: Conversion
     choice: loader_auto.Choice | None  # None where the user chose the formats
+    asked: Conversion | None = None  # where it has statistics now: as it was without, which is its key in the cache
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.spec.nbytes for entry in self.conversion.source.tensors.values())
 
 
 def model_files(folder: str) -> list[str]:
@@ -86,24 +93,25 @@ def _usual_cache_folder() -> Path:
     return first.resolve().parent / "w6a8_cache"
 
 
-def _cached_state(conversion: Conversion, cache: LoadCache) -> tuple[dict[str, Tensor], str]:
-    found = cache.find(conversion)
-    path = found or cache.store(conversion)
+def _opened(path: Path, cache: LoadCache, how: str) -> tuple[dict[str, Tensor], str]:
     try:
         state, used = comfy.utils.load_torch_file(str(path)), cache.used()
     except Exception as error:  # each of ComfyUI's readers has its own
         raise NotCachedError(f"{path} cannot be opened ({cause(error)}).") from None
     sizes = f"which holds {human_size(used)} of at most {human_size(cache.limit)}"
-    return guards.lifted(state), f"{'Read from' if found else 'Written to'} the cache in {cache.folder}, {sizes}."
+    return guards.lifted(state), f"{how} the cache in {cache.folder}, {sizes}."
 
 
-def _state(conversion: Conversion, cache_limit: int | None) -> tuple[dict[str, Tensor], str]:
+def _state(job: Job, cache_limit: int | None) -> tuple[dict[str, Tensor], str]:
     """With a line about the cache."""
+    conversion = job.conversion
     if _can_be_mapped(conversion):
         return _mapped_state(conversion), ""
     try:
         if cache := LoadCache.as_set(_usual_cache_folder(), cache_limit):
-            return _cached_state(conversion, cache)
+            if not job.asked and (path := cache.find(conversion)):
+                return _opened(path, cache, "Read from")
+            return _opened(cache.store(conversion, job.asked), cache, "Written to")
     except NotCachedError as reason:
         notices.warn(f"{Path(conversion.source.name).name} is not cached, because {reason}")
     return dict(conversion.tensors()), ""
@@ -133,12 +141,31 @@ def plan_encoders(sources: list[Source], options: Options) -> list[Job]:
     return [jobs[index] for index in range(len(sources))]
 
 
-def read(job: Job, cache_limit: int | None = None) -> Read:
+def _with_progress(job: Job, progress: Progress) -> Job:
+    planned = job.conversion
+    return job._replace(conversion=Conversion(planned.source, planned.plan, planned.options, progress))
+
+
+def read(job: Job, cache_limit: int | None = None, progress: Progress | None = None) -> Read:
     """`cache_limit` is None for that of the cache's setting, and 0 for no cache."""
-    conversion = job.conversion
-    state, about_cache = _state(conversion, cache_limit)
-    if conversion.plan.conversions():  # dynamic VRAM cannot use what torch keeps of the quantizer's memory
+    job = _with_progress(job, progress) if progress else job
+    state, about_cache = _state(job, cache_limit)
+    if job.conversion.plan.conversions():  # dynamic VRAM cannot use what torch keeps of the quantizer's memory
         comfy.model_management.soft_empty_cache()
+    return _described(job, state, about_cache)
+
+
+def from_cache(job: Job, cache_limit: int | None) -> Read | None:
+    """None where it would have to be quantized. If the cache is at fault, `read` says so."""
+    job = _with_progress(job, Stretch.hidden())
+    with contextlib.suppress(NotCachedError):
+        if (cache := LoadCache.as_set(_usual_cache_folder(), cache_limit)) and (path := cache.find(job.conversion)):
+            return _described(job, *_opened(path, cache, "Read from"))
+    return None
+
+
+def _described(job: Job, state: dict[str, Tensor], about_cache: str) -> Read:
+    conversion = job.conversion
     result = conversions.finish(conversion)
     why = card_report.about_choice(job.choice) if job.choice else ""
     return Read(

@@ -37,7 +37,7 @@ def model_config(source: Source) -> Any:
     return detection.model_config_from_diffusers_unet(state)
 
 
-def _holds_diffusion_model(source: Source) -> bool:
+def holds_diffusion_model(source: Source) -> bool:
     try:
         return model_config(source) is not None
     except Exception:  # another kind of file may share a name or two with a model
@@ -86,7 +86,7 @@ def require_diffusion_model(source: Source) -> torch.dtype:
 def require_text_encoder(source: Source) -> None:
     """`text_encoder_check` then decides whether it fits the type."""
     kind = model_kind(source)
-    if kind is not ModelKind.TEXT_ENCODER and (kind is not ModelKind.MODEL or _holds_diffusion_model(source)):
+    if kind is not ModelKind.TEXT_ENCODER and (kind is not ModelKind.MODEL or holds_diffusion_model(source)):
         raise _wrong_loader(source, kind, "a text encoder")
 
 
@@ -94,6 +94,6 @@ def require_vae(source: Source) -> None:
     kind = model_kind(source)
     if kind in (*_VAES, ModelKind.MODEL) and _holds_vae(source):
         return
-    if kind in _VAES or (kind is ModelKind.MODEL and not _holds_diffusion_model(source)):
+    if kind in _VAES or (kind is ModelKind.MODEL and not holds_diffusion_model(source)):
         raise unrecognised(source.name, "VAE")
     raise _wrong_loader(source, kind, "a VAE")

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ..errors import counted
 from ..families.policy import Policy
 from ..layer_kinds import needs_calibration
 from ..layer_names import Shapes
@@ -19,20 +20,21 @@ class Coverage(NamedTuple):
     more_runs: int  # of the kind recorded so far, until the last layer has enough
 
     def __str__(self) -> str:
-        state = f"{self.enough} of {self.layers} layers have enough rows after {self.runs} run{'s' * (self.runs != 1)}"
+        state = f"{self.enough} of {counted(self.layers, 'layer')} have enough rows after {counted(self.runs, 'run')}"
         if not self.more_runs:
             return f"{state}: ready to quantize"
         return f"{state}: about {self.more_runs} more, with other prompts, will complete it"
 
 
-def wanted_layers(shapes: Shapes) -> list[str]:
-    """Those that a conversion with the default options would calibrate."""
+def quantized_layers(shapes: Shapes) -> list[str]:
+    """Those that a conversion with the default options would quantize."""
     policy = Policy([f"{layer}.weight" for layer in shapes], list(shapes))
-    return [
-        layer
-        for layer, (n, k) in shapes.items()
-        if needs_calibration(layer) and not (policy.forbids(layer, k) or policy.keeps(layer, n))
-    ]
+    return [layer for layer, (n, k) in shapes.items() if not (policy.forbids(layer, k) or policy.keeps(layer, n))]
+
+
+def wanted_layers(shapes: Shapes) -> list[str]:
+    """Those of them that get their rows from runs."""
+    return list(filter(needs_calibration, quantized_layers(shapes)))
 
 
 def coverage(shapes: Shapes, rows: Mapping[str, int], runs: int) -> Coverage:

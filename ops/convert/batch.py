@@ -150,6 +150,7 @@ class Prepared:
     def as_rerun(self, sha256: Callable[[Path], str]) -> Prepared:
         """With the output's record, if it was made from this source with these options."""
         options, output = self.job.options, self.job.output
+        is_self_calibrated = options.calibrate and not options.calibration  # those statistics were not kept
         try:
             made = record.read(safetensors_io.read_header(output).metadata)
         except (W6A8Error, OSError):
@@ -160,7 +161,7 @@ class Prepared:
             made
             and options.match(made.options)
             and made.source_bytes == self.plan.provenance.source_bytes
-            and made.calibration_sha256 == [sha256(Path(file.path)) for file in options.calibration]
+            and (is_self_calibrated or made.calibration_sha256 == [sha256(Path(f.path)) for f in options.calibration])
             and made.source_sha256 == [sha256(file) for file in self.source.files]
         ):
             return self

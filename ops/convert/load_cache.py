@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from ...kernels import cache as kernel_cache
+from ..calibration.stats_file import CalibrationFile
 from ..errors import W6A8Error
 from ..files import integrity, output_file, safetensors_io
+from ..files.record import Record
+from ..formats import from_marker
+from ..planning.plan import Plan, Recording
 from ..sizes import human_size, parse_size
 from .pipeline import Conversion
 
@@ -27,6 +32,7 @@ _OWN = re.compile(r"(?P<whole>.*\.[0-9a-f]{24}(\.[0-9a-f]{8})?\.safetensors)(?P<
 _SIZE_AND_FOLDER = re.compile(r"(?P<size>[\d.,]+ ?[a-z]*(?=\s|$))?\s*(?P<folder>.*)", re.IGNORECASE | re.DOTALL)
 OFF = ("off", "0")
 _STAMP = "comfy_w6a8_cache"  # in the header: the file's name, so that another model under that name is noticed
+_PLAN = "comfy_w6a8_cache_plan"  # in the header of a calibrated one: what statistics that are gone decided
 _CODE = (".py", ".cu", ".cuh")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _ELSEWHERE = f"Free some space, or set {SETTING} to another folder or to off"
@@ -38,9 +44,10 @@ class NotCachedError(Exception):
 
 @cache
 def _quantizer_code() -> str:
-    """A digest of all that reads, plans and quantizes."""
+    """A digest of all that reads, plans, calibrates and quantizes."""
     root = Path(__file__).parents[2]
-    files = sorted(path for floor in ("kernels", "ops") for path in (root / floor).rglob("*") if path.suffix in _CODE)
+    folders = ("kernels", "ops", "nodes/calibration")
+    files = sorted(path for folder in folders for path in (root / folder).rglob("*") if path.suffix in _CODE)
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
@@ -64,6 +71,22 @@ def _job(conversion: Conversion) -> str:
     stem = re.sub(r"[^\w-]", "_", Path(source.name).stem)[:40]
     paths = [str(path.resolve()) for path in source.files]
     return f"{stem}.{_digest(paths, plan.provenance.options, plan.provenance.device, plan.specs(source))}"
+
+
+def _plan_text(plan: Plan) -> str:
+    return json.dumps(
+        [[one.format and one.format.marker(), one.reason, one.calibrated, one.why_uncalibrated] for one in plan.layers]
+    )
+
+
+def _plan_as_made(plan: Plan, text: str, path: Path, made: Record) -> Plan:
+    """Its recordings name the cached file, and are never read."""
+    file, layers = CalibrationFile.at(path), []
+    for planned, (marker, reason, is_calibrated, why) in zip(plan.layers, json.loads(text), strict=True):
+        chosen, recording = marker and from_marker(marker), Recording(file, planned.name) if is_calibrated else None
+        layers.append(replace(planned, format=chosen, reason=reason, recording=recording, why_uncalibrated=why))
+    provenance = replace(plan.provenance, calibration=made.calibration)
+    return replace(plan, layers=layers, provenance=provenance, calibration_files=len(made.calibration))
 
 
 def _used_at(path: Path) -> int:
@@ -115,15 +138,16 @@ class LoadCache:
         return sum(path.stat().st_size for path in self._files())
 
     def find(self, conversion: Conversion) -> Path | None:
-        """The cached result, if there is a sound one. `conversion` then has its errors, as if it had run."""
+        """The cached result, if there is a sound one. `conversion` then has its plan and errors, as if it had run."""
         try:
             path = self._path_of(conversion)
-            if safetensors_io.read_header(path).metadata.get(_STAMP) != path.name:
+            if (metadata := safetensors_io.read_header(path).metadata).get(_STAMP) != path.name:
                 return None
-            made = integrity.require_sound([path], conversion.checking([path]))
-        except (W6A8Error, OSError):  # a damaged one is written anew
-            return None
-        if made is None:
+            if (made := integrity.require_sound([path], conversion.checking([path]))) is None:
+                return None
+            if conversion.options.calibrate:
+                conversion.plan = _plan_as_made(conversion.plan, metadata[_PLAN], path, made)
+        except (ValueError, TypeError, KeyError, OSError):  # a damaged one is written anew
             return None
 
         # Not by touching the file, which would void the verdict on its checksums.
@@ -156,10 +180,14 @@ class LoadCache:
                 f"the cache is full of models that are in use. Raise `cache`, or the size in {SETTING}."
             )
 
-    def store(self, conversion: Conversion) -> Path:
-        """Convert into the cache. What is wrong with the source raises as ever, and all else a `NotCachedError`."""
+    def store(self, conversion: Conversion, asked: Conversion | None = None) -> Path:
+        """Convert into the cache. What is wrong with the source raises as ever, and all else a `NotCachedError`.
+
+        With `calibrate`, `asked` is the conversion as it was planned before there were statistics. That finds it again.
+        """
         conversion.source.require_unchanged()
-        path, job = self._path_of(conversion), _job(conversion)
+        path, job = self._path_of(asked or conversion), _job(asked or conversion)
+        header = {_STAMP: path.name} | ({_PLAN: _plan_text(conversion.plan)} if asked else {})
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             for outdated in (file for file in self._files() if file.name.startswith(job)):
@@ -167,7 +195,7 @@ class LoadCache:
                     outdated.unlink()
             self._make_room(conversion.plan.file_size(conversion.source))
             # The first picture does not wait for the drive. What a power cut loses, the checksums find.
-            made = conversion.write(path, overwrite=True, extra_metadata={_STAMP: path.name}, durable=False)
+            made = conversion.write(path, overwrite=True, extra_metadata=header, durable=False)
             integrity.trust_until_reboot(path, made)
         except OSError as error:
             raise NotCachedError(f"{error}. {_ELSEWHERE}.") from None

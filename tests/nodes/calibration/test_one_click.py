@@ -6,33 +6,28 @@ from functools import cache
 
 import pytest
 import torch
-from support import header_of, needs_gpu, needs_host
+from support import header_of, needs_gpu, needs_host, save
 
 from testbed.metrics import relative_error
 
 needs_host()
 
 import comfy.model_management
-import folder_paths
-from host_support import encode, run, sample, stock_model
+from host_support import encode, run, sample, small, stock_model
 
 from comfy_w6a8.nodes.calibration.prompt_runs import EncoderRuns
 from comfy_w6a8.nodes.definitions.calibrate import W6A8Calibrate
 from comfy_w6a8.nodes.definitions.inspection import W6A8Inspect
+from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader
 from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel, W6A8QuantizeTextEncoder
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.calibration import prompts
+from comfy_w6a8.ops.calibration.stats_file import Statistics
+from comfy_w6a8.ops.quantize.hessian import MIN_ROWS
 from testbed import random_encoders
 
 LATENT = {"samples": torch.zeros(1, 16, 16, 16)}
-
-
-@pytest.fixture(autouse=True)
-def _temporary(folders, monkeypatch):
-    monkeypatch.setattr(folder_paths, "temp_directory", str(folders / "temp"))
-    yield
-    assert not list(folders.glob("temp/*"))
 
 
 @cache
@@ -79,7 +74,7 @@ def test_an_encoder_calibrates_by_itself(folders):
 
 @pytest.mark.slow
 def test_statistics_that_do_harm_are_dropped(folders, monkeypatch):
-    def record_noise(self, subject, has_enough):
+    def record_noise(self, subject, has_enough, progress):
         for module in subject.cond_stage_model.modules():
             if isinstance(module, torch.nn.Linear):
                 sizes = torch.randn(module.in_features).mul(3).exp()
@@ -99,7 +94,8 @@ def test_statistics_that_do_harm_are_dropped(folders, monkeypatch):
 def test_without_a_gpu_the_default_says_that_it_does_not_calibrate():
     result = W6A8QuantizeTextEncoder.execute(clip=t5().load())
     assert "slow without a GPU" in result.ui["text"][1]
-    assert len(W6A8QuantizeTextEncoder.execute(clip=result.args[0], auto_calibrate="always").ui["text"]) == 1
+    again = W6A8QuantizeTextEncoder.execute(clip=result.args[0], auto_calibrate="always").ui
+    assert len(again["text"]) == 1 and "load the original with Load CLIP" in again["warnings"][-1]
 
 
 @needs_gpu
@@ -126,13 +122,38 @@ def test_cancel_stops_the_recording_and_leaves_no_hooks():
 
 
 @pytest.mark.slow
-def test_a_diffusion_model_calibrates_from_a_clip_and_a_latent():
+def test_a_diffusion_model_calibrates_from_a_clip_and_a_latent(bar):
     dense = stock_model()
     result = W6A8QuantizeModel.execute(model=dense, clip=t5().load(), latent=LATENT, calibration_steps=2)
     summary, verdict = result.ui["text"]
-    assert "10 of 10 calibrated" in summary and verdict.startswith("Calibrated on 8 built-in prompts")
-    assert "plain search" not in str(result.ui.get("warnings"))  # modulation layers are no failure
+    assert "13 of 13 calibrated" in summary and verdict.startswith("Calibrated on 8 built-in prompts")
+    assert bar.is_one_sweep()
+    assert "plain search" not in str(result.ui.get("warnings"))
     assert relative_error(sample(result.args[0]), sample(dense)) < 0.05
+
+
+def test_a_model_calibrates_with_no_other_input(bar, small_pictures):
+    summary, verdict = W6A8QuantizeModel.execute(model=stock_model(), calibrate=True).ui["text"]
+    assert "13 of 13 calibrated" in summary and verdict.startswith("Calibrated on 8 made-up prompts")
+    assert bar.is_one_sweep()
+
+
+def test_a_model_from_the_packs_loader_is_not_passed_over_in_silence(folders):
+    save(small("flux"), folders / "diffusion_models" / "flux.safetensors")
+    loaded = run(W6A8ModelLoader, unet_name="flux.safetensors")
+    for inputs in ({"clip": t5().load(), "latent": LATENT}, {"calibrate": True}):
+        (warning,) = W6A8QuantizeModel.execute(model=loaded, **inputs).ui["warnings"]
+        assert warning.startswith("Not calibrated") and "turn on calibrate there" in warning
+
+
+def test_calibrate_sweeps_the_timestep_once_and_leaves_the_picture_alone(folders):
+    dense = stock_model()
+    recording, _ = run(W6A8Calibrate, name="mine", model=dense)
+    path = folders / "output" / "calibration" / "mine.diffusion_model.safetensors"
+    assert torch.equal(sample(recording), sample(dense))
+    first = Statistics(path).rows["single_blocks.0.modulation.lin"]
+    sample(recording, pooled_output=torch.ones(1, 256))
+    assert first > MIN_ROWS and Statistics(path).rows["single_blocks.0.modulation.lin"] == first + 2
 
 
 def test_a_clip_that_is_missing_or_of_another_model_is_named():

@@ -123,8 +123,8 @@ def test_calibrated_layers_and_those_with_too_little_data(folders):
     rows = {row["layer"]: row for row in inspect(model=result.args[0])[0]["layers"]}
     assert rows[LAYER]["calibrated"] and rows[LAYER]["error"] < 0.015
     modulation = rows["double_blocks.0.img_mod.lin"]
-    assert not modulation["calibrated"] and "one row a step" in modulation["reason"]
-    assert "6 of 10 calibrated" in result.ui["text"][0]
+    assert modulation["calibrated"] and modulation["error"] < 0.015
+    assert "9 of 13 calibrated" in result.ui["text"][0]
     save(small("flux"), source := folders / "diffusion_models" / "dense.safetensors")
     assert convert(source, "-o", folders / "a.safetensors", "--calibration", statistics(folders).path) == 0
     (from_graph,) = saved(folders, model=result.args[0])
@@ -140,7 +140,7 @@ def test_a_quantized_model_records_for_the_original(folders, monkeypatch):
     record(quantized)
     for layer in (LAYER, "single_blocks.0.linear2"):
         assert relative_error(*(statistics(folders, name).hessian(layer, CPU) for name in ("mine", "dense"))) < 0.1
-    assert "6 of 10 calibrated" in W6A8QuantizeModel.execute(model=dense, calibration="mine").ui["text"][0]
+    assert "9 of 13 calibrated" in W6A8QuantizeModel.execute(model=dense, calibration="mine").ui["text"][0]
 
 
 def test_layers_that_comfyui_fuses_are_recorded(folders):

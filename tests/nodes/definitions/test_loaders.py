@@ -1,6 +1,7 @@
 """The notes on the node, and text encoder files that do or do not go together."""
 
 import io
+import re
 
 import pytest
 import sentencepiece
@@ -15,7 +16,7 @@ from dataclasses import replace
 
 import comfy.sd
 import comfy.text_encoders.llama
-from host_support import encode, ran_int8, run, small
+from host_support import encode, ran_int8, run, six_bit_layers, small
 
 from comfy_w6a8.nodes.definitions.loaders import W6A8ModelLoader, W6A8TextEncoderLoader
 from comfy_w6a8.nodes.host import compat, text_encoder_types
@@ -25,7 +26,7 @@ from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.formats import Entry, OwnFormat, Spec
 from comfy_w6a8.ops.planning.planner import size_range
 from comfy_w6a8.ops.sources import Source, open_source
-from testbed import released_shapes
+from testbed import ROOT, released_shapes
 from testbed.random_models import clip_module, on_meta, randomise, t5_module
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -45,6 +46,14 @@ def test_a_pattern_that_matches_nothing_is_on_the_node_at_every_run(flux):
         (warning,) = load(keep="atention").ui["warnings"]
         assert warning.startswith("flux.safetensors: The keep pattern 'atention' matches no layer. Did you mean")
     assert "warnings" not in load(keep="attn").ui
+
+
+def test_the_examples_of_the_help_page_do_what_it_says(flux):
+    page = (ROOT / "web" / "docs" / "W6A8ModelLoader.md").read_text(encoding="utf-8")
+    keep, include = (re.search(rf"- `{name}`:[^`]*`(.+?)`", page)[1] for name in ("keep", "include"))
+    results = (W6A8ModelLoader.execute("flux.safetensors", **one) for one in ({}, {"keep": keep}, {"include": include}))
+    usual, fewer, more = (set(six_bit_layers(result[0])) for result in results)
+    assert fewer < usual < more
 
 
 def test_settings_for_a_model_that_is_quantized_already(flux):

@@ -1,5 +1,7 @@
 """A quantize node must not read statistics that another branch of the same run still records."""
 
+import re
+
 import pytest
 from support import needs_host
 
@@ -18,7 +20,7 @@ def _registered(monkeypatch):
         monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, node.__name__, node)
 
 
-def check(name="mine", model="load", clip=False, **quantize):
+def check(name="mine", model="load", clip=False, more=None, **quantize):
     graph = {
         "load": ("CheckpointLoaderSimple", {}),
         "calibrate": ("W6A8Calibrate", {"name": name, "model": ["load", 0], "clip": ["load", 1]}),
@@ -29,7 +31,7 @@ def check(name="mine", model="load", clip=False, **quantize):
         "quantize": ("W6A8QuantizeModel", {"model": [model, 0]} | quantize),
         "use": ("KSampler", {"model": ["quantize", 0], "positive": ["text", 0]}),
     }
-    prompt = {key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in graph.items()}
+    prompt = {key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in (graph | (more or {})).items()}
     require_recording_done(prompt, "quantize", "mine", clip)
 
 
@@ -55,3 +57,36 @@ def test_sound_orders_pass(change):
     with pytest.raises(W6A8Error):
         check()
     check(**change)
+
+
+BESIDE = {"third": ("KSampler", {"model": ["calibrate", 0], "positive": ["text", 0]})}
+JOINED = BESIDE | {
+    "blend": ("LatentBlend", {"samples1": ["second", 0], "samples2": ["third", 0]}),
+    "decode": ("VAEDecode", {"samples": ["blend", 0]}),
+}
+NEGATIVE = {
+    "negative": ("CLIPTextEncode", {"clip": ["lora", 1]}),
+    "first": ("KSampler", {"model": ["load", 0], "positive": ["text", 0], "negative": ["negative", 0]}),
+}
+
+
+@pytest.mark.parametrize(
+    ("graph", "named"),
+    [
+        ({}, "second"),
+        ({"more": JOINED}, "blend"),
+        ({"more": JOINED, "after": ["third", 0]}, "blend"),
+        ({"more": NEGATIVE, "clip": True}, "first"),
+    ],
+)
+def test_connecting_the_node_that_the_error_names_ends_the_error(graph, named):
+    with pytest.raises(W6A8Error) as refusal:
+        check(**graph)
+    assert re.findall(r"\(node (\w+)\)", refusal.value.remedy) == [named]
+    check(**graph | {"after": [named, 0]})
+
+
+def test_where_no_one_link_can_do_it_the_error_does_not_ask_for_one():
+    with pytest.raises(W6A8Error, match=r"\(node second\), KSampler \(node third\) record .*Mute this node") as refusal:
+        check(more=BESIDE)
+    assert "after" not in refusal.value.remedy

@@ -323,7 +323,7 @@ def test_the_node_reports_what_does_not_match(model, folders, warnings_said):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (lambda: pair("other"), "none of its 2 keys, such as 'other.lora_down.weight', matches"),
+        (lambda: pair("other"), "none of its keys, such as 'other.lora_down.weight', matches"),
         (lambda: pair(QKV, 512), f"layer {QKV}.weight: it is for a weight of another shape"),
         (lambda: pair(QKV) | {f"{QKV}.lora_up.weight": noise(768, 4)}, "layer .*: it is for a weight of another shape"),
         (lambda: {f"{QKV}.lora_up.weight": noise(768, 3)}, "its tensor .*lora_down.weight' is missing"),

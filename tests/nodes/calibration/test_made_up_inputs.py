@@ -1,0 +1,49 @@
+"""Every family runs on inputs that are found from the model alone, and its modulation layers get their rows."""
+
+import pytest
+import torch
+from support import needs_host
+
+needs_host()
+
+from host_support import sample, stock_model
+
+from comfy_w6a8.nodes.calibration import gathering, prompt_runs, recording, timestep_sweep
+from comfy_w6a8.nodes.host.progress import Stretch
+from comfy_w6a8.ops.calibration.coverage import quantized_layers
+from comfy_w6a8.ops.calibration.stats_file import Statistics
+from comfy_w6a8.ops.quantize.hessian import MIN_ROWS
+from testbed.families import FAMILIES
+from testbed.metrics import relative_error
+
+QUICK = ("chroma", "ltx_av", "minimax_h3", "sdxl")
+
+
+@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in FAMILIES])
+def test_every_layer_of_a_family_gets_enough_rows(name, small_pictures, monkeypatch):
+    monkeypatch.setattr(prompt_runs, "_MOST_PICTURES", 8)
+    model = FAMILIES[name].load(FAMILIES[name].state(), dtype=torch.float32)
+    with gathering.temporary_folder() as folder:
+        (path,) = gathering.gather(model, prompt_runs.runs_for(model), folder, Stretch()).files.values()
+        rows = Statistics(path).rows
+    layers = quantized_layers(recording.shapes_of(model.model.diffusion_model))
+    # These read a reference picture, or stand between the text encoder and the conditioning.
+    unreached = ("k_img", "v_img", "embeddings_connector")
+    short = [layer for layer in layers if rows.get(layer, 0) < MIN_ROWS and not any(map(layer.count, unreached))]
+    assert layers and not short
+
+
+def test_the_sweep_gives_the_rows_that_whole_steps_would():
+    model = stock_model()
+    network, swept, whole = model.model.diffusion_model, {}, []
+    layers = {name: network.get_submodule(name) for name in quantized_layers(recording.shapes_of(network))}
+    sweep = timestep_sweep.TimestepSweep(network, layers, kept_steps=1)
+    last = network.single_blocks[0].modulation.lin
+    with sweep.watching(), last.register_forward_pre_hook(lambda module, inputs: whole.append(inputs[0].clone())):
+        sample(model)
+
+    later = []
+    with network.double_blocks[0].img_attn.qkv.register_forward_pre_hook(lambda *_: later.append(1)):
+        sweep.run(torch.tensor([1.0]), swept.__setitem__)  # the first step's timestep, from the second step
+    assert set(swept) == {name for name in layers if "mod" in name} and len(swept) == 3 and not later
+    assert relative_error(swept["single_blocks.0.modulation.lin"], whole[0]) < 1e-6 < relative_error(*whole)
