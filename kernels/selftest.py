@@ -132,7 +132,8 @@ def check_linear(kernel: Kernel, cases: list[Case]) -> None:
     """In all that the kernel does itself."""
     for case in cases:
         call = Call.of(case.x, case.layers, case.fusion)
-        if kernel.suits(call) and call.fusions <= kernel.fuses:
+        is_mixed = len({layer.weight.bits for layer in call.layers}) > 1  # it would only compile the other width
+        if kernel.suits(call) and call.fusions <= kernel.fuses and (kernel.joins or not is_mixed):
             _check_case(kernel.bind(call), case)
 
 

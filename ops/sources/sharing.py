@@ -38,8 +38,8 @@ def without_unasked_formats(source: Source) -> Source:
         count, extra_bytes = count + 1, extra_bytes + wide.nbytes(*shape) - narrow.nbytes(*shape)
 
     note = Note(
-        f"The loader's budget gave 5 bits to {counted(count, 'layer')}, which stock ComfyUI does not load. They are "
-        f"saved with 6, which adds {human_size(extra_bytes)} and no quality. For a file within the budget, set the "
+        f"The loader's budget gave 5 bits to {counted(count, 'layer')}, which stock ComfyUI does not load. The file "
+        f"has 6 there, which adds {human_size(extra_bytes)} and no quality. For a file within the budget, set the "
         f"loader's format to {W5A8.option} to keep 5 bits, or turn on its portable to do without them."
     )
     return replace(source, tensors=tensors, stored=stored, notes=[*source.notes, note]) if count else source

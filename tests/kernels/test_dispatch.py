@@ -150,6 +150,20 @@ def test_a_kernel_that_gets_any_fusion_wrong_is_rejected(fusion):
     assert "differs from the reference" in rejected["kernel"]
 
 
+@pytest.mark.parametrize(("checked", "misread"), [(5, 5), (3, 3), (5, 6)])
+def test_a_kernel_that_misreads_the_top_plane_of_odd_rows_is_rejected(checked, misread):
+    """Of the width that is checked, or of a layer that is joined to it."""
+
+    def spoilt(layer):
+        codes = layer.weight.codes.clone()
+        codes[1::2, -layer.spec.weight.k // 8 :] = codes[1::2, -layer.spec.weight.k // 8 :].roll(1, dims=1)
+        return layer._replace(weight=layer.weight._replace(codes=codes)) if layer.weight.bits == misread else layer
+
+    wrong = as_kernel(lambda x, layers, fusion: REFERENCE(x, list(map(spoilt, layers)), fusion), joins=True)
+    offered = {"wrong": wrong, "right": as_kernel(REFERENCE, joins=True)}
+    assert ranking.rejections(offered, KEY._replace(bits=checked, rotation=64), None).keys() == {"wrong"}
+
+
 def test_only_a_wrong_result_is_kept_for_the_next_start(monkeypatch, tmp_path):
     monkeypatch.setenv("COMFY_W6A8_CACHE", str(tmp_path))
     first = {"unlucky": as_kernel(cannot_compile), "wrong": as_kernel(lambda *a: -REFERENCE(*a))}

@@ -150,7 +150,7 @@ def test_save_widens_the_five_bits_that_nobody_asked_for(folders, dense, warning
         path, advice = saved(folders, model)
         assert 5 in widths(model) and W5A8.name not in formats_in(path)
         assert oldest_comfyui(path) == "0.38.0" and "opens it from ComfyUI 0.38" in advice
-    assert any("saved with 6" in warning for warning in warnings_said())
+    assert any("has 6 there" in warning for warning in warnings_said())
     assert convert(dense, "--verify", path) == 0
     assert torch.equal(denoise(run(W6A8ModelLoader, unet_name=path.name)), denoise(model))
     assert W5A8.name not in formats_in(saved(folders, with_stock_lora(model, flux_lora()))[0])
