@@ -158,10 +158,10 @@ def _write_sheet(path: Path, reference: Tensor, rows: dict[str, Tensor]) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("weights", type=Path, help="of the model that benchmarks/small_flux.py describes")
+    parser.add_argument("weights", type=Path, help="as benchmarks.train_small_flux writes them")
     parser.add_argument("--only", default="", help="only the formats whose names match this regular expression")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="each gives twelve pictures")
-    parser.add_argument("--no-step-error", action="store_true", help="take half the time")
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--sheet", type=Path, help="write the pictures to this image file")
     parser.add_argument("--on-sheet", default="", help="only the formats whose names match this go there")
     arguments = parser.parse_args()
@@ -170,7 +170,7 @@ def main() -> None:
     from comfy.cli_args import args
 
     args.fp32_unet = True  # or the rounding of BF16 would be most of what is measured
-    pictures, rows, latents = small_flux.Pictures(arguments.seeds), [], {}
+    pictures, rows, latents = small_flux.Pictures(arguments.seeds, arguments.steps), [], {}
     with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
         shutil.copyfile(arguments.weights, Path(folder, _ORIGINAL))
         folder_paths.add_model_folder_path("diffusion_models", folder, is_default=True)
@@ -181,7 +181,7 @@ def main() -> None:
             if re.search(arguments.only, name):
                 model, nbytes = load()
                 latents[name] = pictures.sample(_on_device(model)).latents[-1]
-                error = "" if arguments.no_step_error else f"{pictures.step_error(model, reference):.4f}"
+                error = f"{pictures.step_error(model, reference):.4f}"
                 decibels = small_flux.psnr(latents[name], reference.latents[-1])
                 rows.append([name, f"{nbytes / 1e6:.1f}", error, f"{decibels.mean():.1f}", f"{decibels.min():.1f}"])
     if not rows:

@@ -88,7 +88,7 @@ def _calibrated(record: Callable[[], Path], options: Options, source: Source) ->
 
 def _methods(source: Source, own: Callable[[], Path], built_in: Callable[[], Path] | None) -> dict[str, Method]:
     size = make_plan(source, Options()).file_size(source)
-    budgets = {"of group 16": size, "10% larger": size * 11 // 10, "15% smaller": size * 85 // 100}
+    budgets = {"of group 16": size, "15% smaller": size * 85 // 100}
     return {
         "kitchen W6A8, group 16": partial(_kitchen, "AsymW4A8Int8Layout", bits=6),
         "without data, group 16": partial(packed_weights, Options(effort="best")),
@@ -96,7 +96,7 @@ def _methods(source: Source, own: Callable[[], Path], built_in: Callable[[], Pat
         "calibrated, group 16": partial(_calibrated, own, Options()),
         "calibrated, group 32": partial(_calibrated, own, Options(group_size=32)),
         **{
-            f"calibrated, budget {name}": partial(_calibrated, own, Options(budget=budget))
+            f"calibrated, budget {name}": partial(_calibrated, own, Options(budget=budget, in_loader=True))
             for name, budget in budgets.items()
             if budget >= size_range(source, Options())[0]
         },

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 PHOTOGRAPHS, ZOOMS = 12, 4
-_STEPS, _SHIFT = 10, 3
+_SHIFT = 3
 _BATCH = 4  # pictures in a pass
+_TURNS = 3  # a picture's step error is taken at every third step
 
 
 def prompts() -> tuple[Tensor, Tensor]:
@@ -24,8 +25,12 @@ def prompts() -> tuple[Tensor, Tensor]:
     return torch.from_numpy(tokens).float(), torch.from_numpy(pooled).float()
 
 
+def to_latent(pixels: Tensor) -> Tensor:
+    """[B, 3, 64, 64] from -1 to 1, as [B, 16, 32, 32]. The last four channels are the grey picture."""
+    return 2 * nn.functional.pixel_unshuffle(torch.cat([pixels, pixels.mean(1, keepdim=True)], 1), 2)
+
+
 def to_pixels(latent: Tensor) -> Tensor:
-    """[B, 16, 32, 32] as [B, 3, 64, 64] from -1 to 1."""
     return (nn.functional.pixel_shuffle(latent, 2)[:, :3] / 2).clamp(-1, 1)
 
 
@@ -42,17 +47,17 @@ class Path(NamedTuple):
 class Pictures:
     """Each photograph once for every seed. Four seeds in a row share no prompt."""
 
-    def __init__(self, seeds: list[int]) -> None:
+    def __init__(self, seeds: list[int], steps: int = 10) -> None:
         chosen = [photo * ZOOMS + (photo + seed) % ZOOMS for seed in seeds for photo in range(PHOTOGRAPHS)]
         self.tokens, self.pooled = (part[chosen] for part in prompts())
         generators = (torch.Generator().manual_seed(seed) for seed in seeds)
         self.noise = torch.cat([torch.randn(PHOTOGRAPHS, 16, 32, 32, generator=chance) for chance in generators])
-        times = torch.linspace(1, 0, _STEPS + 1)
+        times = torch.linspace(1, 0, steps + 1)
         self.sigmas = _SHIFT * times / (1 + (_SHIFT - 1) * times)
 
-    def _velocity(self, model: Any, latent: Tensor, sigma: Tensor) -> Tensor:
-        denoised = []
-        for batch in zip(latent.split(_BATCH), self.tokens.split(_BATCH), self.pooled.split(_BATCH), strict=True):
+    def _velocity(self, model: Any, latent: Tensor, sigma: Tensor, chosen: slice = slice(None)) -> Tensor:
+        latent, denoised = latent[chosen], []
+        for batch in zip(*(t.split(_BATCH) for t in (latent, self.tokens[chosen], self.pooled[chosen])), strict=True):
             x, tokens, pooled = (part.to(model.load_device) for part in batch)
             sigmas = sigma.to(x.device).expand(len(x))
             denoised.append(model.model.apply_model(x, sigmas, c_crossattn=tokens, y=pooled).cpu())
@@ -67,9 +72,10 @@ class Pictures:
         return Path(torch.stack(latents), torch.stack(velocities))
 
     def step_error(self, model: Any, reference: Path) -> float:
-        """The mean relative L2 error of a prediction on the reference's own path."""
-        errors = [
-            (self._velocity(model, latent, sigma) - expected).norm() / expected.norm()
-            for latent, expected, sigma in zip(reference.latents, reference.velocities, self.sigmas, strict=False)
-        ]
+        """The mean relative L2 error of a prediction on the reference's own path. The pictures take turns."""
+        errors = []
+        for step, velocities in enumerate(reference.velocities):
+            chosen = slice(step % _TURNS, None, _TURNS)
+            got = self._velocity(model, reference.latents[step], self.sigmas[step], chosen)
+            errors.append((got - velocities[chosen]).norm() / velocities[chosen].norm())
         return float(torch.stack(errors).mean())

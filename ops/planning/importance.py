@@ -20,7 +20,7 @@ _TEXT_STREAM, _TEXT_FACTOR = re.compile(r"\.\d+\.(txt_(attn|mlp|mod)|context_blo
 _FIRST_BLOCK = 2.5
 _NUMBERED = re.compile(r"(.*?(?:^|\.))(\d{1,9})\.")
 
-# Other converters keep these wide. The second is Krea 2's.
+# Other converters keep Krea 2's keys wide, as they do the picture's modulation in Qwen-Image.
 _FRAGILE = re.compile(r"\.attn\.wk$")
 FRAGILE_BITS = 6
 
@@ -29,8 +29,8 @@ _LEAST_OF_GUESS = 1 / 8
 
 
 def is_fragile(layer: str) -> bool:
-    """Whether it needs `FRAGILE_BITS`, unless a measurement says otherwise."""
-    return is_modulation(layer) or bool(_FRAGILE.search(layer))
+    """Whether it needs `FRAGILE_BITS`, unless a measurement says otherwise. It did for the text stream."""
+    return (is_modulation(layer) and not _TEXT_STREAM.search(layer)) or bool(_FRAGILE.search(layer))
 
 
 def depths(layers: Iterable[str]) -> dict[str, float]:

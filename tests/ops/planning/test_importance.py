@@ -52,12 +52,13 @@ def test_single_blocks_come_after_double_blocks():
 
 
 def test_the_text_stream_gives_up_its_bits_first():
-    source = source_of(f"double_blocks.{i}.{stream}_mlp.0.a" for i in range(1, 9) for stream in ("img", "txt"))
+    parts = ("img_mlp.0", "img_mod.lin", "txt_mlp.0", "txt_mod.lin")
+    source = source_of(f"double_blocks.{i}.{part}" for i in range(1, 9) for part in parts)
     bits = bits_of(make_plan(source, Options(budget=parse_budget("5.6bpw"))))
     assert {layer for layer in bits if bits[layer] == 4} == {layer for layer in bits if "txt" in layer}
 
 
-FRAGILE = ["img_mod.1", "txt_mod.lin", "modulation.lin", "adaLN_modulation.0", "norm1.linear", "attn.wk"]
+FRAGILE = ["img_mod.1", "modulation.lin", "adaLN_modulation.0", "norm1.linear", "attn.wk"]
 
 
 @settings(max_examples=25)
