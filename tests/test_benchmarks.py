@@ -116,6 +116,7 @@ def test_the_table_of_sizes_knows_flux_as_it_was_released(benchmark_command):
 @pytest.mark.slow
 def test_the_encoder_benchmarks_run_in_their_small_size(benchmark_command):
     assert "held-back prompts" in benchmark_command("one_click", "--small")
+    assert "Read from the cache" in benchmark_command("one_click", "--small", "--model", "flux1")
     assert "| This pack, W6A8 |" in benchmark_command("generation", "--small", "--tokens", 2)
 
 

@@ -21,7 +21,7 @@ from . import recording
 from .prompt_runs import PromptRuns
 
 _AMPLE_ROWS = 2 * MIN_ROWS
-_KEPT_STEPS = 32  # for the sweep of the timestep, which then meets the prompts of several pictures
+_KEPT_STEPS = 64  # for the sweep of the timestep, which then meets the prompts of several pictures
 _CARD_SHARE = 0.3  # the most that the sums may take. Beyond it they are held in RAM, which is slower
 
 

@@ -8,19 +8,18 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from comfy.nested_tensor import NestedTensor
 
 from ...ops.families.table import identify
-from ..host import compat
 
 _TEXT = re.compile(r"context|caption|cap_|text|txt|cross_?att|joint_att|llm|cond|y_embedder|attn2\.to_k")
 _POOLED = re.compile(r"vec_in|vector_in|pooled|adm_in")
 _USUAL_POOLED = (768, 1280)  # of CLIP-L and CLIP-G
-_NARROWEST, _WIDEST, _MOST_WIDTHS = 64, 1 << 17, 40
+_NARROWEST, _WIDEST, _MOST_WIDTHS = 64, 1 << 17, 64
 _FRAMES = 3  # of a video's latent
 _LENGTH = 256  # of a latent of sound or of a shape, and of a video's sound
 
@@ -65,11 +64,11 @@ def _mentioned(model: Any) -> list[tuple[str, int]]:
     """Each number of the model's settings and the input width of each of its layers, with its name."""
     network = model.model.diffusion_model
     settings = [*model.model.model_config.unet_config.items(), *vars(network).items()]
-    layers = [(name, module.in_features) for name, module in network.named_modules() if compat.is_linear(module)]
+    layers = [(name, getattr(module, "in_features", None)) for name, module in network.named_modules()]
     return [(name, value) for name, value in (*settings, *layers) if type(value) is int]
 
 
-def _widths(numbers: Iterator[int]) -> list[int]:
+def _widths(numbers: Iterable[int]) -> list[int]:
     return list(dict.fromkeys(number for number in numbers if _NARROWEST <= number <= _WIDEST))[:_MOST_WIDTHS]
 
 
@@ -77,9 +76,10 @@ def prompt_shapes(model: Any) -> Iterator[PromptShape]:
     """Those that a MODEL may take, the likeliest first."""
     mentioned = _mentioned(model)
     text = list(dict.fromkeys(value for name, value in mentioned if _TEXT.search(name)))
-    pairs = list(itertools.combinations_with_replacement(text, 2))
-    # LTX-2 takes two prompts side by side, and Krea 2 the states of several layers of its encoder.
-    joined = (*(a + b for a, b in pairs if min(a, b) >= _NARROWEST), *(a * b for a, b in pairs))
-    widths = _widths(itertools.chain(text, joined, (value for _, value in mentioned)))
+    wide, counts = _widths(text), [value for value in text if 1 < value < _NARROWEST]
+    # Krea 2 takes the states of several layers of its encoder, and LTX-2 two prompts side by side.
+    stacked = (width * count for width in wide for count in counts)
+    joined = map(sum, itertools.combinations_with_replacement(wide, 2))
+    widths = _widths(itertools.chain(wide, stacked, joined, (value for _, value in mentioned)))
     pooled = _widths(itertools.chain((value for name, value in mentioned if _POOLED.search(name)), _USUAL_POOLED))
     return (PromptShape(width, one) for width in widths for one in pooled)

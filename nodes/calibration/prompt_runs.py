@@ -25,7 +25,6 @@ from .made_up_inputs import PromptShape
 _PADDED_EVERY = 16
 _FEWEST_PICTURES, _MOST_PICTURES, _HELD_BACK_PICTURES = 8, 24, 2
 _SHORT_PASSES = 3
-_SHORT_RUN_SEED = 1  # its made-up prompt is not empty, or the layers that read the text would seem to cost nothing
 _COMPOSERS = re.compile("ace15|music|yue")  # the modules of encoders that write a whole song for each prompt
 
 
@@ -33,15 +32,16 @@ class _MadeUp(NamedTuple):
     side: int  # of the picture, in pixels
     tokens: int
     strength: float  # of the noise that stands for a prompt
+    steps: int
 
-    def picture(self, model: Any, shape: PromptShape, steps: int, seed: int) -> Denoising:
+    def picture(self, model: Any, shape: PromptShape, seed: int) -> Denoising:
         conditioning = shape.conditioning(self.tokens, self.strength, seed)
-        return Denoising(model, conditioning, made_up_inputs.empty_latent(model, self.side), steps, seed)
+        return Denoising(model, conditioning, made_up_inputs.empty_latent(model, self.side), self.steps, seed)
 
 
-# They are taken in turn. Nothing tells the size that the model was trained at, or the length of the user's prompts.
-_MADE_UP = (_MadeUp(256, 16, 0.0), _MadeUp(256, 16, 1.0), _MadeUp(512, 16, 0.0), _MadeUp(512, 256, 1.0))
-_MADE_UP_STEPS = 4
+# Nothing tells the size that a model was trained at. With fewer steps, it would never see a nearly finished picture.
+_MADE_UP = (_MadeUp(256, 16, 0.0, 12), _MadeUp(256, 16, 1.0, 12), _MadeUp(512, 16, 0.0, 12), _MadeUp(512, 16, 1.0, 12))
+_MORE_TEXT = _MadeUp(256, 128, 1.0, 2)  # follows those, until the layers that read only the text have enough rows
 
 
 class CannotRunError(W6A8Error):
@@ -118,42 +118,46 @@ class EncoderRuns:
         return run
 
 
+def _steps_of(pictures: Sequence[Denoising]) -> int:
+    return sum(len(picture.labels) for picture in pictures)
+
+
 class _PictureRuns:
     """Euler steps at CFG 1. On the held-back prompts, every model is asked about the original's latents."""
 
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
-        self._checks: list[Denoising] = []
+    _checks: Sequence[Denoising] = ()
 
-    def _pictures(self, model: Any, seeds: Sequence[int], steps: int) -> list[Denoising]:
-        """Each seed has a prompt of its own. From `_MOST_PICTURES` on, they are held back."""
+    def _to_record(self, model: Any) -> tuple[list[Denoising], list[Denoising]]:
+        """Those that always run, and those that follow while a layer lacks rows."""
+        raise NotImplementedError
+
+    def _to_hold_back(self, model: Any) -> list[Denoising]:
+        raise NotImplementedError
+
+    def _short(self, model: Any) -> Denoising:
         raise NotImplementedError
 
     def record(self, subject: Any, has_enough: Callable[[], bool], progress: Stretch) -> int:
-        pictures = self._pictures(subject, range(_MOST_PICTURES), self._steps)
-        usual, further = progress.split(4, 1)
-        trial = _trial(subject, usual, _FEWEST_PICTURES * self._steps)
-        for count, picture in enumerate(pictures, 1):
+        (first, further), (usual, extra) = self._to_record(subject), progress.split(4, 1)
+        trial = _trial(subject, usual, _steps_of(first))
+        for count, picture in enumerate([*first, *further], 1):
             picture.run_freely(trial)
             trial.outputs.clear()
-            if count >= _FEWEST_PICTURES:
+            if count >= len(first):
                 if has_enough():
-                    return count
-                further(count - _FEWEST_PICTURES, _MOST_PICTURES - _FEWEST_PICTURES)
-        return len(pictures)
+                    break
+                extra(count - len(first), len(further))
+        return count
 
     def held_back(self, subject: Any, progress: Stretch) -> list[Tensor]:
-        if not self._checks:
-            seeds = range(_MOST_PICTURES, _MOST_PICTURES + _HELD_BACK_PICTURES)
-            self._checks = self._pictures(subject, seeds, self._steps)
-        trial = _trial(subject, progress, len(self._checks) * self._steps)
+        self._checks = self._checks or self._to_hold_back(subject)
+        trial = _trial(subject, progress, _steps_of(self._checks))
         for picture in self._checks:
             picture.run(trial)
         return trial.outputs
 
     def short_run(self, subject: Any) -> Run:
-        (picture,) = self._pictures(subject, [_SHORT_RUN_SEED], _SHORT_PASSES)
-        trial = _trial(subject, Stretch.hidden(), _SHORT_PASSES)
+        picture, trial = self._short(subject), _trial(subject, Stretch.hidden(), _SHORT_PASSES)
 
         def run() -> list[Tensor]:
             trial.outputs = []
@@ -169,32 +173,51 @@ class SamplerRuns(_PictureRuns):
     noun = "built-in prompt"
 
     def __init__(self, clip: Any, latent: dict[str, Any], steps: int) -> None:
-        super().__init__(steps)
-        self._clip, self._latent = clip, latent
+        self._clip, self._latent, self._steps = clip, latent, steps
 
-    def _pictures(self, model: Any, seeds: Sequence[int], steps: int) -> list[Denoising]:
+    def _pictures(self, model: Any, prompts: Sequence[str], steps: int, first_seed: int = 0) -> list[Denoising]:
         """All are encoded before any is sampled, so that the two models change places only once."""
-        prompts, pictures = (*CALIBRATION[:_MOST_PICTURES], *HELD_BACK), []
-        for seed in seeds:
+        pictures = []
+        for seed, prompt in enumerate(prompts, first_seed):
             comfy.model_management.throw_exception_if_processing_interrupted()
-            conditioning = self._clip.encode_from_tokens_scheduled(self._clip.tokenize(prompts[seed]))
+            conditioning = self._clip.encode_from_tokens_scheduled(self._clip.tokenize(prompt))
             pictures.append(Denoising(model, conditioning, self._latent, steps, seed))
         return pictures
 
+    def _to_record(self, model: Any) -> tuple[list[Denoising], list[Denoising]]:
+        pictures = self._pictures(model, CALIBRATION[:_MOST_PICTURES], self._steps)
+        return pictures[:_FEWEST_PICTURES], pictures[_FEWEST_PICTURES:]
+
+    def _to_hold_back(self, model: Any) -> list[Denoising]:
+        return self._pictures(model, HELD_BACK[:_HELD_BACK_PICTURES], self._steps, first_seed=_MOST_PICTURES)
+
+    def _short(self, model: Any) -> Denoising:
+        return self._pictures(model, CALIBRATION[:1], _SHORT_PASSES)[0]
+
 
 class MadeUpRuns(_PictureRuns):
-    """With nothing but the model. Empty prompts alone would show the layers that read the text one token, for ever."""
+    """With nothing but the model. Empty prompts alone would show the layers that read the text a single token."""
 
     noun = "made-up prompt"
 
     def __init__(self, shape: PromptShape | None = None) -> None:
         """Without `shape`, `held_back` must come first and find it: the failed tries must not be recorded."""
-        super().__init__(_MADE_UP_STEPS)
         self._shape = shape
 
-    def _pictures(self, model: Any, seeds: Sequence[int], steps: int) -> list[Denoising]:
+    def _pictures(self, model: Any, kinds: Sequence[_MadeUp], first_seed: int = 0) -> list[Denoising]:
         self._shape = self._shape or _prompt_shape(model)
-        return [_MADE_UP[seed % len(_MADE_UP)].picture(model, self._shape, steps, seed) for seed in seeds]
+        return [kind.picture(model, self._shape, seed) for seed, kind in enumerate(kinds, first_seed)]
+
+    def _to_record(self, model: Any) -> tuple[list[Denoising], list[Denoising]]:
+        further = [_MORE_TEXT] * (_MOST_PICTURES - len(_MADE_UP))
+        return self._pictures(model, _MADE_UP), self._pictures(model, further, first_seed=len(_MADE_UP))
+
+    def _to_hold_back(self, model: Any) -> list[Denoising]:
+        return self._pictures(model, _MADE_UP[:_HELD_BACK_PICTURES], first_seed=_MOST_PICTURES)
+
+    def _short(self, model: Any) -> Denoising:
+        """On an empty prompt, the layers that read the text would seem to cost nothing."""
+        return self._pictures(model, [_MADE_UP[0]._replace(strength=1.0, steps=_SHORT_PASSES)])[0]
 
 
 def _prompt_shape(model: Any) -> PromptShape:
@@ -203,7 +226,7 @@ def _prompt_shape(model: Any) -> PromptShape:
     for shape in made_up_inputs.prompt_shapes(model):
         try:
             with failing_as("it cannot be run without more inputs than a prompt"):
-                _MADE_UP[0].picture(model, shape, steps=1, seed=0).run_freely(trial)
+                _MADE_UP[0]._replace(steps=1).picture(model, shape, seed=0).run_freely(trial)
         except CannotRunError as error:
             if isinstance(error.__cause__, RuntimeError) and is_out_of_memory(error.__cause__):
                 raise error.__cause__ from None

@@ -1,18 +1,23 @@
 """Every family runs on inputs that are found from the model alone, and its modulation layers get their rows."""
 
+import types
+
 import pytest
 import torch
 from support import needs_host
 
 needs_host()
 
+import comfy.model_detection
 from host_support import sample, stock_model
 
-from comfy_w6a8.nodes.calibration import gathering, prompt_runs, recording, timestep_sweep
+from comfy_w6a8.nodes.calibration import gathering, made_up_inputs, prompt_runs, recording, timestep_sweep
+from comfy_w6a8.nodes.host import stand_ins
 from comfy_w6a8.nodes.host.progress import Stretch
 from comfy_w6a8.ops.calibration.coverage import quantized_layers
 from comfy_w6a8.ops.calibration.stats_file import Statistics
 from comfy_w6a8.ops.quantize.hessian import MIN_ROWS
+from testbed import released_shapes
 from testbed.families import FAMILIES
 from testbed.metrics import relative_error
 
@@ -20,8 +25,7 @@ QUICK = ("chroma", "ltx_av", "minimax_h3", "sdxl")
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in FAMILIES])
-def test_every_layer_of_a_family_gets_enough_rows(name, small_pictures, monkeypatch):
-    monkeypatch.setattr(prompt_runs, "_MOST_PICTURES", 8)
+def test_every_layer_of_a_family_gets_enough_rows(name, small_pictures):
     model = FAMILIES[name].load(FAMILIES[name].state(), dtype=torch.float32)
     with gathering.temporary_folder() as folder:
         (path,) = gathering.gather(model, prompt_runs.runs_for(model), folder, Stretch()).files.values()
@@ -31,6 +35,19 @@ def test_every_layer_of_a_family_gets_enough_rows(name, small_pictures, monkeypa
     unreached = ("k_img", "v_img", "embeddings_connector")
     short = [layer for layer in layers if rows.get(layer, 0) < MIN_ROWS and not any(map(layer.count, unreached))]
     assert layers and not short
+
+
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [("MiniMax-H3", 5120), ("LTX-2.3 22B", 6144), ("Krea 2", 30720), ("Qwen-Image", 3584), ("Ideogram 4", 53248)],
+)
+def test_the_prompt_of_a_released_model_is_among_the_first_tries(name, width):
+    state = stand_ins.state_of(source := released_shapes.MODELS[name]())
+    config = comfy.model_detection.model_config_from_unet(state, "", metadata=source.metadata)
+    config.custom_operations = stand_ins.Operations
+    config.set_inference_dtype(torch.bfloat16, None)
+    model = types.SimpleNamespace(model=config.get_model(state, "", device=stand_ins.META))
+    assert width in [shape.width for shape in made_up_inputs.prompt_shapes(model)][:40]
 
 
 def test_the_sweep_gives_the_rows_that_whole_steps_would():

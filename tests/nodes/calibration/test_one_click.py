@@ -134,7 +134,7 @@ def test_a_diffusion_model_calibrates_from_a_clip_and_a_latent(bar):
 
 def test_a_model_calibrates_with_no_other_input(bar, small_pictures):
     summary, verdict = W6A8QuantizeModel.execute(model=stock_model(), calibrate=True).ui["text"]
-    assert "13 of 13 calibrated" in summary and verdict.startswith("Calibrated on 8 made-up prompts")
+    assert "13 of 13 calibrated" in summary and re.match(r"Calibrated on \d made-up prompts", verdict)
     assert bar.is_one_sweep()
 
 
