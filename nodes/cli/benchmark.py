@@ -167,8 +167,8 @@ class _Table:
         speed_up = difference = None
         if _PACK in times and self.dense in times:
             speed_up = times[self.dense] / times[_PACK]
-            error = float((results[_PACK] - results[self.dense]).norm() / results[self.dense].norm())
-            difference = error if math.isfinite(error) else None  # JSON has no NaN
+            share = float((results[_PACK] - results[self.dense]).norm() / results[self.dense].norm())
+            difference = share if math.isfinite(share) else None  # JSON has no NaN
         return Timing(shape.title, shape.tokens, shape.k, shape.n or shape.k, times, speed_up, difference, list(tally))
 
 
