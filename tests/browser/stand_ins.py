@@ -1,18 +1,18 @@
 """Small models with random weights, under the file names that the templates use.
 
-ComfyUI fixes the size of its large text encoders and of Qwen-Image, so a CLIP-L stands in for the first and a Flux
-for the second. Wan, LTX-2 and the VAEs are their own classes, made small.
+ComfyUI fixes the size of its large text encoders, so a CLIP-L stands in for them. A Flux stands in for Qwen-Image,
+Z-Image and Krea 2, and a picture's VAE for MiniMax-H3's. The other models and VAEs are their own classes, made small.
 """
 
 import json
+import re
 
 import torch
 from comfy.clip_model import CLIPTextModel
-from comfy.ldm.audio.vae_sa3 import SA3AudioVAE
 from comfy.ldm.lightricks.av_model import LTXAVModel
 from comfy.ldm.lightricks.vae.audio_vae import AudioVAE
 from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
-from comfy.ldm.modules.diffusionmodules.mmdit import MMDiT
+from comfy.ldm.minimax.model import MiniMaxH3Model
 from comfy.ldm.wan.vae import WanVAE
 from comfy.taesd.taesd import TAESD
 from support import convert, save
@@ -59,12 +59,20 @@ def _clip_g():
     }
 
 
-def _sd3():
-    context = {"target": "torch.nn.Linear", "params": {"in_features": 4096, "out_features": 256}}
-    return MMDiT(
-        input_size=None, depth=4, patch_size=2, in_channels=16, adm_in_channels=2048, context_embedder_config=context,
-        pos_embed_max_size=16, num_patches=256, **on_meta(),
-    )  # fmt: skip
+def _minimax_h3():
+    sizes = {"hidden_size": 256, "ffn_hidden_size": 512, "time_embed_hidden_size": 256, "time_embed_dim": 128}
+    depths = {"num_layers": 1, "token_refiner_num_layers": 1}
+    return weights(MiniMaxH3Model(num_attention_heads=2, text_dim=4096, **sizes, **depths, **on_meta()))
+
+
+def _lora(state):
+    """On the first block's layers of attention."""
+    layers = {
+        f"diffusion_model.{name.removeprefix('model.diffusion_model.').removesuffix('.weight')}": weight
+        for name, weight in state.items()
+        if re.search(r"(^|\.)(double_|transformer_)?blocks\.0\.\w*attn1?\..*weight", name) and weight.dim() == 2
+    }
+    return random_lora(layers, rank=4, share=0.05, seed=0)
 
 
 def _ltx():
@@ -77,13 +85,6 @@ def _ltx():
     )
 
 
-def _transformer_vae():
-    """One block of Stable Audio 3's, since ComfyUI fixes the size of MiniMax-H3's."""
-    block = "decoder.layers.3.transformers.0"
-    with torch.device("meta"):
-        return weights(SA3AudioVAE(channels=128, transformer_depths=6).get_submodule(block), f"{block}.")
-
-
 def write(models):
     def put(state, name, *aliases, metadata=None):
         path = save(state, models / f"{name}.safetensors", metadata)
@@ -91,27 +92,31 @@ def write(models):
             (models / f"{alias}.safetensors").symlink_to(path)
         return path
 
-    clip_l, vae, sd3 = weights(clip_module()), weights(TAESD(latent_channels=16)), weights(_sd3())
-    large = ("t5xxl_fp16", "umt5_xxl_fp16", "qwen_2.5_vl_7b", "gemma_3_12B_it")
-    put(clip_l, "text_encoders/clip_l", *(f"text_encoders/{name}" for name in large))
+    large = (
+        "t5xxl_fp16", "umt5_xxl_fp8_e4m3fn_scaled", "qwen_2.5_vl_7b_fp8_scaled", "gemma_3_12B_it_fp4_mixed",
+        "qwen_3_4b", "qwen3vl_4b_fp8_scaled", "qwen3vl_32b_minimax_h3_nvfp4_awq",
+    )  # fmt: skip
+    put(weights(clip_module()), "text_encoders/clip_l", *(f"text_encoders/{name}" for name in large))
     put(_clip_g(), "text_encoders/clip_g")
-    put(vae, "vae/ae", "vae/qwen_image_vae")
-    wan_vae = WanVAE(dim=8, z_dim=16, temperal_downsample=[False, True, True])
-    put(weights(wan_vae), "vae/wan_2.1_vae")
-    put(_transformer_vae(), "vae/minimax_h3_video_vae_fp16")
+    put(weights(TAESD(latent_channels=16)), "vae/ae", "vae/qwen_image_vae", "vae/minimax_h3_audio_vae_fp32")
+    put(weights(TAESD(latent_channels=24)), "vae/minimax_h3_video_vae_int8_convrot")
+    put(weights(WanVAE(dim=8, z_dim=16, temperal_downsample=[False, True, True])), "vae/wan_2.1_vae")
 
     flux = weights(flux_module(context_in_dim=4096))
-    original = put(flux, "diffusion_models/flux1-dev", "diffusion_models/qwen_image_bf16")
-    assert convert(original, "-o", original.with_stem("flux1-dev_w6a8")) == 0
-    put(weights(wan_module()), *(f"diffusion_models/wan2.2_t2v_{noise}_noise_14B_fp16" for noise in ("high", "low")))
+    others = ("qwen_image_fp8_e4m3fn", "z_image_turbo_bf16", "krea2_turbo_int8_convrot")
+    original = put(flux, "diffusion_models/flux1-dev", *(f"diffusion_models/{name}" for name in others))
+    assert convert(original, "-o", original.with_stem("flux1-dev_w6a8_00001_")) == 0
+    put(_lora(flux), "loras/Qwen-Image-Lightning-8steps-V1.0")
 
-    parts = {"model.diffusion_model.": sd3, "text_encoders.clip_l.transformer.": clip_l, "first_stage_model.": vae}
-    bundle = {prefix + name: tensor for prefix, state in parts.items() for name, tensor in state.items()}
-    put(bundle, "checkpoints/sd_xl_base_1.0")
-    put(_ltx(), "checkpoints/ltx-2-19b-dev", metadata={"config": json.dumps(LTX)})
-    layers = {f"diffusion_model.{n.removesuffix('.weight')}": w for n, w in sd3.items() if n.endswith("qkv.weight")}
-    for seed, name in enumerate(("first_lora", "second_lora")):
-        put(random_lora(layers, rank=4, share=0.05, seed=seed), f"loras/{name}")
+    wan, noises = weights(wan_module()), ("high_noise", "low_noise")
+    put(wan, *(f"diffusion_models/wan2.2_t2v_{noise}_14B_fp8_scaled" for noise in noises))
+    put(_lora(wan), *(f"loras/wan2.2_t2v_lightx2v_4steps_lora_v1.1_{noise}" for noise in noises))
+
+    put(minimax := _minimax_h3(), "diffusion_models/minimax_h3_fl2va_pruned_int8_convrot")
+    put(_lora(minimax), "loras/minimax_h3_fl2v_turbo_8step_v1.0_comfyui_bf16")
+
+    put(ltx := _ltx(), "checkpoints/ltx-2.3-22b-dev-fp8", metadata={"config": json.dumps(LTX)})
+    put(_lora(ltx), "loras/ltx_2.3_22b_distilled_1.1_lora_dynamic_fro09_avg_rank_111_bf16")
 
 
 def shrink(prompt):
@@ -122,9 +127,13 @@ def shrink(prompt):
     for node in prompt.values():
         kind, inputs = node["class_type"], node["inputs"]
         inputs |= {name: value for name, value in small.items() if name in inputs}
-        inputs |= {name: 1 for name in ("start_at_step", "end_at_step") if inputs.get(name) == 10}
+        inputs |= {name: 1 for name in ("start_at_step", "end_at_step") if inputs.get(name) == 2}
         if kind in ("CLIPLoader", "DualCLIPLoader"):
             node |= {"class_type": "CLIPLoader", "inputs": CLIP_L}
+        if kind == "ManualSigmas":
+            inputs["sigmas"] = "1.0, 0.5, 0.0"
+        if kind == "VAEDecodeAudio":  # MiniMax-H3's VAE for sound has one size, which is large
+            node |= {"class_type": "EmptyAudio", "inputs": {"duration": 1, "sample_rate": 32000, "channels": 2}}
         if kind == "W6A8Compare":
             inputs["text"] = "a red fox"
         if kind == "W6A8TextEncoderLoader":

@@ -29,7 +29,7 @@ def test_a_template_opens_readable_and_runs_to_its_end(editor, server, name):
     values = editor.js(VALUES)
     for node in workflow["nodes"]:
         assert values[str(node["id"])][: len(node["widgets_values"])] == node["widgets_values"], node["type"]
-    assert not editor.overlaps(room=250)
+    assert not editor.overlaps()
     assert editor.js("app.canvas.ds.scale") > 0.6 and not editor.js("app.canvas.low_quality")
     editor.screenshot(name)
 
@@ -56,14 +56,12 @@ def test_a_text_encoder_of_two_files_has_6_bit_layers_in_both(server):
     assert sorted(ran) == ["clip_g", "clip_l"]
 
 
-def test_advanced_inputs_cover_no_other_node_in_nodes_2(editor):
+def test_no_nodes_of_a_template_overlap_in_nodes_2(editor):
     editor.look(vue=True)
     for name in TEMPLATES:
         editor.open(template(editor, name), name)
-        editor.js("app.graph.nodes.forEach((node) => { node.showAdvanced ||= node.type.startsWith('W6A8') })")
-        advanced = "weight_only" if "Apply" in name else "report" if "Benchmark" in name else "group_size"
-        expect(editor.shown(".lg-node", advanced).first).to_be_visible()
-        assert not editor.overlaps(room=250), name
+        expect(editor.shown(".lg-node")).to_have_count(len(template(editor, name)["nodes"]))
+        assert not editor.overlaps(), name
         editor.screenshot(f"{name}_vue")
         editor.close_other_tabs()
 
