@@ -86,11 +86,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(base):
+def serve(base, pack=ROOT):
     """W6A8_TEST_FRONTEND may name the `static` folder of another comfyui-frontend-package."""
     for folder in ("custom_nodes", "user", "models/text_encoders", "models/diffusion_models", "models/loras"):
         (base / folder).mkdir(parents=True, exist_ok=True)
-    (base / "custom_nodes" / "comfy-w6a8").symlink_to(ROOT, target_is_directory=True)
+    (base / "custom_nodes" / "comfy-w6a8").symlink_to(pack, target_is_directory=True)
     (base / "custom_nodes" / "test_nodes.py").write_text(_TEST_NODES)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
