@@ -23,10 +23,11 @@ from ..quantize import hessian
 from ..quantize.quantizer import rotation_for
 
 _MOST_ROLES, _BANDS = 24, 7
-MOST_RUNS = 1 + _MOST_ROLES + _BANDS
+MOST_RUNS = 2 + _MOST_ROLES + _BANDS
 
-# Relative weight error, were all layers disturbed at once. It must stand out from the rounding of activations, which
-# any change reshuffles, and stay small enough for the network to answer in proportion.
+# Any change reshuffles the rounding of activations. Noise this faint shows that floor alone, and it is subtracted.
+_FAINT, _LEAST_SIGNAL = 0.002, 0.1
+# Relative weight error, were all layers disturbed at once: above the floor, yet answered in proportion.
 _STRENGTH, _STRONGEST = 0.07, 0.3
 _RANK = 64  # of the noise
 # A modulation layer's input follows the prompt, so GPTQ does not foresee this share of it.
@@ -105,7 +106,7 @@ def _noise(layer: str, module: nn.Module, x: Tensor, inputs: Tensor | None) -> _
     if inputs is not None and (rotation := rotation_for(k)):
         shares = hessian.gptq_feedback(inputs.to(x.device), rotation).shares
         handed_on = torch.bmm(hessian.as_blocks(down, shares.shape[1]), shares.mT).transpose(0, 1).flatten(1)
-        unforeseen = _UNFORESEEN * is_modulation(layer)
+        unforeseen = _UNFORESEEN if is_modulation(layer) else 0
         down = math.sqrt(1 - unforeseen) * codec.rotate(handed_on, rotation) + math.sqrt(unforeseen) * normal(_RANK, k)
     return _Noise(down.t().cpu(), up.cpu())
 
@@ -157,9 +158,15 @@ def measure(
 
         sizes = {layer: layers[layer].out_features * layers[layer].in_features for layer in disturbance.ran}
         groups, totals = [*bands(sizes), *roles(sizes)], list[tuple[Group, float]]()
+
+        def squared_error(group: Group, strength: float) -> float:
+            disturbance.choose(group, strength)
+            return _squared_error(run(), reference) / len(reference)
+
+        floor = squared_error(list(sizes), _FAINT)
         for group in groups:
-            progress(1 + len(totals), 1 + len(groups))
+            progress(2 + len(totals), 2 + len(groups))
             share = sum(sizes[layer] for layer in group) / sum(sizes.values())
-            disturbance.choose(group, strength := min(_STRENGTH / math.sqrt(share), _STRONGEST))
-            totals.append((group, _squared_error(run(), reference) / len(reference) / strength**2))
+            error = squared_error(group, strength := min(_STRENGTH / math.sqrt(share), _STRONGEST))
+            totals.append((group, max(error - floor, error * _LEAST_SIGNAL) / strength**2))
     return spread(sizes, totals) if all(math.isfinite(total) for _, total in totals) else {}

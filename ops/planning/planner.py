@@ -1,11 +1,10 @@
-"""Make a plan: from shapes alone, unless there are calibration statistics to check and to weigh layers with."""
+"""Make a plan: from shapes alone, unless there are calibration statistics to check."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 
 from ..errors import Note, W6A8Error, counted
@@ -135,8 +134,7 @@ def _notes(plan: Plan, source: Source, options: Options, misread: list[Misread])
     return notes
 
 
-def make_plan(source: Source, options: Options, tick: Callable[[], None] | None = None) -> Plan:
-    """`tick` is called now and then while weights are read, and may raise to cancel."""
+def make_plan(source: Source, options: Options) -> Plan:
     layers = [layer for layer, parts in source.by_layer().items() if layer in source.stored or _is_layer(layer, parts)]
     policy = Policy(list(source.tensors), layers)
     # What a budget left as it was stays so, until a format or another budget is asked for.

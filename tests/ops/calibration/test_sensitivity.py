@@ -41,7 +41,7 @@ def test_a_layer_costs_its_share_of_the_output_in_few_runs(device):
     found = measure(layers | {"blocks.0.idle": linear()}, run)
     whole = sum(gain**2 for gain in gains.values())
     assert found == pytest.approx({name: gain**2 / whole for name, gain in gains.items()}, rel=0.15)
-    assert len(runs) == 1 + 3 + 7
+    assert len(runs) == 2 + 3 + 7
     assert not any(layer._forward_hooks for layer in layers.values())
 
 
@@ -51,6 +51,16 @@ def test_the_noise_follows_each_row_and_not_the_bias():
     layer.bias.fill_(1000)
     found = measure({"blocks.0.a": layer}, lambda: [(layer(x) - 1000)[:, 128:]])
     assert found["blocks.0.a"] == pytest.approx(1, rel=0.15)
+
+
+def test_rounding_that_any_change_reshuffles_is_not_laid_on_a_layer():
+    """It is as large here as the answer to the noise."""
+    layer, x, runs = linear(), torch.randn(64, 256), iter(range(99))
+
+    def run():
+        return [layer(x) + 0.05 * torch.randn(64, 256, generator=torch.Generator().manual_seed(next(runs) + 1000))]
+
+    assert measure({"a": layer}, run)["a"] == pytest.approx(1, rel=0.15)
 
 
 def test_it_foretells_what_gptq_leaves():
@@ -100,7 +110,7 @@ def test_any_model_takes_few_runs_and_each_layer_has_one_role_and_one_band(stack
         for part in range(parts)
     }
     roles, bands = sensitivity.roles(sizes), sensitivity.bands(sizes)
-    assert 1 + len(roles) + len(bands) <= sensitivity.MOST_RUNS and all(roles) and all(bands)
+    assert 2 + len(roles) + len(bands) <= sensitivity.MOST_RUNS and all(roles) and all(bands)
     assert sorted(layer for role in roles for layer in role) == sorted(sizes)
     assert [layer for band in bands for layer in band] == list(sizes)
     assert len(roles) == min(sum(parts for _, parts in stacks), 24)
