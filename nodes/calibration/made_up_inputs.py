@@ -36,7 +36,7 @@ class PromptShape(NamedTuple):
         """Noise of this standard deviation. At 0, it is an empty prompt."""
         generator = torch.Generator().manual_seed(seed)
         text = torch.randn(1, tokens, self.width, generator=generator) * strength
-        pooled = torch.randn(1, self.pooled, generator=generator) * strength
+        pooled = torch.randn(1, self.pooled, generator=generator) * bool(strength)  # CLIP's is of unit size
         return [[text, {"pooled_output": pooled, "attention_mask": torch.ones(1, tokens, dtype=torch.int64)}]]
 
 

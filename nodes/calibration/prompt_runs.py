@@ -39,9 +39,16 @@ class _MadeUp(NamedTuple):
         return Denoising(model, conditioning, made_up_inputs.empty_latent(model, self.side), self.steps, seed)
 
 
+# Encoders' outputs differ in size, and T5's are small. Too weak a noise is only an empty prompt; too strong overflows.
+_WEAK = 0.25
 # Nothing tells the size that a model was trained at. With fewer steps, it would never see a nearly finished picture.
-_MADE_UP = (_MadeUp(256, 16, 0.0, 12), _MadeUp(256, 16, 1.0, 12), _MadeUp(512, 16, 0.0, 12), _MadeUp(512, 16, 1.0, 12))
-_MORE_TEXT = _MadeUp(256, 128, 1.0, 2)  # follows those, until the layers that read only the text have enough rows
+_MADE_UP = (
+    _MadeUp(256, 16, 0.0, 12),
+    _MadeUp(256, 16, _WEAK, 12),
+    _MadeUp(512, 16, 0.0, 12),
+    _MadeUp(512, 16, _WEAK, 12),
+)
+_MORE_TEXT = _MadeUp(256, 128, _WEAK, 2)  # follows those, until the layers that read only the text have enough rows
 
 
 class CannotRunError(W6A8Error):
