@@ -36,10 +36,11 @@ TITLES = {
     "w6a8": "Stock W6A8",
     "gguf": "GGUF Q6_K",
     "unfused": "Pack, fusing off",
+    "traced": "Pack, all traced",
     "pack": "Pack",
     "w5a8": "Pack W5A8",
 }
-OURS = ("unfused", "pack", "w5a8")
+OURS = ("unfused", "traced", "pack", "w5a8")
 
 
 def find_gguf() -> Path | None:
@@ -80,6 +81,7 @@ class Contestants:
             "w6a8": lambda: self._stock(self._packed),
             "gguf": self._q6_k,
             "unfused": lambda: self._pack(self._packed, "fused_blocks"),
+            "traced": lambda: self._pack(self._packed, "written_blocks"),
             "pack": lambda: self._pack(self._packed),
             "w5a8": lambda: self._pack(self._loadable(_in_five_bits)),
         }

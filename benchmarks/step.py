@@ -17,6 +17,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -55,17 +56,21 @@ def _as_gap(*results: Result) -> Iterator[None]:
             result.failure = f"{type(error).__name__}: {cause(error)} ({Path(place.filename).name}:{place.lineno})"
 
 
-def _pass_of(patcher: Any, inputs: dict[str, Any], backend: str) -> Pass:
+def _pass_of(patcher: Any, inputs: dict[str, Any], result: Result) -> Pass:
     """`apply_model` with the options and wrappers that a sampler would hand it."""
     import comfy.model_patcher
     import comfy.sampler_helpers
 
+    from comfy_w6a8.nodes.patches.tracing import worth
+
+    least_seconds = 0 if result.contestant == "traced" else worth.LEAST_SECONDS
     options = comfy.model_patcher.create_model_options_clone(patcher.model_options)
     comfy.sampler_helpers.prepare_model_patcher(patcher, {}, options)
     patcher.pre_run()
 
     def run() -> Tensor:
-        with kernels.use_backend(backend) if backend else contextlib.nullcontext():
+        backend = kernels.use_backend(result.backend) if result.backend else contextlib.nullcontext()
+        with backend, mock.patch.object(worth, "LEAST_SECONDS", least_seconds):
             return patcher.model.apply_model(**inputs, transformer_options=dict(options["transformer_options"]))
 
     return run
@@ -138,7 +143,7 @@ def _enter(family: Family, results: list[Result], flags: argparse.Namespace) -> 
             comfyui.load_together([*resident, patcher])
             resident.append(patcher)
             inputs = family.inputs(patcher, flags.size)
-            entries += [(row, _pass_of(patcher, inputs, row.backend)) for row in rows]
+            entries += [(row, _pass_of(patcher, inputs, row)) for row in rows]
     return entries
 
 

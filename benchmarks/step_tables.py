@@ -77,6 +77,10 @@ def ratios(results: list[Result]) -> dict[str, float | None]:
     columns["Peak memory, of BF16's"] = _over(pack.peak_mib, dense.peak_mib)
     for backend in dict.fromkeys(result.backend for result in results if result.backend):
         columns[f"{backend} over BF16"] = _over(dense.wall_ms, of("pack", backend).wall_ms)
+        columns[f"{backend} over stock INT8"] = _over(of("int8").wall_ms, of("pack", backend).wall_ms)
+        columns[f"W5A8's time, of W6A8's, on {backend}"] = _over(
+            of("w5a8", backend).wall_ms, of("pack", backend).wall_ms
+        )
         columns[f"Share of fusing's gain on {backend}"] = _over(saved_by_fusing(backend), saved_by_fusing())
     return columns
 

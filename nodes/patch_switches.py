@@ -43,6 +43,14 @@ PATCHES = {
         "Transformer blocks run their norms, modulation, activations, gates and RoPE inside the pack's kernels",
         "Apart, these take as long as the matrix products",
     ),
+    "traced_blocks": Patch(
+        "Part of fused_blocks: a block's own code is watched as it runs, and what patterns match goes to the kernels",
+        "Most models have no hand-written block",
+    ),
+    "written_blocks": Patch(
+        "Part of fused_blocks: the blocks of some families run in a hand-written form, and are not traced",
+        "That takes less CPU time",
+    ),
     "attention": Patch(
         "Attention runs on the fastest installed kernel, where the model's node asks for that",
         "ComfyUI picks one kernel at start-up, without timing it",

@@ -104,6 +104,7 @@ def _load_undetected(host_config: str, config: Config, state: dict[str, Tensor],
 
     device, dtype = memory.get_torch_device(), options.get("dtype", torch.bfloat16)
     described = getattr(comfy.supported_models, host_config)(copy.deepcopy(config))
+    described.unet_config.update(config)  # over the widths that the class fixes
     described.quant_config = comfy.utils.detect_layer_quantization(state, "")
     described.custom_operations = options.get("custom_operations")
     stored = None if described.quant_config else dtype
@@ -269,6 +270,52 @@ FAMILIES["sdxl"] = Family(
         ),
     },
     lambda draw, size: {"y": draw(2816)},
+)  # fmt: skip
+
+FAMILIES["krea2"] = Family(
+    "Krea 2", "comfy.ldm.krea2.model:SingleStreamDiT", "Krea2",
+    {"image_model": "krea2"},
+    {
+        "small": Size(
+            {
+                "features": 256, "heads": 2, "kvheads": 1, "layers": 2, "txtdim": 128, "txtlayers": 2, "txtheads": 1,
+                "txtkvheads": 1,
+            },
+            (16, 1, 16, 16), (8, 2 * 128), detected=False,
+        ),
+        "real": Size({"layers": 4}, (16, 1, 128, 128), (128, 12 * 2560)),
+    },
+)  # fmt: skip
+
+# Without its adapter for the text, which runs once for each prompt, Anima is a Cosmos Predict 2.
+FAMILIES["anima"] = Family(
+    "Anima", "comfy.ldm.cosmos.predict2:MiniTrainDIT", "CosmosT2IPredict2",
+    {
+        "image_model": "cosmos_predict2", "max_img_h": 240, "max_img_w": 240, "max_frames": 128, "in_channels": 16,
+        "out_channels": 16, "patch_spatial": 2, "patch_temporal": 1, "pos_emb_cls": "rope3d", "use_adaln_lora": True,
+    },
+    {
+        "small": Size(
+            {"model_channels": 256, "num_heads": 2, "num_blocks": 2, "crossattn_emb_channels": 256},
+            (16, 2, 8, 12), (8, 256), detected=False,
+        ),
+        "real": Size({"model_channels": 2048, "num_heads": 16, "num_blocks": 28}, (16, 1, 128, 128), (512, 1024), 2),
+    },
+)  # fmt: skip
+
+FAMILIES["ideogram4"] = Family(
+    "Ideogram 4", "comfy.ldm.ideogram4.model:Ideogram4Transformer2DModel", "Ideogram4",
+    {"image_model": "ideogram4"},
+    {
+        "small": Size(
+            {
+                "num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 256, "intermediate_size": 512,
+                "adaln_dim": 256, "llm_features_dim": 256,
+            },
+            (128, 6, 8), (8, 256), detected=False,
+        ),
+        "real": Size({"num_layers": 6}, (128, 64, 64), (256, 53248)),
+    },
 )  # fmt: skip
 
 # Variants whose blocks take other paths. They come in the small size only.

@@ -51,6 +51,13 @@ def _backend_is_as_the_run_asked():
     assert dispatch.forced() == os.environ.get("COMFY_W6A8_BACKEND", "").strip().lower()
 
 
+@pytest.fixture(autouse=True)
+def _small_blocks_are_traced(monkeypatch):
+    """On a GPU the tests' models have too little work for that."""
+    if torch.cuda.is_available() and "comfy.ops" in sys.modules:
+        monkeypatch.setattr("comfy_w6a8.nodes.patches.tracing.worth.LEAST_SECONDS", 0)
+
+
 @pytest.fixture
 def without_dynamic_vram():
     from support import dynamic_vram_off

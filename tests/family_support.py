@@ -16,9 +16,10 @@ def packed_state(name):
     return converted(FAMILIES[name].state())
 
 
-def packed(name, fused=True):
+def packed(name, fused=True, traced=False):
+    """A `traced` model has no hand-written blocks."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(patch_switches.SWITCH, "" if fused else "fused_blocks")
+        patch.setenv(patch_switches.SWITCH, "written_blocks" if traced else "" if fused else "fused_blocks")
         take_over(model := FAMILIES[name].load(packed_state(name)))
     return model
 

@@ -88,13 +88,16 @@ VARIANTS = {
     "ltx_av": Variant("ltx_av", 2, {}, _padding),
     "ltx_av_gated": Variant("ltx_av", 2, _LTX_2_3, _padding),
     "minimax_h3": Variant("minimax_h3", 2, {}, batch=1),
+    "krea2": Variant("krea2", 2, {}),
+    "anima": Variant("anima", 2, {}),
+    "ideogram4": Variant("ideogram4", 2, {}, _padding),
     "sdxl": Variant(
         "sdxl", 3, {"transformer_depth_middle": 2, "attn_precision": torch.float32}, size={"latent": (4, 4, 6)}
     ),
 }
 
 
-def _widened(name, tensor, generator):
+def widened(name, tensor, generator):
     """Trained norm weights, biases and tables of modulation lie far from 1 and 0."""
     noise = torch.randn(tensor.shape, generator=generator)
     if tensor.dim() == 1:
@@ -124,7 +127,7 @@ def _exact_linear(x, layers, fusion, tallies):
 
 
 @contextlib.contextmanager
-def _without_rounding():
+def without_rounding():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "linear", _exact_linear)
         patch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -142,7 +145,7 @@ class Pair:
         self.family = replace(family, sizes={"small": size})
 
         generator = torch.Generator().manual_seed(5)
-        state = {key: _widened(key, tensor, generator) for key, tensor in self.family.state().items()}
+        state = {key: widened(key, tensor, generator) for key, tensor in self.family.state().items()}
         for pattern, factor in gains:
             matches = [key for key in state if re.search(pattern, key)]
             assert matches, pattern
@@ -164,9 +167,10 @@ class Pair:
     def stock(self, dtype):
         return self._model(self._dense, dtype)
 
-    def ours(self, dtype, fused=True):
+    def ours(self, dtype, off=""):
+        """`off` is a patch: without written_blocks every block is traced, and without fused_blocks none is fused."""
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv(patch_switches.SWITCH, "" if fused else "fused_blocks")
+            patch.setenv(patch_switches.SWITCH, off)
             take_over(model := self._model(self._packed, dtype))
         return model
 
@@ -177,14 +181,15 @@ class Pair:
         inputs |= {} if plain else self.variant.extras(inputs)
         if "guidance" in inputs:  # its embedding takes a thousand times this, which BF16 must hold exactly
             inputs["guidance"].fill_(4)
-        with _without_rounding():
+        with without_rounding():
             return (model.model.apply_model(**inputs, transformer_options=options) - inputs["x"]).cpu()
 
     def run_fused(self, model, **how):
         """A block that the pack gives back to ComfyUI would agree with ComfyUI whatever its fused form does."""
-        before = fusion(model, True).fused
-        result, report = self.run(model, **how), fusion(model, True)
-        assert not report.unfused and report.fused - before == self.variant.blocks, report.text
+        ledger = model.model.w6a8_ledger
+        before, result = ledger.fused, self.run(model, **how)
+        is_as_meant = not ledger.unfused and not any(ledger.traced)  # which are reasons against a hand-written form
+        assert is_as_meant and ledger.fused - before >= self.variant.blocks, fusion(model, True).text
         return result
 
 

@@ -151,3 +151,9 @@ def test_no_test_imports_a_benchmark():
     paths = {*ROOT.glob("tests/**/*.py"), *ROOT.glob("testbed/*.py")}
     paths -= set(ROOT.glob("tests/fixtures/released/**/*.py"))  # these run on the checkouts of old releases
     assert paths and not [path for path in paths if importing.search(path.read_text(encoding="utf-8"))]
+
+
+@pytest.mark.slow
+def test_leftover_shows_that_tracing_takes_most_of_torchs_traffic(benchmark_command):
+    table = benchmark_command("leftover", "--families", "ideogram4")
+    assert 0 < int(re.search(r"\| Ideogram 4 \| (\d+)%", table)[1]) < 50

@@ -29,6 +29,7 @@ ATTENTION_SETTING = "comfy_attention"
 
 _GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
+_NOTHING_TO_DO = contextlib.nullcontext()
 _is_paused: ContextVar[bool] = ContextVar("w6a8_is_paused", default=False)
 
 
@@ -125,8 +126,7 @@ def outliving_the_block() -> Iterator[None]:
         _is_paused.reset(token)
 
 
-@contextlib.contextmanager
-def repeatable_casts(modules: Iterable[nn.Module]) -> Iterator[None]:
+def repeatable_casts(modules: Iterable[nn.Module]) -> contextlib.AbstractContextManager[None]:
     """Around a run of layers that will run again within the same call of their block.
 
     A prefetched weight that dynamic VRAM cannot keep gets its LoRA added in place at every cast. This takes it off.
@@ -137,6 +137,11 @@ def repeatable_casts(modules: Iterable[nn.Module]) -> Iterator[None]:
         is_patched = state.get("weight_lowvram_function") or state.get("bias_lowvram_function")
         if is_patched and (prefetch := state.get("_prefetch")) and prefetch["signature"] is None:
             buffers.append((prefetch["xfer_dest"], prefetch["xfer_dest"].clone()))
+    return _restoring(buffers) if buffers else _NOTHING_TO_DO
+
+
+@contextlib.contextmanager
+def _restoring(buffers: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
     try:
         yield
     finally:

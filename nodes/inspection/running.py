@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import comfy.model_management
@@ -15,12 +15,15 @@ from ... import kernels
 from ...kernels import dispatch
 from ...kernels.types import DispatchKey
 from ...ops.convert.pipeline import WORK_VRAM
+from ...ops.errors import counted
 from ...ops.reports.report import Rows
 from ...ops.reports.results import BlockCalls, Card, KernelCalls
 from ...ops.tensor import layout
 from ..layers.linear import W6A8Linear
 from ..loading import fit
 from ..patch_switches import why_off
+from ..patches.fused_blocks.ledger import Ledger
+from ..patches.tracing.launches import Fused
 
 _SLOW = ("eager", "dequantized")
 _MOST_ROWS_ON_GPU, _MOST_ROWS_ON_CPU = 4096, 256  # from here on, the time is in proportion to the rows
@@ -62,7 +65,7 @@ def backend(rows: Rows, gpu: Card) -> KernelCalls:
     if "dequantized" in ran:
         causes.append("weights are dequantized at every step, because of weight_only or a patch on an offloaded layer")
     if ran:
-        text = ", ".join(f"{name} ({count:,} calls)" for name, count in ran.most_common())
+        text = ", ".join(f"{name} ({counted(count, 'call')})" for name, count in ran.most_common())
     elif any(row.calls is not None for row in rows):
         text = "no quantized layer has run yet; to see the kernels, connect a sampler to the input 'after'"
     else:
@@ -70,25 +73,33 @@ def backend(rows: Rows, gpu: Card) -> KernelCalls:
     return KernelCalls(dict(ran.most_common()), any(name in ran for name in _SLOW), "; ".join(causes), text)
 
 
-def _count(calls: int) -> str:
-    return f"{calls:,} block call{'s' * (calls != 1)}"
+def _sentences(ledger: Ledger) -> Iterator[str]:
+    if ledger.written:
+        yield f"{counted(ledger.written, 'block call')} ran fused."
+    for why, calls in ledger.traced.most_common():
+        yield f"{counted(calls, 'block call')} ran fused by tracing{why and f', because {why}'}."
+    if ledger.patterns:
+        yield f"Tracing fused: {', '.join(pattern.value for pattern in Fused if pattern in ledger.patterns)}."
+    if ledger.untraced:
+        yield f"{counted(ledger.untraced, 'block call')} had too little work to gain from tracing."
+    for why, calls in ledger.unfused.most_common():
+        yield f"{counted(calls, 'block call')} ran unfused, which is slower, because {why}."
 
 
 def fusion(patcher: Any, has_run: bool) -> BlockCalls:
-    """Of a MODEL with packed layers."""
-    counts = getattr(patcher.model, "w6a8_ledger", None)
-    fused, unfused = (counts.fused, dict(counts.unfused.most_common())) if counts else (0, {})
-    if fused or unfused:
-        parts = [f"{_count(fused)} ran fused."] if fused else []
-        parts += [f"{_count(calls)} ran unfused, which is slower, because {why}." for why, calls in unfused.items()]
-        text = " ".join(parts)
+    """Of a model with packed layers."""
+    ledger: Ledger = getattr(patcher.model, "w6a8_ledger", Ledger())
+    if ledger.fused or ledger.unfused or ledger.untraced:
+        text = " ".join(_sentences(ledger))
     elif reason := why_off("fused_blocks"):
         text = f"Blocks are not fused, because the patch fused_blocks is off: {reason}."
     elif not any(getattr(module, "w6a8_block", None) for module in patcher.model.modules()):
-        text = "Blocks are not fused, because the pack has no fused form of this model's blocks."
+        why = why_off("traced_blocks")
+        because = f"the patch traced_blocks is off: {why}" if why else "the model has no list of blocks"
+        text = f"Blocks are not fused, because {because}."
     else:
-        text = "Blocks ran unfused, because the model is compiled or being trained." if has_run else ""
-    return BlockCalls(fused, unfused, text)
+        text = "Blocks ran unfused: the model is compiled or being trained, or no pattern fits them." if has_run else ""
+    return BlockCalls(ledger.fused, dict(ledger.unfused.most_common()), text)
 
 
 class LayerTimes:

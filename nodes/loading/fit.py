@@ -48,7 +48,7 @@ def _fused_share(model: Any) -> float:
     """By which `fuse_blocks` lowers ComfyUI's estimate."""
     kinds = {f"{type(module).__module__}.{type(module).__name__}" for module in model.diffusion_model.modules()}
     shares = [row.memory_share for kind, row in FUSED.items() if kind in kinds]
-    return max(shares) if shares and is_on("fused_blocks") else 1.0
+    return max(shares) if shares and is_on("fused_blocks") and is_on("written_blocks") else 1.0
 
 
 def need_of(model: Any, size: OutputSize) -> Need:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from ...kernels.log import warn_once
 from ...ops.errors import W6A8Error
 from ..host.compat import ATTENTION_SETTING
+from ..layers.one_operation import as_one_operation
 from ..patch_switches import why_off
 from . import attention_ranking
 from .attention_kernels import Call, Kernel, describe
@@ -182,7 +183,7 @@ def _override(
     if not (known and usual) or upcast or q.requires_grad or 0 in (q.numel(), k.numel()):
         return own(q, k, v, heads, **options)
     if not torch.compiler.is_compiling():
-        return _attend(own, q, k, v, heads, options)
+        return as_one_operation(_attend, q, own, q, k, v, heads, options)
 
     flags = options.get("scale"), options.get("enable_gqa", False), options.get("low_precision_attention", True)
     out = _attend_op(own.__name__, q, k, v, heads, mask, skip_reshape, *flags)

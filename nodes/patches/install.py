@@ -8,7 +8,7 @@ from ..patch_switches import is_on, warn_of_unfit
 from . import linear_input_act, model_patcher, pins
 from .casts import skip_needless_casts
 from .combined_linear import join_groups
-from .fused_blocks.guard import fuse_blocks
+from .fused_blocks.blocks import fuse_blocks
 from .generation import warm_up_when_generating
 from .qk_norm import use_head_norm_kernel
 from .rope_table import use_one_rope_table

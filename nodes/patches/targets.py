@@ -47,8 +47,10 @@ TARGETS: dict[str, Sequence[Target]] = {
         Target("comfy.text_encoders.llama:BaseGenerate.init_kv_cache"),
         Target("comfy.text_encoders.llama:Llama2_.init_kv_cache"),
     ),
+    "fused_blocks": (Target("comfy.model_management:in_training"),),
+    "traced_blocks": (Target("torch.overrides:TorchFunctionMode"), Target("torch:Tensor._make_wrapper_subclass")),
     # Each kind of block is left to its guard, so that a change in one family does not slow the others.
-    "fused_blocks": (Target("comfy.model_management:in_training"), *_CAST),
+    "written_blocks": _CAST,
     "attention": (
         Target("comfy.patcher_extension:WrappersMP.APPLY_MODEL"),
         Target(f"{_PATCHER}.add_wrapper_with_key", "self wrapper_type key wrapper"),

@@ -84,7 +84,7 @@ def check_branches(name, model, loaded, expected):
     branches = branches_of(loaded)
     assert branches.keys() == branches_of(expected).keys()
     assert branches and all(branch.beside and not branch.merge for branch in branches.values())
-    assert ran_int8(loaded) and loaded.model.w6a8_ledger.fused and not loaded.model.w6a8_ledger.unfused
+    assert ran_int8(loaded) and loaded.model.w6a8_ledger.written and not any(loaded.model.w6a8_ledger.traced)
 
 
 @pytest.mark.parametrize("node", ["power_lora_loader", "lora_stack"])
@@ -135,7 +135,7 @@ def test_kjnodes_sage_attention_gets_the_calls_of_fused_blocks(name, monkeypatch
     (patched,) = node.patch(model, "auto")
     assert relative_error(predict(name, patched, wrappers=patched.wrappers), predict(name, model)) < 0.03
     assert calls and attention.chooser_of(patched).stood_aside == attention.OTHER_NODE
-    assert model.model.w6a8_ledger.fused and not model.model.w6a8_ledger.unfused
+    assert model.model.w6a8_ledger.written and not any(model.model.w6a8_ledger.traced)
 
 
 def wan_nag(model):

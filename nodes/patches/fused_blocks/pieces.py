@@ -12,13 +12,11 @@ from torch import Tensor, nn
 
 from ....kernels import Fusion
 from ....kernels.torch_ops import norm_residual, qk_rope
-from ....kernels.types import Heads, Rope, ceil_div, spans
+from ....kernels.types import Heads, Rope
 from ...host import compat
-from ...layers.linear import W6A8Linear
-from ...layers.shared_input import linear, linears
+from ...layers.feed_forward import feed_forward_in_slices, token_slices, up_and_down
 
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
-_SLICED_FROM = 256 << 20  # bytes of a feed-forward part's working memory
 
 
 class NotFusableError(Exception):
@@ -120,44 +118,15 @@ def joined_heads(
     return list(joined.unflatten(3, (-1, head_width)).transpose(2, 3))
 
 
-def up_and_down(ups: Sequence[Any], down: Any, x: Tensor, before: Fusion, after: Fusion) -> Tensor:
-    """Two layers with an activation between them. SwiGLU may have one `up` for each half."""
-    hidden = linears(ups, x, before)
-    if len(hidden) > 1 and type(down) is W6A8Linear:
-        hidden = [torch.cat(hidden, dim=-1)]
-    elif len(hidden) > 1:  # in place, or a dense layer would need twice the memory that it does in ComfyUI's block
-        hidden, after = [nn.functional.silu(hidden[0], inplace=True).mul_(hidden[1])], after._replace(act=None)
-    return linear(down, hidden.pop(), after)
-
-
-def token_slices(x: Tensor, ups: Sequence[Any]) -> list[slice]:
-    """Of the rows of x, such that a feed-forward part needs no more memory than attention's q, k and v did."""
-    rows, width = x.numel() // x.shape[-1], sum(up.out_features for up in ups)
-    needed = rows * width * (x.itemsize + 1)  # with the INT8 copy that the next layer makes
-    count = ceil_div(needed, max(3 * x.nbytes, _SLICED_FROM))
-    return [slice(0, rows)] if count < 2 else list(spans(rows, ceil_div(rows, 256 * count) * 256))
-
-
 def feed_forward(
     ups: Sequence[Any], act: str, down: Any, x: Tensor, before: Fusion, gate: Tensor | None = None
 ) -> Tensor:
-    """`x + gate * down(act(up(x)))`, written over x. It works row by row, so slices of tokens give the same result."""
-    x, index = x.contiguous(), before.vector_index
-    if len(slices := token_slices(x, ups)) == 1:
-        return up_and_down(ups, down, x, before, added_to(x, Modulation(gate=gate, vector_index=index), act=act))
-
-    rows = x.view(-1, x.shape[-1])
-    if index is None and (vectors := before.scale if gate is None else gate) is not None:
-        batches, count = vectors.shape[:2]  # every vector of a block has the same shape
-        own = torch.arange(x.shape[1], dtype=torch.int32, device=x.device) // (x.shape[1] // count)
-        index = (own + count * torch.arange(batches, dtype=torch.int32, device=x.device)[:, None]).expand(len(x), -1)
-        index = index.flatten()
-    for span in slices:
-        part, part_index = rows[span], None if index is None else index[span]
-        after = added_to(part, Modulation(gate=gate, vector_index=part_index), act=act)
-        with compat.repeatable_casts((*ups, down)):
-            up_and_down(ups, down, part, before._replace(vector_index=part_index), after)
-    return x
+    """`x + gate * down(act(up(x)))`, written over x."""
+    x = x.contiguous()
+    after = added_to(x, Modulation(gate=gate, vector_index=before.vector_index), act=act)
+    if len(slices := token_slices(x.shape[:-1].numel(), x.itemsize, ups)) == 1:
+        return up_and_down(ups, down, x, before, after)
+    return feed_forward_in_slices(ups, down, x, before, after, slices)
 
 
 def clamp_fp16(x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from ....kernels import Fusion
 from ....kernels.torch_ops import norm_residual, qk_rope
 from ....kernels.types import HEAD_WIDTHS, Rope
 from ...host.compat import attention_keywords
+from ...layers.feed_forward import up_and_down
 from ...layers.shared_input import each_output, linear
 from .pieces import (
     UNMODULATED,
@@ -22,7 +23,6 @@ from .pieces import (
     heads_of,
     norm_parameters,
     normed,
-    up_and_down,
 )
 
 _SWIGLU = Fusion("swiglu")

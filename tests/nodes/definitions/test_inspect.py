@@ -63,7 +63,10 @@ def test_it_says_why_a_block_is_not_fused_and_what_attention_ran(model):
     assert "4 block calls ran fused." in result[0] and "Attention ran on" in result[0]
     with model.model.diffusion_model.double_blocks[0].img_mlp.register_forward_hook(lambda *_: None):
         sample(model)
-    assert inspect(model)["fusion"]["unfused"] == {"another node has hooked or replaced img_mlp": 2}
+    assert (
+        "2 block calls ran fused by tracing, because another node has hooked or changed img_mlp."
+        in inspect(model)["fusion"]["text"]
+    )
 
 
 def test_it_says_when_fusing_is_switched_off(monkeypatch):

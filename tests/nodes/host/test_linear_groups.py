@@ -203,6 +203,7 @@ def test_a_loaded_encoder_gives_what_its_layers_give_one_by_one(clip, resident, 
 
 
 def test_encoding_and_generating_join_the_projections(clip, monkeypatch):
+    encode(clip)  # the first traced block runs some layers twice
     assert launches(lambda: encode(clip), monkeypatch) == [3, 1, 2, 1] * 3
     generate = lambda: clip.generate(clip.tokenize("Once"), do_sample=False, max_length=2)  # noqa: E731
     sizes = launches(generate, monkeypatch)
@@ -221,7 +222,7 @@ def test_a_group_takes_the_norm_before_it(clip, rows):
 
 
 def test_the_switch_leaves_sound_groups_that_run_one_by_one(stock, monkeypatch):
-    monkeypatch.setenv(patch_switches.SWITCH, "combined_linear")
+    monkeypatch.setenv(patch_switches.SWITCH, "combined_linear, traced_blocks")
     model_copy.take_over(stock.patcher)
     assert launches(lambda: encode(prefetched(stock)), monkeypatch) == [1] * 21
 
@@ -259,6 +260,7 @@ def test_so_has_a_copy_of_the_packs_model(clip, how, monkeypatch):
 
 
 def test_a_group_that_is_partly_kept_runs_one_by_one(monkeypatch):
+    monkeypatch.setenv(patch_switches.SWITCH, "traced_blocks")
     dense = qwen().load()
     clip = prefetched(quantized(dense, keep="k_proj"))
     assert launches(lambda: encode(clip), monkeypatch) == [1, 1, 1, 2, 1] * 3

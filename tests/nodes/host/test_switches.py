@@ -70,11 +70,14 @@ def dense_predictions():
 def patches_on(model):
     """By what each leaves on a model that has a LoRA."""
     norm = model.get_model_object(HEAD_NORM)
+    block = getattr(model.get_model_object("diffusion_model.single_blocks.0"), "w6a8_block", None)
     traces = {
         "model_patcher": branches_of(model),
         "linear_input_act": hasattr(comfy.ops.linear_input_act, "__wrapped__"),
         "pins": hasattr(comfy.pinned_memory.pin_memory, "__wrapped__"),
         "fused_blocks": hasattr(model.model, "w6a8_ledger"),
+        "traced_blocks": block and block.tracer,
+        "written_blocks": block and block.guard,
         "attention": attention.chooser_of(model),
         "qk_norm": type(norm).__name__ == "HeadNorm",
         "rope_table": hasattr(model.get_model_object("diffusion_model.pe_embedder"), "w6a8_verdicts"),
@@ -87,7 +90,8 @@ def patches_on(model):
 def check_it_runs_without(off):
     model = quantized()
     with_lora = with_stock_lora(model, flux_lora(0.3))
-    assert patches_on(with_lora) == OF_DIFFUSION - off
+    parts_of_it = {"traced_blocks", "written_blocks"} if "fused_blocks" in off else set()
+    assert patches_on(with_lora) == OF_DIFFUSION - off - parts_of_it
 
     plain, patched = dense_predictions()
     assert relative_error(plain, patched) > 0.15
@@ -242,11 +246,11 @@ def test_calibration_unfuses_only_the_model_that_it_records():
     recording.set_additional_models("other", [other])
     sample(recording)
     assert fused == [False, True] * 2
-    assert not recorded.model.w6a8_ledger.fused and recorded.model.w6a8_ledger.unfused
-    assert other.model.w6a8_ledger.fused and not other.model.w6a8_ledger.unfused
+    assert not recorded.model.w6a8_ledger.written
+    assert other.model.w6a8_ledger.written and not other.model.w6a8_ledger.traced
     assert comfy.ops.linear_input_act is wrapper
     sample(recorded)
-    assert recorded.model.w6a8_ledger.fused
+    assert recorded.model.w6a8_ledger.written
 
 
 @pytest.mark.usefixtures("without_dynamic_vram")

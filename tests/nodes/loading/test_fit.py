@@ -35,7 +35,11 @@ def card(monkeypatch):
     return with_room
 
 
-@pytest.mark.parametrize("name", [*(n for n, family in FAMILIES.items() if "real" in family.sizes), "wan_22", "ltx_av"])
+# The testbed's Anima lacks the adapter by which a file is known as one.
+REAL = [name for name, family in FAMILIES.items() if "real" in family.sizes and name != "anima"]
+
+
+@pytest.mark.parametrize("name", [*REAL, "wan_22", "ltx_av"])
 def test_the_command_lines_table_agrees_with_comfyui(name, monkeypatch):
     source = source_of(name, **({} if "real" in FAMILIES[name].sizes else {"num_layers": 1}))
     ours = working_memory.estimate(source)

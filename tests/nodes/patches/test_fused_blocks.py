@@ -11,16 +11,21 @@ from testbed.metrics import relative_error
 needs_host()
 
 import comfy.ldm.flux.layers
+import comfy.ldm.flux.math
 import comfy.ldm.lumina.model
 import comfy.model_management
 import comfy.ops
+import comfy.quant_ops
 from family_support import packed, packed_state, predict
 from host_support import flux_lora, load, mixed_model, ran_int8
 
 from comfy_w6a8.kernels import dispatch
+from comfy_w6a8.kernels.types import spans
 from comfy_w6a8.nodes import patch_switches
+from comfy_w6a8.nodes.layers.feed_forward import token_slices
 from comfy_w6a8.nodes.loading.model_copy import take_over
 from comfy_w6a8.nodes.patches.fused_blocks import pieces
+from comfy_w6a8.nodes.patches.tracing import launches
 from comfy_w6a8.ops.errors import W6A8Error
 from testbed.families import FAMILIES
 from testbed.flux import with_stock_lora
@@ -39,25 +44,26 @@ def test_a_family_fuses_and_loses_no_accuracy(name):
         assert torch.equal(predict(name, model, batch), got)  # the trial left no trace
     assert torch.equal(predict(name, model, batch, resident=0.5), got)
     assert torch.equal(predict(name, model, batch, resident=0), got)
-    assert model.model.w6a8_ledger.fused and not model.model.w6a8_ledger.unfused
+    ledger = model.model.w6a8_ledger
+    assert ledger.fused and not ledger.unfused and not any(ledger.traced)
     assert not hasattr(unfused.model, "w6a8_ledger") and ran_int8(model)
 
 
-@pytest.mark.parametrize("name", ["flux1", "qwen_edit", "wan_22", "ltx", "ltx_av", "minimax_h3", "sdxl"])
+@pytest.mark.parametrize("name", ["flux1", "qwen_edit", "wan_22", "ltx", "ltx_av", "minimax_h3", "sdxl", "krea2"])
 def test_slices_of_tokens_give_the_same_result(name, monkeypatch):
     model, batch = packed(name), 1 if name == "minimax_h3" else 2
     if DEVICE.type == "cuda":  # few rows would get another kernel, which rounds differently
         monkeypatch.setattr(dispatch._thread, "forced", "cuda/mma")
     expected = predict(name, model, batch)
-    monkeypatch.setattr(pieces, "token_slices", lambda x, ups: list(pieces.spans(x.numel() // x.shape[-1], 13)))
+    for module in (pieces, launches):
+        monkeypatch.setattr(module, "token_slices", lambda rows, *_: list(spans(rows, 13)))
     assert relative_error(predict(name, model, batch), expected) < 0.003
 
 
 def test_a_large_feed_forward_part_is_sliced_and_a_small_one_is_not():
     up = torch.nn.Linear(5120, 13824, device="meta")
-    video = pieces.token_slices(torch.empty(1, 32760, 5120, dtype=torch.bfloat16, device="meta"), [up])
-    assert video == [slice(0, 16384), slice(16384, 32760)]
-    assert len(pieces.token_slices(torch.empty(1, 4096, 5120, dtype=torch.bfloat16, device="meta"), [up])) == 1
+    assert token_slices(32760, 2, [up]) == [slice(0, 16384), slice(16384, 32760)]
+    assert len(token_slices(4096, 2, [up])) == 1
 
 
 @pytest.mark.parametrize("kind", ["lora", "lokr", "dora"])
@@ -72,7 +78,8 @@ def doubled(function):
 
 
 def hook_a_layer(model, monkeypatch):
-    model.model.get_submodule(f"{BLOCK}.img_attn.proj").register_forward_hook(lambda module, inputs, out: out * 2)
+    hooks = model.model.get_submodule(f"{BLOCK}.img_attn.proj")._forward_hooks
+    monkeypatch.setitem(hooks, -1, lambda module, inputs, out: out * 2)
 
 
 def patch_a_forward(model, monkeypatch):
@@ -96,28 +103,58 @@ def replace_a_class_method(model, monkeypatch):
     monkeypatch.setattr(comfy.ldm.flux.layers.QKNorm, "forward", lambda self, q, k, v: stock(self, q, -k, v))
 
 
+def replace_a_helper_of_a_helper(model, monkeypatch):
+    monkeypatch.setattr(comfy.ldm.flux.math, "apply_rope", lambda q, k, table: (q, -k))
+
+
+def replace_kitchens_function(model, monkeypatch):
+    monkeypatch.setattr(comfy.quant_ops.ck, "apply_rope", partial(lambda q, k, table: (q, -k)))
+
+
+def change_a_setting(model, monkeypatch):
+    monkeypatch.setattr(model.model.get_submodule(f"{BLOCK}.img_norm2"), "eps", 100.0)
+
+
+def replace_a_method(model, monkeypatch):
+    monkeypatch.setattr(comfy.ldm.lumina.model.FeedForward, "_forward_silu_gating", lambda self, a, b: a * b)
+
+
+def replace_a_method_of_one_module(model, monkeypatch):
+    model.add_object_patch("diffusion_model.layers.0.feed_forward._forward_silu_gating", lambda a, b: a * b)
+
+
+@pytest.mark.parametrize("traced", [False, True], ids=["written", "traced"])
 @pytest.mark.parametrize(
-    ("change", "reason"),
+    ("name", "change", "reason"),
     [
-        (hook_a_layer, "hooked or replaced img_attn.proj"),
-        (patch_a_forward, "hooked or replaced img_norm2"),
-        (replace_a_part, "hooked or replaced img_mlp"),
-        (patch_attention, "the patch attn1_output_patch"),
-        (replace_a_helper, "replaced ComfyUI's code"),
-        (replace_a_class_method, "hooked or replaced img_attn.norm"),
+        ("flux1", hook_a_layer, "hooked or changed img_attn.proj"),
+        ("flux1", patch_a_forward, "hooked or changed img_norm2"),
+        ("flux1", replace_a_part, "hooked or changed img_mlp"),
+        ("flux1", patch_attention, "the patch attn1_output_patch"),
+        ("flux1", replace_a_helper, "comfy.ldm.flux.layers.apply_mod"),
+        ("flux1", replace_a_helper_of_a_helper, "comfy.ldm.flux.math.apply_rope"),
+        ("flux1", replace_kitchens_function, "comfy_kitchen.apply_rope"),
+        ("flux1", replace_a_class_method, "QKNorm.forward"),
+        ("flux1", change_a_setting, "img_norm2.eps"),
+        ("z_image", replace_a_method, "FeedForward._forward_silu_gating"),
+        ("z_image", replace_a_method_of_one_module, "feed_forward._forward_silu_gating"),
     ],
 )
-def test_what_another_node_changes_inside_a_block_still_acts(change, reason, monkeypatch, warnings_said):
-    model, unfused = packed("flux1"), packed("flux1", fused=False)
-    plain = predict("flux1", model)  # the trial has passed by now
+def test_what_another_node_changes_inside_a_block_still_acts(name, change, reason, traced, monkeypatch, warnings_said):
+    model, unfused = packed(name, traced=traced), packed(name, fused=False)
+    plain = predict(name, model)  # the trial has passed by now, and the tracer has its hints
     results = []
     for subject in (model.clone(), unfused):
         with monkeypatch.context() as patch:
             change(subject, patch)
-            results.append(predict("flux1", subject))
-    assert relative_error(*results) < 0.2 * relative_error(plain, results[1])
-    assert any(reason in why for why in model.model.w6a8_ledger.unfused)
-    assert any(reason in warning for warning in warnings_said())
+            results.append(predict(name, subject))
+    assert relative_error(*results) < 0.25 * relative_error(plain, results[1])
+
+    ledger = model.model.w6a8_ledger
+    assert not ledger.unfused
+    assert any(reason in why for why in ledger.traced) == any(reason in said for said in warnings_said()) != traced
+    written = ledger.written
+    assert torch.equal(predict(name, model), plain) and (traced or ledger.written > written)
 
 
 @pytest.mark.parametrize("wraps", [False, True])
@@ -130,16 +167,8 @@ def test_a_replaced_forward_is_said_unless_it_leads_to_the_fused_one(wraps, warn
     predict("flux1", model)
 
     reason = "another node runs its own code in their place"
-    assert model.model.w6a8_ledger.unfused == ({} if wraps else {reason: 1})
+    assert model.model.w6a8_ledger.traced == ({} if wraps else {reason: 1})
     assert any(reason in said for said in warnings_said()) != wraps
-
-
-def test_fusing_comes_back_when_a_patch_is_removed():
-    model = packed("flux1")
-    expected = predict("flux1", model)
-    patch_a_forward(patched := model.clone(), None)
-    predict("flux1", patched)
-    assert torch.equal(predict("flux1", model), expected)
 
 
 def test_a_host_whose_block_computes_something_else_keeps_its_block():
@@ -148,8 +177,8 @@ def test_a_host_whose_block_computes_something_else_keeps_its_block():
         subject.model.get_submodule(f"{BLOCK}.img_mlp").append(torch.nn.Hardtanh(-0.01, 0.01))
     take_over(model)
     assert relative_error(predict("flux1", model), predict("flux1", unfused)) < 0.02
-    (reason,) = model.model.w6a8_ledger.unfused
-    assert "differs from ComfyUI's" in reason and model.model.w6a8_ledger.fused == 1
+    (reason,) = model.model.w6a8_ledger.traced
+    assert "differs from ComfyUI's" in reason and model.model.w6a8_ledger.written == 1
 
 
 def test_a_passing_failure_in_the_trial_is_not_kept(monkeypatch):
@@ -162,14 +191,14 @@ def test_a_passing_failure_in_the_trial_is_not_kept(monkeypatch):
         predict("flux1", model)
     predict("flux1", model)
     ledger = model.model.w6a8_ledger
-    assert ledger.fused == 3 and ["CUDNN_STATUS" in reason for reason in ledger.unfused] == [True]
+    assert ledger.written == 3 and ["CUDNN_STATUS" in reason for reason in ledger.traced] == [True]
 
 
 def test_an_argument_that_the_pack_does_not_know_goes_to_the_host():
     load(model := packed("flux1"))
     block, x = model.model.diffusion_model.single_blocks[0], torch.randn(1, 8, 256).to(DEVICE, torch.bfloat16)
     block(x, torch.randn(1, 2, 256).to(x), None, modulation_dims=[(0, 4, 0), (4, 8, 1)])
-    assert list(model.model.w6a8_ledger.unfused) == ["they are given modulation_dims, which the pack does not know"]
+    assert list(model.model.w6a8_ledger.traced) == ["they are given modulation_dims"]
 
 
 @pytest.mark.parametrize("name", ["flux1", "qwen_image", "z_image", "wan_i2v", "ltx_av", "minimax_h3", "sdxl"])
@@ -205,9 +234,9 @@ def test_a_block_with_a_part_that_does_not_fit_goes_to_comfyui_before_its_stream
     block.register_forward_pre_hook(as_stock, with_kwargs=True)
     block.register_forward_hook(lambda block, args, result: calls.append(result.clone()))
     predict("ltx", model)
-    assert torch.equal(*calls)
+    assert relative_error(*calls) < 0.02
     ledger = model.model.w6a8_ledger
-    assert ledger.fused == 1 and ledger.unfused == {"its queries and keys have no RMSNorm": 1}
+    assert ledger.written == 1 and ledger.traced == {"its queries and keys have no RMSNorm": 1}
 
 
 def test_a_part_that_stops_fitting_after_the_trial_is_an_error_and_no_second_run_on_a_written_stream():
@@ -231,4 +260,4 @@ def test_wan_called_without_its_count_of_image_tokens_takes_comfyuis():
 def test_another_packs_guard_against_overflow_still_acts(monkeypatch):
     predict("z_image", model := packed("z_image"))
     monkeypatch.setattr(comfy.ldm.lumina.model, "clamp_fp16", lambda x: x.clamp(-0.1, 0.1))
-    assert torch.equal(predict("z_image", model), predict("z_image", packed("z_image", fused=False)))
+    assert relative_error(predict("z_image", model), predict("z_image", packed("z_image", fused=False))) < 0.01

@@ -79,7 +79,7 @@ def test_the_attention_that_a_file_or_a_lora_names_reaches_its_call(name):
     with_lora = model.clone()
     with_lora.add_object_patch(f"diffusion_model.{first}.comfy_attention", Setting("of the LoRA"))
     assert settings_passed(name, with_lora) == ["of the LoRA", *others]
-    assert model.model.w6a8_ledger.fused and not model.model.w6a8_ledger.unfused
+    assert model.model.w6a8_ledger.written and not any(model.model.w6a8_ledger.traced)
 
 
 def test_the_attention_input_gives_way_to_a_lora_that_has_settings_only():
@@ -94,9 +94,9 @@ def test_the_attention_input_gives_way_to_a_lora_that_has_settings_only():
 def test_tokens_in_chunks_are_fused_unless_an_attention_node_takes_the_chunks():
     model = packed("flux1")
     predict("flux1", model, chunk_tokens=True)
-    assert not model.model.w6a8_ledger.unfused
+    assert not any(model.model.w6a8_ledger.traced)
     predict("flux1", model, chunk_tokens=True, chunked_attention_override=print)
-    assert model.model.w6a8_ledger.unfused == {"another node's attention takes their tokens in chunks": 1}
+    assert model.model.w6a8_ledger.traced == {"another node's attention takes their tokens in chunks": 1}
 
 
 def test_minimax_under_a_mask_has_a_modulation_for_each_token():
@@ -112,7 +112,7 @@ def test_minimax_under_a_mask_has_a_modulation_for_each_token():
     expected = update(unfused, [(0, 4, 1), *((4 + i, 5 + i, row) for i, row in enumerate(rows.tolist()))])
     assert relative_error(update(model, [(0, 4, 1), (4, 12, rows)]), expected) < 0.1 * relative_error(plain, expected)
     assert torch.equal(update(model, [(0, 4, 1), (4, 12, 0)]), plain)  # the cached index is as it was
-    assert not model.model.w6a8_ledger.unfused
+    assert not any(model.model.w6a8_ledger.traced)
 
 
 @pytest.fixture
@@ -136,7 +136,7 @@ def test_a_new_argument_that_is_none_keeps_a_block_fused():
     for given in (None, 1):
         model.model.diffusion_model.blocks[0](x, t_emb, [(0, 4, 0)], None, unheard_of=given)
     ledger = model.model.w6a8_ledger
-    assert ledger.fused == 1 and list(ledger.unfused) == ["they are given unheard_of, which the pack does not know"]
+    assert ledger.written == 1 and list(ledger.traced) == ["they are given unheard_of"]
 
 
 @pytest.mark.usefixtures("newer_minimax")
@@ -176,8 +176,8 @@ def test_a_block_that_takes_other_arguments_does_not_slow_the_other_kinds(monkey
     monkeypatch.setitem(globals(), "__name__", stock.__module__)  # as if ComfyUI had written it
     assert relative_error(predict("flux1", model), expected) < 0.02
     ledger = model.model.w6a8_ledger
-    assert ledger.fused == 1 and ledger.unfused == {"they take other arguments in this ComfyUI": 1}
-    assert sum("SingleStreamBlock run unfused" in warning for warning in warnings_said()) == 1
+    assert ledger.written == 1 and ledger.traced == {"they take other arguments in this ComfyUI": 1}
+    assert sum("SingleStreamBlock are fused in part" in warning for warning in warnings_said()) == 1
 
 
 class Prefetched(comfy.ops.disable_weight_init.Linear):
@@ -201,7 +201,7 @@ class Prefetched(comfy.ops.disable_weight_init.Linear):
 def test_a_prefetched_weight_gets_its_lora_once_in_every_slice_and_after_a_trial(monkeypatch):
     up, down = (Prefetched(8, 8, bias=False).prefetch() for _ in range(2))
     x = torch.randn(1, 6, 8)
-    monkeypatch.setattr(pieces, "token_slices", lambda x, ups: [slice(0, 3), slice(3, 6)])
+    monkeypatch.setattr(pieces, "token_slices", lambda *_: [slice(0, 3), slice(3, 6)])
     got = pieces.feed_forward([up], "gelu_tanh", down, x.clone(), Fusion())
     assert torch.allclose(got, x + torch.nn.functional.gelu(x, approximate="tanh"), atol=1e-6)
 

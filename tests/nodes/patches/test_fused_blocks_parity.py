@@ -21,10 +21,19 @@ def name(request):
     return request.param
 
 
+def fused_models(pair, dtype):
+    """As it is by default, and traced where that is another."""
+    yield (model := pair.ours(dtype))
+    if model.model.w6a8_ledger.written:
+        yield pair.ours(dtype, off="written_blocks")
+
+
 def assert_as_stock(pair, passes):
-    stock, fused = pair.stock(torch.float32), pair.ours(torch.float32)
-    for how in passes:
-        assert relative_error(pair.run_fused(fused, **how), pair.run(stock, **how)) < FLOAT32_TOLERANCE, how
+    stock = pair.stock(torch.float32)
+    expected = [pair.run(stock, **how) for how in passes]
+    for model in fused_models(pair, torch.float32):
+        for how, result in zip(passes, expected, strict=True):
+            assert relative_error(pair.run_fused(model, **how), result) < FLOAT32_TOLERANCE, how
 
 
 def assert_as_exact_as_stock(pair, dtype):
@@ -32,7 +41,8 @@ def assert_as_exact_as_stock(pair, dtype):
     exact = pair.run(pair.stock(torch.float32))
     stock_error = relative_error(pair.run(pair.stock(dtype)), exact)
     assert 0 < stock_error < 10 * torch.finfo(dtype).eps
-    assert relative_error(pair.run_fused(pair.ours(dtype)), exact) < 1.5 * stock_error
+    for model in fused_models(pair, dtype):
+        assert relative_error(pair.run_fused(model), exact) < 1.5 * stock_error
 
 
 def test_in_float32(name):
@@ -41,7 +51,7 @@ def test_in_float32(name):
 
 def test_with_fusing_switched_off(name):
     pair = pair_of(name)
-    got, expected = pair.run(pair.ours(torch.float32, fused=False)), pair.run(pair.stock(torch.float32))
+    got, expected = pair.run(pair.ours(torch.float32, off="fused_blocks")), pair.run(pair.stock(torch.float32))
     assert relative_error(got, expected) < FLOAT32_TOLERANCE
 
 
@@ -92,6 +102,8 @@ LARGE = {
     "ltx_av_gated": r"^transformer_blocks.*(attn1\.to_[qkv]|net\.2)",
     "minimax_h3": r"^blocks.*(qkv_proj|fc2)",
     "sdxl": r"\.to_v|net\.2",
+    "krea2": r"^blocks.*attn\.w[qk]",
+    "ideogram4": r"\.qkv|\.w2",
 }
 
 
@@ -121,8 +133,8 @@ def test_past_the_limit_of_fp16(place):
     pair = Pair(variant, gains)
     expected = pair.run(pair.stock(torch.float16))
     clamped_away = relative_error(expected, pair.run(pair.stock(torch.float32)))
-    error = relative_error(pair.run_fused(pair.ours(torch.float16)), expected)
-    assert error < min(0.01, clamped_away / 3)
+    for model in fused_models(pair, torch.float16):
+        assert relative_error(pair.run_fused(model), expected) < min(0.01, clamped_away / 3)
 
 
 def changed_fusions(field, change):
@@ -170,10 +182,11 @@ FAULTS = {
 }
 
 
+@pytest.mark.parametrize("off", ["", "written_blocks"])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_in_the_kernels_fails_the_comparison(fault, monkeypatch):
+def test_a_fault_in_the_kernels_fails_the_comparison(fault, off, monkeypatch):
     pair = pair_of("wan")
-    expected, model = pair.run(pair.stock(torch.float32)), pair.ours(torch.float32)
+    expected, model = pair.run(pair.stock(torch.float32)), pair.ours(torch.float32, off)
     assert relative_error(pair.run_fused(model), expected) < FLOAT32_TOLERANCE
     FAULTS[fault](monkeypatch)
     assert relative_error(pair.run_fused(model), expected) > FLOAT32_TOLERANCE
@@ -181,5 +194,5 @@ def test_a_fault_in_the_kernels_fails_the_comparison(fault, monkeypatch):
 
 def test_a_fault_that_makes_the_pack_give_a_block_back_fails_it_too(monkeypatch):
     changed_fusions("residual_scale", lambda f: f._replace(residual_scale=-f.residual_scale))(monkeypatch)
-    with pytest.raises(AssertionError, match="ran unfused"):
+    with pytest.raises(AssertionError, match="differs from ComfyUI"):
         assert_as_stock(pair_of("wan"), [{}])

@@ -1,0 +1,128 @@
+"""Give a model's blocks a class that runs each call hand-written, traced, or as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple
+
+import comfy.model_management
+import comfy.ops
+import torch
+
+from ...layers.linear import W6A8Linear
+from ...patch_switches import is_on
+from ..tracing.tracer import Tracer, outside_the_trace
+from ..tracing.worth import Work
+from .code_watch import methods_of
+from .families import FUSED
+from .finding import blocks_of
+from .guard import Guard, patches_inside
+from .ledger import Ledger
+from .parts import Parts, stock_class
+from .pieces import NotFusableError
+
+
+class _Block(NamedTuple):
+    parts: Parts
+    guard: Guard | None  # of its hand-written form
+    tracer: Tracer | None
+    work: Work
+    ledger: Ledger
+
+
+def _is_left_alone() -> bool:
+    return torch.compiler.is_compiling() or comfy.model_management.in_training
+
+
+def _traced(block: Any, code: Callable[..., Any], reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`reason` is why its hand-written form does not run, if it has one."""
+    parts, _, tracer, work, ledger = block.w6a8_block
+    stock, call = stock_class(block), partial(code, block, *args, **kwargs)
+    if tracer is not None and tracer.is_tracing():  # a node's `forward` has led here
+        return call()
+
+    written, patterns, failure = ledger.written, set(), ""
+    streams = work.streams((*args, *kwargs.values()))
+    if tracer is None or not (work.is_worth_tracing(streams) and tracer.can_follow(streams)):
+        result = call()
+        ledger.untraced += tracer is not None and not reason
+    else:
+        options, changed = kwargs.get("transformer_options"), parts.changed()
+        patches = patches_inside(options) if isinstance(options, dict) else []
+        kind = (parts.structure, code, changed, reason, *patches)
+        result, patterns, failure = tracer.run(call, kind, parts.free_layers(changed))
+
+    if failure:
+        ledger.note_unfused(stock, failure)
+    elif ledger.written == written and patterns:
+        ledger.note_traced(stock, reason, patterns)
+    elif ledger.written == written and reason:
+        ledger.note_unfused(stock, reason)
+    return result
+
+
+@cache
+def _fused_class(stock: Any) -> type:
+    def method(name: str) -> Callable[..., Any]:
+        @wraps(getattr(stock, name))
+        def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if _is_left_alone():
+                return getattr(stock, name)(self, *args, **kwargs)
+            parts, guard, *_, ledger = self.w6a8_block
+            reason = ""
+            if guard is not None and name == "forward":
+                comfy.ops.run_every_op()
+                try:
+                    result = outside_the_trace(guard.run, self, parts, args, kwargs)
+                except NotFusableError as error:
+                    reason = str(error)
+                else:
+                    ledger.written += 1
+                    return result
+            return _traced(self, getattr(stock, name), reason, args, kwargs)
+
+        return fused
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """A node may set a block's `forward`, which may or may not lead to the class's."""
+        if "forward" not in vars(self) or _is_left_alone() or not is_overridden(self):
+            return stock.__call__(self, *args, **kwargs)
+        reason = "another node runs its own code in their place" if self.w6a8_block.guard else ""
+        return _traced(self, stock.__call__, reason, args, kwargs)
+
+    def is_overridden(block: Any) -> bool:
+        return getattr(block.forward, "__func__", None) is not type(block).forward
+
+    # Some models, such as Wan Animate 2, call a block by another method.
+    members: dict[str, Any] = {name: method(name) for name in methods_of(stock) if name.startswith("forward")}
+    members |= {"__call__": call, "w6a8_stock": stock, "__module__": stock.__module__}
+    return type(stock.__name__, (stock,), members)
+
+
+def _path_of(stock: type) -> str:
+    return f"{stock.__module__}.{stock.__name__}"
+
+
+def fuse_blocks(model: Any) -> None:
+    """In a model that nobody else holds. If it has a packed layer, dense blocks get their hand-written form too."""
+    model.w6a8_ledger = ledger = Ledger()
+    tracer = Tracer() if is_on("traced_blocks") else None
+    found = set(blocks_of(model)) if tracer else set()
+    is_packed = any(isinstance(module, W6A8Linear) for module in model.modules())
+    has_written = is_packed and hasattr(model, "diffusion_model") and is_on("written_blocks")
+
+    guards: dict[type, Guard] = {}
+    for block in model.modules():
+        stock = stock_class(block)
+        if has_written and stock not in guards and (row := FUSED.get(_path_of(stock))):
+            guards[stock] = Guard(stock, row)
+        if stock in guards or block in found:
+            block.__class__ = _fused_class(stock)
+            block.w6a8_block = _Block(Parts(block), guards.get(stock), tracer, Work(block), ledger)
+        elif stock is not type(block):
+            block.__class__, block.w6a8_block = stock, None
+
+    share = max((FUSED[_path_of(stock)].memory_share for stock in guards), default=1.0)
+    if share < 1:
+        model.memory_usage_factor = model.model_config.memory_usage_factor * share

@@ -1,0 +1,10 @@
+"""Fuse any block, by watching its own code run.
+
+ComfyUI's Python runs at every call, under a `TorchFunctionMode`. So there is no graph that could go stale, and no
+guard. A pattern gives the result of an operation a *form*, such as "x, normed and scaled". When a form reaches a packed
+layer, a residual or a RoPE, one kernel does all of it from the form's operands. Every other operation runs as it is.
+
+The first call computes each intermediate result as well, and `hints` notes those that only a pattern ever used. Later
+calls hand the block a placeholder for these. One that is read after all is computed then, by the block's own
+operations. So hints decide how fast a block is, and never whether it is right.
+"""
