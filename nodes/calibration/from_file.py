@@ -26,7 +26,8 @@ def _build(source: Source, files: list[Read]) -> list[Any]:
     kind = model_kind(source)
     if kind is ModelKind.TEXT_ENCODER:
         return [building.text_encoder(files, type_for_alone(encoder_in(stand_ins.state_of(source))))]
-    return building.checkpoint(*files).runnable if kind is ModelKind.CHECKPOINT else [building.diffusion_model(*files)]
+    (file,) = files
+    return building.checkpoint(file).runnable if kind is ModelKind.CHECKPOINT else [building.diffusion_model(file)]
 
 
 def _why_not(source: Source) -> str:

@@ -44,7 +44,7 @@ def empty_latent(model: Any, side: int) -> dict[str, Any]:
     """For a MODEL: of a square picture with about this many pixels a side, a short video, or a short sound."""
     latent = model.get_model_object("latent_format")
     positions = 4 * math.ceil(side / latent.spacial_downscale_ratio / 4)
-    extent = (_LENGTH,) if latent.latent_dimensions == 1 else (positions, positions)
+    extent: tuple[int, ...] = (_LENGTH,) if latent.latent_dimensions == 1 else (positions, positions)
     if latent.latent_dimensions == 3:
         extent = (_FRAMES if _makes_video(model) else 1, *extent)
     for kind in type(latent).__mro__:

@@ -25,6 +25,7 @@ from .made_up_inputs import PromptShape
 _PADDED_EVERY = 16
 _FEWEST_PICTURES, _MOST_PICTURES, _HELD_BACK_PICTURES = 8, 24, 2
 _SHORT_PASSES = 3
+_SHORT_SEED = _MOST_PICTURES + 5  # neither recorded nor held back: on a recorded picture, GPTQ looks better than it is
 _COMPOSERS = re.compile("ace15|music|yue")  # the modules of encoders that write a whole song for each prompt
 
 
@@ -199,7 +200,7 @@ class SamplerRuns(_PictureRuns):
         return self._pictures(model, HELD_BACK[:_HELD_BACK_PICTURES], self._steps, first_seed=_MOST_PICTURES)
 
     def _short(self, model: Any) -> Denoising:
-        return self._pictures(model, CALIBRATION[:1], _SHORT_PASSES)[0]
+        return self._pictures(model, [CALIBRATION[_SHORT_SEED]], _SHORT_PASSES, _SHORT_SEED)[0]
 
 
 class MadeUpRuns(_PictureRuns):
@@ -224,7 +225,7 @@ class MadeUpRuns(_PictureRuns):
 
     def _short(self, model: Any) -> Denoising:
         """On an empty prompt, the layers that read the text would seem to cost nothing."""
-        return self._pictures(model, [_MADE_UP[0]._replace(strength=1.0, steps=_SHORT_PASSES)])[0]
+        return self._pictures(model, [_MADE_UP[0]._replace(strength=1.0, steps=_SHORT_PASSES)], _SHORT_SEED)[0]
 
 
 def _prompt_shape(model: Any) -> PromptShape:

@@ -18,7 +18,7 @@ from ..calibration.stats_file import CalibrationFile
 from ..errors import W6A8Error
 from ..files import integrity, output_file, safetensors_io
 from ..files.record import Record
-from ..formats import from_marker
+from ..formats import OwnFormat, from_marker
 from ..planning.plan import Plan, Recording
 from ..sizes import human_size, parse_size
 from .pipeline import Conversion
@@ -83,7 +83,8 @@ def _plan_as_made(plan: Plan, text: str, path: Path, made: Record) -> Plan:
     """Its recordings name the cached file, and are never read."""
     file, layers = CalibrationFile.at(path), []
     for planned, (marker, reason, is_calibrated, why) in zip(plan.layers, json.loads(text), strict=True):
-        chosen, recording = marker and from_marker(marker), Recording(file, planned.name) if is_calibrated else None
+        chosen = held if marker and isinstance(held := from_marker(marker), OwnFormat) else None
+        recording = Recording(file, planned.name) if is_calibrated else None
         layers.append(replace(planned, format=chosen, reason=reason, recording=recording, why_uncalibrated=why))
     provenance = replace(plan.provenance, calibration=made.calibration)
     return replace(plan, layers=layers, provenance=provenance, calibration_files=len(made.calibration))
