@@ -18,7 +18,10 @@ function chipFor(shown) {
   const chip = button(`${warning ? "" : "✓ "}${first?.textContent ?? ""}`, "w6a8-chip", () => openResults(shown));
   chip.title = `Show the results of ${shown.map(({ title }) => title).join(", ")}`;
   chip.classList.toggle("w6a8-chip-warning", Boolean(warning));
-  chip.classList.toggle("w6a8-faded", shown.some(({ isFaded }) => isFaded));
+  chip.classList.toggle(
+    "w6a8-faded",
+    shown.some(({ isFaded }) => isFaded),
+  );
   return chip;
 }
 
@@ -55,7 +58,8 @@ export function addChipLayer() {
 }
 
 const lastShown = new WeakMap(); // by chip
-const isSame = (a, b) => a?.length === b.length && b.every((one, i) => Object.keys(one).every((k) => a[i][k] === one[k]));
+const isSame = (a, b) =>
+  a?.length === b.length && b.every((one, i) => Object.keys(one).every((k) => a[i][k] === one[k]));
 
 // `byNode` maps subgraphs' nodes to lists of { title, result, isFaded }. A chip that is being clicked must stay.
 export function showChips(byNode) {

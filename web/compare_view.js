@@ -1,5 +1,17 @@
 // The report of Compare.
-import { bars, duration, element, fileUrl, heading, note, percent, savedReport, section, size, warning } from "./parts.js";
+import {
+  bars,
+  duration,
+  element,
+  fileUrl,
+  heading,
+  note,
+  percent,
+  savedReport,
+  section,
+  size,
+  warning,
+} from "./parts.js";
 
 function pictures(paths) {
   const figures = Object.entries(paths).map(([side, path]) => {
@@ -14,7 +26,10 @@ function pictures(paths) {
 // B among the references, and then case by case. Both lists share one grid and one scale.
 function errors(report, caseTitle) {
   const row = (label, error, tone) => ({ label, value: error, text: percent(error), tone });
-  const overall = [row("B", report.error), ...report.references.map(({ format, error }) => row(format, error, "plain"))];
+  const overall = [
+    row("B", report.error),
+    ...report.references.map(({ format, error }) => row(format, error, "plain")),
+  ];
   overall.sort((a, b) => a.value - b.value);
   const cases = report.cases.map(({ label, error }) => row(label, error));
   const chart = bars([...overall, ...cases]);

@@ -16,12 +16,21 @@ export function foldAdvancedInputs(node) {
   const advanced = (node.widgets ?? []).filter((widget) => widget.options.advanced);
   if (!advanced.length) return null;
   const defaults = new Map(advanced.map((widget) => [widget, widget.value]));
-  const isLinked = (widget) => node.getSlotFromWidget(widget)?.link != null;
-  const isFolded = (widget) => defaults.has(widget) && !node.showAdvanced && !isLinked(widget);
+  const isUnlinked = (widget) => node.getSlotFromWidget(widget)?.link == null;
+  const isFolded = (widget) => defaults.has(widget) && isUnlinked(widget) && !node.showAdvanced;
+  const foldUnlinked = () => {
+    for (const widget of advanced) widget.advanced = isUnlinked(widget);
+  };
+  foldUnlinked();
 
-  const { isWidgetVisible, getLayoutWidgets, onDrawForeground } = node;
-  node.isWidgetVisible = (widget) => !isFolded(widget) && isWidgetVisible.call(node, widget);
+  const { getLayoutWidgets, onConnectionsChange, onDrawForeground } = node;
+  node.onConnectionsChange = (...given) => {
+    foldUnlinked();
+    return onConnectionsChange?.apply(node, given);
+  };
+  // The renderer would leave a gap for each folded input, and never give the room back.
   node.getLayoutWidgets = () => getLayoutWidgets.call(node).filter((widget) => !isFolded(widget));
+  node.toggleAdvanced = () => toggle(node);
 
   // It tells of folded inputs that are set, because they change the result unseen.
   const control = button("", "w6a8-fold", () => toggle(node));

@@ -1,6 +1,16 @@
 // The report of Inspect. ops/reports/charts.py groups the layers of a saved report in the same way.
 import {
-  bars, duration, element, heading, layerBars, note, percent, savedReport, section, size, warning,
+  bars,
+  duration,
+  element,
+  heading,
+  layerBars,
+  note,
+  percent,
+  savedReport,
+  section,
+  size,
+  warning,
 } from "./parts.js";
 
 const MOST_ROWS = 6;
@@ -113,7 +123,9 @@ export function inspectView(given) {
     heading(`${report.families.join(" + ") || report.source}: ${quantized} of ${layers.length} layers quantized`),
     report.name && note(report.name),
     // Without a card there is nothing faster to fall back from, and the advice says so.
-    backend.slow && (card.memory || "dequantized" in backend.ran) && warning(`Running on a slow fallback (${backend.cause}).`),
+    backend.slow &&
+      (card.memory || "dequantized" in backend.ran) &&
+      warning(`Running on a slow fallback (${backend.cause}).`),
     ...failed.map((check) => warning(`${check.name}: ${check.detail}`)),
     ...report.notes.map(note),
     section("Size as a file", quantized ? sizes : element("p", "", size(report.bytes))),

@@ -34,7 +34,7 @@ function replay(record, promptId, { state, prompt, targets, notices, outputs, me
   record.running(promptId, prompt, targets);
   if (state === "ended") {
     record.started(promptId, messages.execution_cached?.nodes ?? []);
-    for (const [id, output] of Object.entries(outputs)) record.executed(promptId, id, output);
+    for (const [id, output] of Object.entries(outputs)) record.recalled(promptId, id, output);
   }
   for (const { node, text, during } of notices) record.notice(promptId, node, text, during);
   const error = messages?.execution_error;
@@ -57,7 +57,8 @@ async function sync(promptId) {
 
 const EVENTS = {
   execution_cached: (record, { prompt_id, nodes }) => record.started(prompt_id, nodes),
-  executed: (record, { prompt_id, display_node, node, output }) => record.executed(prompt_id, display_node ?? node, output),
+  executed: (record, { prompt_id, display_node, node, output }) =>
+    record.executed(prompt_id, display_node ?? node, output),
   "comfy_w6a8.notice": (record, { prompt_id, node, text, during }) => record.notice(prompt_id, node, text, during),
 };
 
@@ -92,7 +93,8 @@ export function followJobs(changed) {
   });
   for (const name of Object.keys(EVENTS)) api.addEventListener(name, ({ detail }) => inTurn(() => hear(name, detail)));
   api.addEventListener("reconnected", () => waiting.clear());
-  // The server sends its status when a job has reached its history, and to a page that connects. Without one it is gone.
+  // The server sends its status when a job has reached its history, and to a page that connects.
+  // An empty status means that the connection is lost.
   api.addEventListener("status", ({ detail }) => detail && inTurn(syncAll));
   return () => inTurn(syncAll);
 }

@@ -39,7 +39,10 @@ export function fileUrl(path, type) {
 
 export function savedReport(path) {
   if (!path) return null;
-  const link = Object.assign(element("a", "", path), { href: fileUrl(path, "output"), download: path.split("/").pop() });
+  const link = Object.assign(element("a", "", path), {
+    href: fileUrl(path, "output"),
+    download: path.split("/").pop(),
+  });
   return element("p", "", "Saved as ", link);
 }
 

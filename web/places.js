@@ -1,4 +1,5 @@
-// The nodes of the open workflow as a prompt sees them. A node in a subgraph has one place for each use of that subgraph.
+// The nodes of the open workflow as a prompt sees them.
+// A node in a subgraph has one place for each use of that subgraph.
 import { app } from "../../scripts/app.js";
 
 const BYPASSED = 4;

@@ -41,14 +41,19 @@ export function resultView(result, isFaded) {
 export function openResults(shown) {
   const entries = shown.map(({ title, result, isFaded }) =>
     element(
-      "section",
-      "",
+      "div",
+      "w6a8-entry",
       element("h2", "", title),
       isFaded && note("From an earlier run, with other inputs."),
       resultView(result, false),
     ),
   );
-  const body = element("div", "", button("Close", "w6a8-close", () => dialog.close()), ...entries);
+  const body = element(
+    "div",
+    "",
+    button("Close", "w6a8-close", () => dialog.close()),
+    ...entries,
+  );
   const dialog = element("dialog", "w6a8-dialog", body);
   dialog.addEventListener("click", ({ target }) => target === dialog && dialog.close()); // on the backdrop
   dialog.addEventListener("keydown", (event) => event.stopPropagation()); // Delete must not reach the selected nodes

@@ -12,7 +12,7 @@ function upstream(prompt, ids) {
 }
 
 class Record {
-  jobs = {}; // prompt id -> { prompt, isStarted }, until the job has ended. It has no prompt while it waits.
+  jobs = {}; // prompt id -> { prompt, isStarted, heard }, until the job has ended. It has no prompt while it waits.
   results = {}; // execution id -> { prompt, output, notices, failure, outdated, deleted }. A change makes a new object.
 
   queued(promptId) {
@@ -20,10 +20,11 @@ class Record {
   }
 
   running(promptId, prompt, targets) {
-    this.jobs[promptId] = { ...this.jobs[promptId], prompt: upstream(prompt, targets) };
+    this.jobs[promptId] = { heard: [], ...this.jobs[promptId], prompt: upstream(prompt, targets) };
   }
 
-  // Of the nodes that the job needs, only what ComfyUI has cached still holds. The rest is replaced, or dropped at the end.
+  // Of the nodes that the job needs, only what ComfyUI has cached still holds.
+  // The rest is replaced, or dropped at the end.
   started(promptId, cached) {
     const job = this.jobs[promptId];
     if (job.isStarted) return;
@@ -42,7 +43,13 @@ class Record {
     for (const [id, result] of Object.entries(this.results)) if (result.outdated) delete this.results[id];
   }
 
+  // The history has a node's first output. Calibrate sends newer ones while the sampler runs.
+  recalled(promptId, id, output) {
+    if (!this.jobs[promptId].heard.includes(id)) this.executed(promptId, id, output);
+  }
+
   executed(promptId, id, output) {
+    this.jobs[promptId].heard.push(id);
     this.#replace(promptId, id, { output, notices: this.results[id]?.notices });
   }
 

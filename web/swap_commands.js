@@ -57,6 +57,9 @@ app.registerExtension({
   getNodeMenuItems(node) {
     const nodes = node.subgraph ? [...places(node.subgraph)].map((place) => place.node) : [node];
     const commands = [nodes.some(swappableKind) && TO_PACK, nodes.some(isOurLoader) && TO_STOCK].filter(Boolean);
-    return commands.map(({ id, label }) => ({ content: label, callback: () => app.extensionManager.command.execute(id) }));
+    return commands.map(({ id, label }) => ({
+      content: label,
+      callback: () => app.extensionManager.command.execute(id),
+    }));
   },
 });

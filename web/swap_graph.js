@@ -30,7 +30,9 @@ function retarget(graph, oldInputs, node, names) {
   }
   for (const link of graph.floatingLinks ?? []) {
     if (`${link.target_id}` !== `${node.id}`) continue;
-    link.target_slot = Math.max(node.inputs.findIndex(({ name }) => name === names[oldInputs[link.target_slot]?.name]), 0);
+    const wanted = names[oldInputs[link.target_slot]?.name];
+    const slot = node.inputs.findIndex(({ name }) => name === wanted);
+    link.target_slot = Math.max(slot, 0);
   }
 }
 

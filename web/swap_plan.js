@@ -42,11 +42,14 @@ function whyNoDiffusionModel(node, all) {
 function planToPack(kind, uses, all) {
   const { node } = uses[0];
   const saved = node.last_serialization?.widgets_values;
-  const old = saved ? Object.fromEntries(Object.keys(kind.inputs).map((name, i) => [name, saved[i]])) : widgetValues(node);
+  const old = saved
+    ? Object.fromEntries(Object.keys(kind.inputs).map((name, i) => [name, saved[i]]))
+    : widgetValues(node);
   const dropped = Object.keys(kind.inputs).filter((name) => !kind.inputs[name]);
   const linked = dropped.find((name) => isLinked(node, name));
   if (linked) return { node, reason: `its ${linked} is linked or promoted, and the W6A8 loader has no such input` };
-  if (old.device === "cpu") return { node, reason: "it is set to run on the CPU, and the W6A8 loader has no such input" };
+  if (old.device === "cpu")
+    return { node, reason: "it is set to run on the CPU, and the W6A8 loader has no such input" };
   if (isLinked(node, "type") && valuesOf(uses, "type").some((type) => kind.types?.[type])) {
     return { node, reason: "its type is linked or promoted, and the W6A8 loader has another name for that type" };
   }
@@ -72,7 +75,8 @@ function namesFor(kind, used) {
 function planToStock(uses) {
   const { node } = uses[0];
   const kinds = KINDS.filter((kind) => kind.ours === node.type && LiteGraph.registered_node_types[kind.type]);
-  if (!kinds.length) return { node, reason: "ComfyUI has no loader to put in its place. Remove or replace it before you share" };
+  if (!kinds.length)
+    return { node, reason: "ComfyUI has no loader to put in its place. Remove or replace it before you share" };
 
   const old = widgetValues(node);
   const filesIn = (name) => (name in old ? valuesOf(uses, name).filter((file) => file !== NONE) : []);
@@ -85,7 +89,8 @@ function planToStock(uses) {
 
   const names = namesFor(kind, used);
   const linked = node.inputs.find(({ name, link }) => link != null && !(name in names));
-  if (linked) return { node, reason: `its ${linked.name} is linked or promoted, and the stock loader has no such input` };
+  if (linked)
+    return { node, reason: `its ${linked.name} is linked or promoted, and the stock loader has no such input` };
 
   const values = renamed(old, names);
   if (names.type) {
@@ -98,8 +103,11 @@ function planToStock(uses) {
   }
 
   const defaults = widgetValues(LiteGraph.createNode(node.type));
-  const isLost = (name) => !(name in names) && name !== "type" && !(name in FILE_INPUTS) && old[name] !== defaults[name];
-  const lost = Object.keys(defaults).filter(isLost).map((name) => `${name} ${old[name]}`);
+  const isLost = (name) =>
+    !(name in names) && name !== "type" && !(name in FILE_INPUTS) && old[name] !== defaults[name];
+  const lost = Object.keys(defaults)
+    .filter(isLost)
+    .map((name) => `${name} ${old[name]}`);
   return { node, type: kind.type, values, names, lost, files };
 }
 

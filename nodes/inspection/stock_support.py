@@ -15,12 +15,18 @@ def _formats(source: Source) -> dict[str, Format]:
     return decoded | {layer: stored.format for layer, stored in source.stored.items()}
 
 
-def _foreign_packings(as_written: Source, source: Source) -> list[str]:
+def _parts(source: Source) -> set[str]:
+    return {name.rpartition(".")[2] for name in source.tensors}
+
+
+def _has_markers(as_written: Source) -> bool:
     """ComfyUI applies scales only in a file that has one of its markers."""
-    parts = {name.rpartition(".")[2] for name in as_written.tensors}
-    if parts & {MARKER, "scaled_fp8"} or "_quantization_metadata" in as_written.metadata:
-        return []
-    has_scales = any(part.startswith(("weight_scale", "scale_weight")) for part in parts)
+    return bool(_parts(as_written) & {MARKER, "scaled_fp8"}) or "_quantization_metadata" in as_written.metadata
+
+
+def _packings(as_written: Source, source: Source) -> list[str]:
+    """FP8 without scales is none."""
+    has_scales = any(part.startswith(("weight_scale", "scale_weight")) for part in _parts(as_written))
     origins = {entry.origin for entry in source.tensors.values() if entry.origin}
     return sorted(origins if has_scales else origins - {"FP8"})
 
@@ -37,9 +43,9 @@ def stock_problem(path: Path) -> str:
     if len(as_written.files) > 1:
         return "is split into shards, which the stock loader does not join"
 
-    source = open_source(path)
-    formats = _formats(source)
-    if packings := _foreign_packings(as_written, source):
+    source, has_markers = open_source(path), _has_markers(as_written)
+    formats = _formats(source) if has_markers else {}
+    if not has_markers and (packings := _packings(as_written, source)):
         return (
             f"holds {' and '.join(packings)} weights in another program's packing, which the stock loader does not read"
         )

@@ -82,7 +82,8 @@ def editor(tab, page_errors):
     yield tab
     tab.page.remove_listener("console", logged)
     tab.page.remove_listener("pageerror", raised)
-    tab.js("app.extensionManager.toast.removeAll()")
+    tab.close_messages()
+    tab.js("document.querySelector('.w6a8-dialog')?.close()")
     tab.close_other_tabs()
     tab.look()
     assert not page_errors

@@ -86,6 +86,9 @@ class Editor:
         self.js("""async () => { const store = app.extensionManager.workflow;
             for (const tab of [...store.openWorkflows]) if (!store.isActive(tab)) await store.closeWorkflow(tab) }""")
 
+    def close_messages(self):
+        self.js("() => { const { toast } = app.extensionManager; (toast.removeAll ?? toast.dismissAll)() }")
+
     def on_node(self, title, script):
         """The value of a JavaScript expression about `node`."""
         return self.js(f"(title) => ((node) => {script})(app.graph.nodes.find((n) => n.title == title))", title)
@@ -117,7 +120,9 @@ class Editor:
         return self.page.locator(f"{selector}:visible", has_text=text)
 
     def prompt(self):
-        return self.js("async () => (await app.graphToPrompt()).output")
+        """As it would be queued, without the notes that the server ignores."""
+        queued = self.js("async () => (await app.graphToPrompt()).output")
+        return {key: {name: part for name, part in node.items() if name != "_meta"} for key, node in queued.items()}
 
     def on_screen(self, title, x, y):
         """A point of a node, measured from the top left corner of its body."""

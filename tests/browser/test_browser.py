@@ -114,6 +114,7 @@ def test_search_finds_the_nodes_by_the_names_that_users_know(editor, typed, foun
 def test_the_box_fits_zooms_and_is_no_parameter(editor, vue, theme):
     editor.look(vue, theme)
     editor.build(loader=LOADER, inspect=("W6A8Inspect", MODEL | {"save_report": "html", "rank_formats": True}))
+    editor.on_node("inspect", "void ((node.pos = [440, 20]), node.setSize([640, 800]))")
     editor.run()
     report = editor.shown(text=REPORT)
     for words in ("single_blocks.*.linear1", "None stands out", "this one is quantized already"):

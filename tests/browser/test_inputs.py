@@ -56,8 +56,9 @@ def test_a_folded_input_keeps_its_value_and_shows_when_it_is_linked(editor):
     inputs = editor.prompt()["2"]["inputs"]
     assert (inputs["keep"], inputs["group_size"], inputs["include"]) == ("txt", "32", ["1", 0])
     assert "w6a8_result" not in inputs
-    shown = shown_inputs(editor, "loader", vue=False)
-    assert "include" in shown and "keep" not in shown
+    assert "keep" not in shown_inputs(editor, "loader", vue=False)
+    end = editor.on_node("loader", "node.getInputPos(node.findInputSlot('include'))[1] - node.pos[1]")
+    assert 40 < end < editor.on_node("loader", "node.computeSize()[1]")  # the link ends at a row of its own
     expect(editor.shown(".w6a8-fold")).to_contain_text("2 set")
 
 

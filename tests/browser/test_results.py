@@ -115,7 +115,7 @@ def test_a_result_stays_inside_its_node_and_takes_no_click_meant_for_another(edi
     editor.on_node("loader", "void node.setSize(node.computeSize())")
     editor.on_node("inspect", "void node.setSize([300, node.computeSize()[1]])")
     editor.settle()
-    height = editor.on_node("loader", "node.size[1]")
+    height = editor.on_node("loader", "node.getBounding()[3] - LiteGraph.NODE_TITLE_HEIGHT")
     editor.on_node("inspect", f"void (node.pos = [40, {60 + height + 40}])")
     editor.settle()
     layout = editor.js(LAYOUT)
@@ -231,6 +231,21 @@ def test_a_result_fades_while_an_input_that_it_depends_on_differs(editor):
     expect(editor.shown(f"{FADED} > p").first).to_have_css("opacity", "0.45")
 
 
+def test_a_subgraphs_label_fades_when_its_promoted_input_changes(editor):
+    editor.build(
+        file=("PrimitiveString", {"value": "txt"}),
+        loader=(LOADER[0], LOADER[1] | {"keep": ["file", 0]}),
+        inspect=INSPECT,
+    )
+    subgraph = editor.to_subgraph("loader")
+    editor.on_node("file", "void app.graph.remove(node)")  # which leaves a promoted widget
+    editor.run()
+    expect(editor.shown(".w6a8-chip:not(.w6a8-faded)")).to_have_count(1)
+    editor.on_node(subgraph, "void (node.widgets[0].value = 'img')")
+    editor.commit()
+    expect(editor.shown(".w6a8-chip.w6a8-faded")).to_have_count(1)
+
+
 def test_a_script_queues_a_prompt_with_no_workflow_open(editor, server):
     prompt = {"1": {"class_type": LOADER[0], "inputs": LOADER[1]}}
     prompt["2"] = {"class_type": "W6A8Inspect", "inputs": {"model": ["1", 0]}}
@@ -240,7 +255,7 @@ def test_a_script_queues_a_prompt_with_no_workflow_open(editor, server):
             const store = app.extensionManager.workflow, tab = store.activeWorkflow;
             const ended = new Promise((done) => app.api.addEventListener("execution_success", done, { once: true }));
             store.activeWorkflow = null;
-            const answer = await app.api.queuePrompt(0, { output });
+            const answer = await app.api.queuePrompt(0, { output, workflow: {} });
             await ended;
             store.activeWorkflow = tab;
             return answer.prompt_id;

@@ -89,9 +89,9 @@ def without_cameras(prompt):
 
 def told(editor):
     """The last message, which is then closed."""
-    toast = editor.page.get_by_role("alert").filter(has_text="loader").last
+    toast = editor.page.locator(".p-toast-message, [data-testid=toast]").filter(has_text="loader").last
     text = toast.inner_text()
-    editor.js("app.extensionManager.toast.removeAll()")
+    editor.close_messages()
     toast.wait_for(state="hidden")
     return text
 
@@ -143,7 +143,7 @@ def test_the_context_menu_swaps_and_the_workflow_runs(editor):
     editor.run()
     expect(editor.shown(text=LOADED)).to_have_count(1)
 
-    editor.page.locator(".comfy-menu-button-wrapper").click()
+    editor.page.locator(".comfy-menu-button-wrapper, [data-testid=comfy-menu-button]").first.click()
     editor.page.get_by_role("menuitem", name="Edit").hover()
     expect(editor.page.get_by_role("menuitem", name="Use W6A8 loaders").last).to_be_visible()
     editor.page.get_by_role("menuitem", name="Use stock loaders").last.click()

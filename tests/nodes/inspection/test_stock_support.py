@@ -44,6 +44,11 @@ def test_an_encoder_that_stock_would_misread_needs_the_pack(tmp_path):
     assert "only the W6A8 loaders" in stock_problem(result)
 
 
+def test_an_encoder_in_plain_fp8_loads(tmp_path):
+    small = t5_module("t5_config_base.json", num_layers=1, vocab_size=64)
+    assert stock_problem(save(randomise(small, FP8), tmp_path / "t5.safetensors")) == ""
+
+
 def test_shards_do_not_load(tmp_path):
     sharded(tmp_path, toy_model())
     assert "shards" in stock_problem(next(tmp_path.rglob("*.index.json")))
