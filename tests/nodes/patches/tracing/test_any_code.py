@@ -98,6 +98,67 @@ def test_code_that_changes_after_it_was_learned(start, first_end, second_end, re
         traced.check(code_of(start + second_end, results), given, tolerance=1e-3)
 
 
+def spoil_the_input_of_a_scale(layers, x, v, w, spoil):
+    normed = norm(x, w)
+    scaled = normed * (1 + v)
+    spoil(normed)
+    return scaled if spoil is not keep else layers.q(scaled)
+
+
+def scale_in_place_under_a_view(layers, x, v, w, spoil):
+    normed = norm(x, w)
+    view = normed.view(BATCH, -1, WIDTH)
+    if spoil is not keep:
+        normed.mul_(1 + v)
+    return layers.q(view)
+
+
+def spoil_a_view(layers, x, v, w, spoil):
+    normed = norm(x, w)
+    view = normed.view(BATCH, -1, WIDTH)
+    spoil(view)
+    return layers.q(view), layers.k(normed)
+
+
+def spoil_a_shared_input_between_two_layers(layers, x, v, w, spoil):
+    first = layers.q(x).tanh()
+    spoil(x)
+    return first, layers.k(x)
+
+
+def spoil_the_input_of_a_layer(layers, x, v, w, spoil):
+    update = layers.q(x)
+    spoil(x[:, :3])
+    return x + update
+
+
+def keep(tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        spoil_the_input_of_a_scale,
+        scale_in_place_under_a_view,
+        spoil_a_view,
+        spoil_a_shared_input_between_two_layers,
+        spoil_the_input_of_a_layer,
+    ],
+)
+@pytest.mark.parametrize("spoil", [torch.Tensor.neg_, lambda t: torch.neg(t, out=t), lambda t: t.data.add_(1)])
+def test_a_write_that_earlier_calls_did_not_make(code, spoil):
+    traced, given = Traced(), inputs()
+    for action in (keep, spoil):
+        traced.check(lambda layers, x, y, v, w, action=action: code(layers, x, v, w, action), given)
+
+
+def test_a_kernel_that_writes_over_its_input_is_given_no_tensor_of_the_blocks(monkeypatch):
+    exact = launches.norm_residual
+    monkeypatch.setattr(launches, "norm_residual", lambda x, *others: x.copy_(exact(x, *others)))  # as on a GPU
+    Traced().check(lambda layers, x, y, v, w: x + v * norm(y, w), inputs())
+
+
 def block(layers, x, y, v, w, look=lambda tensor: tensor):
     update = look(layers.down(look(F.silu(look(layers.up(look(look(norm(x, w)) * look(1 + v))))))))
     return x.add_(look(update * v))
