@@ -27,13 +27,12 @@ _ALL_JOBS_READ = """async () => {
     const isBusy = (tab) => Object.values(recordOf(tab).jobs).some((job) => job.prompt);
     while (app.extensionManager.workflow.openWorkflows.some(isBusy)) await new Promise((done) => setTimeout(done, 50));
 }"""
-# In graph units. `room` is added below the nodes that quantize, for their results and for inputs yet to come.
-_OVERLAPS = """(room) => {
+# In graph units.
+_OVERLAPS = """() => {
     const boxes = app.graph.nodes.map((node) => {
         const drawn = document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
         const [x, y, width, height] = node.getBounding();
-        const grows = node.widgets?.some((widget) => widget.name === "group_size");
-        const bottom = y + (drawn?.offsetHeight ?? height) + (grows ? room : 0);
+        const bottom = y + (drawn?.offsetHeight ?? height);
         return { title: node.title, x, y, right: x + (drawn?.offsetWidth ?? width), bottom };
     });
     const meet = (a, b) => a.x < b.right && b.x < a.right && a.y < b.bottom && b.y < a.bottom;
@@ -145,9 +144,9 @@ class Editor:
             app.canvas.openSubgraph(node.subgraph, node) }""")
         self.settle()
 
-    def overlaps(self, room=0):
+    def overlaps(self):
         self.settle()
-        return self.js(_OVERLAPS, room)
+        return self.js(_OVERLAPS)
 
     def screenshot(self, name):
         if folder := os.environ.get("W6A8_SCREENSHOTS"):
