@@ -87,14 +87,15 @@ def test_inspect_counts_afresh_after_a_sampler_ran(server):
     assert calls() == before + 13
 
 
-def test_an_unfused_block_in_a_real_sampler_shows_on_the_loader_and_on_inspect(editor):
+def test_a_partly_fused_block_in_a_real_sampler_shows_on_the_loader_and_on_inspect(editor):
     editor.build(
         loader=("W6A8ModelLoader", LOADER[1] | {"effort": "fast"}), hook=("TestHook", MODEL), **sampling("hook")
     )
     editor.run()
     editor.command("Comfy.Canvas.FitView")
-    for box in (editor.shown(text=LOADED), editor.shown(text=REPORT)):
-        expect(box.locator(".w6a8-warning", has_text="unfused").first).to_contain_text("the patch attn1_patch")
+    warning = editor.shown(text=LOADED).locator(".w6a8-warning", has_text="fused in part").first
+    expect(warning).to_contain_text("the patch attn1_patch")
+    expect(editor.shown("section", "How it has run")).to_contain_text("the patch attn1_patch")
     expect(editor.shown("section", "Where the time of a pass goes")).to_contain_text("attention")
     editor.screenshot("unfused")
 
