@@ -60,7 +60,7 @@ def kept_by_a_first_pass(name, model, monkeypatch):
     return recording.still_alive()
 
 
-@pytest.mark.parametrize("name", ["qwen_edit", "minimax_h3"])
+@pytest.mark.parametrize("name", ["qwen_edit", "minimax_h3", "krea2"])
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_first_pass_keeps_nothing_that_was_recorded(name, fused, monkeypatch):
     assert not kept_by_a_first_pass(name, packed(name, fused), monkeypatch)

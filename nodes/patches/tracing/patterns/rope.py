@@ -11,7 +11,7 @@ from torch import Tensor
 from .....kernels.operands import DTYPES
 from .....kernels.torch_ops import qk_rope
 from .....kernels.types import HEAD_WIDTHS, Heads, Rope
-from ..forms import Arranged, Joined, Normed, memory_of
+from ..forms import Arranged, Joined, Normed, Product, memory_of
 from ..launches import Fused
 from ..operations import Operation
 from ..trace import Pattern, Trace
@@ -78,14 +78,17 @@ def _rotate(trace: Trace, parts: Sequence[Sequence[_Stream]], targets: Sequence[
     trace.launches.fused.add(Fused.ROPE)
 
 
-def _new_like(trace: Trace, x: Tensor, axis: int) -> Tensor:
-    """With the heads of each token side by side."""
+def _has_whole_rows(x: Tensor, axis: int) -> bool:
+    """Whether the heads of each token lie side by side, so that the kernel can write there."""
+    return x.stride(3) == 1 and x.stride(axis) == x.shape[3]
+
+
+def _new_like(x: Tensor, axis: int) -> Tensor:
+    """With whole rows."""
     batch, first, second, width = x.shape
     if axis == 2:
         return torch.empty(x.shape, dtype=x.dtype, device=x.device)
-    result = torch.empty(batch, second, first, width, dtype=x.dtype, device=x.device).transpose(1, 2)
-    trace.launches.restrided.add(memory_of(result))
-    return result
+    return torch.empty(batch, second, first, width, dtype=x.dtype, device=x.device).transpose(1, 2)
 
 
 def _streams_of(trace: Trace, x: Tensor, axis: int) -> Sequence[Arranged] | None:
@@ -125,7 +128,11 @@ def rope_after_norm(trace: Trace, operation: Operation) -> Any:
     for x in tensors:
         trace.values.use(x)
     parts = [[_before_its_norm(trace, stream) for stream in streams] for streams in arranged]
-    targets = [_new_like(trace, x, axis) for x in tensors]
+    targets = []
+    for x, streams, (first, *others) in zip(tensors, arranged, parts, strict=True):
+        is_own = not others and isinstance(streams[0].normed.source, Product) and _has_whole_rows(first.source, axis)
+        targets.append(first.source if is_own else _new_like(x, axis))
+    trace.launches.restrided.update(map(memory_of, targets))
     _rotate(trace, parts, targets, Rope(table, "split_half" in _name(operation)), axis)
     return tuple(targets) if len(targets) > 1 else targets[0]
 
@@ -153,9 +160,10 @@ def norm_and_rope(trace: Trace, operation: Operation) -> Any:
     table, axis = found
     rope = Rope(table, "split_half" in _name(operation))
     if not operation.writes:
-        _rotate(trace, parts, targets := [_new_like(trace, x, axis) for x in tensors], rope, axis)
+        _rotate(trace, parts, targets := [_new_like(x, axis) for x in tensors], rope, axis)
+        trace.launches.restrided.update(map(memory_of, targets))
         return tuple(targets) if len(targets) > 1 else targets[0]
-    if any(x.stride(3) != 1 or x.stride(axis) != x.shape[3] for x in tensors):
+    if not all(_has_whole_rows(x, axis) for x in tensors):
         return NotImplemented
     trace.before_write(*tensors)
     return _rotate(trace, parts, tensors, rope, axis)

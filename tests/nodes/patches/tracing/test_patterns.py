@@ -241,6 +241,17 @@ def test_a_qk_norm_runs_with_its_rope(name):
     assert work.row_kernels == ["qk_rope"] * (2 if name == "two streams" else 1) and not work.torch
 
 
+def test_queries_that_only_their_norm_reads_are_rotated_where_their_layer_put_them():
+    def block(layers, x, w, table):
+        q, k = (kitchen.apply_rope1(heads(rms_norm(layer(x), w)), table) for layer in (layers.q, layers.k))
+        memories.append({part.untyped_storage().data_ptr() for part in (q, k)})
+        return q, k
+
+    memories = []
+    Traced().check(block, [noise(BATCH, TOKENS, WIDTH), noise(WIDTH), rope_table()])
+    assert len(memories[-1]) == 1
+
+
 def spanned_block(layers, x, scale, gate, w, table, prefix):
     """The form of Qwen-Image 2.1 and FLUX.3: kitchen's norm, redone for the first tokens, and a residual by spans."""
 
