@@ -38,6 +38,7 @@ class Fused(Enum):
 
 @dataclass
 class _SharedInput:
+    act: str
     origin: weakref.ref[object]
     called: dict[str, Step] = field(default_factory=dict)  # the layers that the block has given it to, by name
     needed: set[str] = field(default_factory=set)  # those of them whose output was made as it is
@@ -78,7 +79,7 @@ class Launches:
         self.names = names
         self.fused: set[Fused] = set()
         self.restrided: set[int] = set()  # the memory of results whose strides are not those that torch would give
-        self._shared: dict[tuple[str, int], _SharedInput] = {}
+        self._shared: list[_SharedInput] = []
 
     def real(self, source: Tensor | Product) -> Tensor:
         return self.output(source) if isinstance(source, Product) else source
@@ -156,9 +157,10 @@ class Launches:
 
     def _shared_input(self, input: Input) -> _SharedInput:
         act, origin = origin_of(input)
-        shared = self._shared.get(key := (act, id(origin)))
-        if shared is None or shared.origin() is not origin:
-            shared = self._shared[key] = _SharedInput(weakref.ref(origin))
+        for shared in reversed(self._shared):
+            if shared.origin() is origin and shared.act == act:
+                return shared
+        self._shared.append(shared := _SharedInput(act, weakref.ref(origin)))
         return shared
 
     def note_call(self, product: Product) -> None:
@@ -170,6 +172,7 @@ class Launches:
         shared.needed.add(self.names[layer])
         if layer not in shared.ahead:
             coming = [other for other, name in self.names.items() if name in siblings and name not in shared.needed]
+            coming = [other for other in coming if other.in_features == layer.in_features]
             if not coming:
                 return self.run(product)
             layers = [layer, *coming]
@@ -186,7 +189,7 @@ class Launches:
         return output if output.shape == product.shape else output.reshape(product.shape)
 
     def before_write(self, memory: int) -> None:
-        for shared in self._shared.values():
+        for shared in self._shared:
             if shared.ahead and is_made_from(shared.input, memory):
                 shared.ahead, shared.input = {}, None
 
@@ -195,7 +198,7 @@ class Launches:
 
     def settle(self) -> None:
         """At the block's end, when it is known which outputs it wants."""
-        for shared in self._shared.values():
+        for shared in self._shared:
             needed = {name: step for name, step in shared.called.items() if step.is_wanted or name in shared.needed}
             for step in needed.values():
                 step.siblings = tuple(needed)

@@ -37,7 +37,7 @@ class Trace(TorchFunctionMode):
         self._patterns = patterns
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in METADATA or torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() or function in METADATA:
             return function(*args, **kwargs) if kwargs else function(*args)
         operation = Operation(function, args, kwargs or {})
         has_forms = not self.values.live.keys().isdisjoint(map(id, operation.operands))

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 needs_host()
 
 from parity_support import without_rounding
-from tracing_support import BATCH, TOKENS, WIDTH, Traced, noise
+from tracing_support import BATCH, TOKENS, WIDTH, Layers, Traced, noise
 
 from comfy_w6a8.nodes.patches.tracing import hints, launches
 from comfy_w6a8.nodes.patches.tracing.values import Placeholder
@@ -151,6 +151,17 @@ def test_a_write_that_earlier_calls_did_not_make(code, spoil):
     traced, given = Traced(), inputs()
     for action in (keep, spoil):
         traced.check(lambda layers, x, y, v, w, action=action: code(layers, x, v, w, action), given)
+
+
+def test_a_layer_that_shares_an_input_in_one_block_and_is_wider_in_the_next():
+    traced, given = Traced(), inputs()
+    for width in (WIDTH, 2 * WIDTH):
+        traced.layers = Layers()
+
+        def code(layers, x, *_, width=width):
+            return layers.q(x).tanh(), layers["k", width, WIDTH](x if width == WIDTH else x.repeat(1, 1, 2))
+
+        traced.check(code, given)
 
 
 def test_a_kernel_that_writes_over_its_input_is_given_no_tensor_of_the_blocks(monkeypatch):

@@ -100,6 +100,16 @@ def test_layers_that_share_an_input_run_together_though_each_is_read_before_the_
     assert [count for count, _ in Traced().work(block, inputs()).layers] == [3]
 
 
+def test_each_of_several_short_lived_inputs_is_shared():
+    """Python gives a new tensor the id of one that has gone."""
+
+    def pair(layers, x, index):
+        return sum(layers[f"{name}{index}", WIDTH, WIDTH](x).sum() for name in "qk")
+
+    work = Traced().work(lambda layers, x, *_: [pair(layers, x.tanh(), index) for index in range(8)], inputs())
+    assert [count for count, _ in work.layers] == [2] * 8
+
+
 def test_modulation_layers_share_the_silu_of_one_vector():
     work = Traced().work(lambda layers, x, a, *_: [layers.img(F.silu(a)), layers.txt(F.silu(a))], inputs())
     assert [(count, fusion.act) for count, fusion in work.layers] == [(2, "silu")]
