@@ -59,7 +59,8 @@ def test_calibrate_quantize_save_load_compare(server):
     with_data, without, inspected = (outputs[name]["w6a8"][0] for name in ("with_data", "without", "inspect"))
     print(f"t5-base, first four blocks: {with_data['error']:.4f} calibrated, {without['error']:.4f} without data")
     assert 0 < with_data["error"] < 0.9 * without["error"]
-    assert sum(count for kernel, count in inspected["backend"]["ran"].items() if kernel != "lookup") == 2 * 24
+    calls = sum(count for kernel, count in inspected["backend"]["ran"].items() if kernel != "lookup")
+    assert 2 * 24 <= calls < 2 * 24 + 6  # the first traced block runs some of its six layers twice
 
 
 def test_one_click_on_padded_prompts(server):
