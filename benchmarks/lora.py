@@ -20,7 +20,12 @@ from testbed.metrics import relative_error
 from .timing import Time, machine, print_table, wall_time
 
 SHARE = 0.05  # of a weight's norm
-KINDS = {"LoRA, rank 32": ("lora", 32), "LoKr, factor 8": ("lokr", 8), "DoRA, rank 32": ("dora", 32)}
+KINDS = {
+    "LoRA, rank 32": ("lora", 32),
+    "LoRA, rank 256": ("lora", 256),
+    "LoKr, factor 8": ("lokr", 8),
+    "DoRA, rank 32": ("dora", 32),
+}
 PROMPTS = (
     "a red fox in deep snow at dawn, long lens, soft light",
     "an old lighthouse keeper repairs a brass lamp while a storm gathers over the sea",

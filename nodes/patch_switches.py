@@ -67,6 +67,14 @@ PATCHES = {
         "The table of RoPE rotations is made for all axes at once",
         "ComfyUI makes it axis by axis at every step, while the GPU waits",
     ),
+    "format_names": Patch(
+        "ComfyUI's table of formats gets a row for 3 bits and one for 5, under names that no file has",
+        "From 0.38 on, it refuses a layer whose width is not that of its format",
+    ),
+    "short_passes": Patch(
+        "ComfyUI's memory compiler is off while calibration sweeps the timestep",
+        "The sweep cuts each pass short, and the compiler needs it to run to its end",
+    ),
     "casts": Patch(
         "Norms and convolutions that are in the model's dtype are not cast",
         "ComfyUI casts every layer of a quantized model, which costs CPU time",

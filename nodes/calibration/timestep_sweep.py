@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 
 import comfy.model_management
 import torch
-from comfy.cli_args import args
 from torch import Tensor, nn
 
 from ...ops.layer_kinds import needs_calibration
 from ...ops.quantize.hessian import MIN_ROWS
 from ..host import compat
+from ..patch_switches import is_on
+from ..patches.short_passes import without_memory_compiler
 
 TIMESTEPS = 2 * MIN_ROWS  # a model that rounds its timestep to 16 bits tells fewer apart
 _MOST_ROWS = 64  # in one call. With more, a layer gets enough from the steps themselves
@@ -51,17 +52,6 @@ class _Group:
 
     layers: list[str]
     seen: Tensor
-
-
-@contextlib.contextmanager
-def _without_recorded_allocations() -> Iterator[None]:
-    """Newer ComfyUIs record a forward's allocations to replay them, and need it to run to its end."""
-    before = getattr(args, "disable_comfy_compiler", False)
-    args.disable_comfy_compiler = True
-    try:
-        yield
-    finally:
-        args.disable_comfy_compiler = before
 
 
 class TimestepSweep:
@@ -119,7 +109,7 @@ class TimestepSweep:
             if layer == last:
                 raise _CutShort
 
-        with _without_recorded_allocations(), contextlib.ExitStack() as hooks:
+        with without_memory_compiler(), contextlib.ExitStack() as hooks:
             for layer in inputs:
                 hook = torch.compiler.disable(partial(hear, layer))
                 hooks.enter_context(self._layers[layer].register_forward_pre_hook(hook))
@@ -132,7 +122,8 @@ class TimestepSweep:
 
     def run(self, timesteps: Tensor, add: Callable[[str, Tensor], None]) -> None:
         """After sampling, while the model is still loaded. `add` is given each modulation layer and its rows."""
-        if not (groups := [group for group in self._groups if len(group.layers) > 1]):
+        groups = [group for group in self._groups if len(group.layers) > 1]
+        if not (groups and is_on("short_passes")):
             return
         inputs = self._inputs(groups, timesteps)
         for group in groups:

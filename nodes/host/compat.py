@@ -51,20 +51,15 @@ def relabel(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return state
 
 
-def loadable_name(stored: Format) -> str:
-    """What to call the format, for ComfyUI to load its tensors. Its 4-bit format takes those of any width.
+def private_name(name: str) -> str:
+    """Under which the patch format_names gives ComfyUI a format."""
+    return f"comfy_w6a8:{name}"
 
-    From 0.38 on it checks the width against a table. That gets a row under a name which no file has, so
-    stock loaders open no more and no less than before.
-    """
-    known = comfy.quant_ops.QUANT_ALGOS
-    if stored.name in known or not stored.stand_in:
-        return stored.name
-    if (widths := getattr(comfy.ops, "_GROUPED_INT8_FORMATS", None)) is None:
-        return stored.stand_in
-    name = f"comfy_w6a8:{stored.name}"
-    known[name], widths[name] = known[stored.stand_in], stored.bits
-    return name
+
+def loadable_name(stored: Format) -> str:
+    """What to call the format, for ComfyUI to load its tensors. Before 0.38, its 4-bit one takes those of any width."""
+    known = (name for name in (stored.name, private_name(stored.name)) if name in comfy.quant_ops.QUANT_ALGOS)
+    return next(known, stored.stand_in or stored.name)
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -21,6 +21,7 @@ from ...ops.reports import report
 from ...ops.sources.base import Source
 from ..host import compat, notices
 from ..host.progress import Stretch
+from ..patches import format_names
 from .model_origin import Origin, header_of
 
 REPORTS = "w6a8_reports"  # the attachment that holds `report.describe` of each network that was quantized
@@ -62,6 +63,7 @@ def _unused_settings(source: Source, plan: Plan, options: Options) -> list[Note]
 
 def start_conversion(source: Source, options: Options, progress: Progress | None = None) -> Conversion:
     """Plan `source`, with ComfyUI's progress bar and Cancel attached."""
+    format_names.install()
     plan = make_plan(source, options)
     for note in (*plan.notes, *_unused_settings(source, plan, options)):
         if not note.is_warning:

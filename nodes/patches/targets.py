@@ -70,6 +70,8 @@ TARGETS: dict[str, Sequence[Target]] = {
         Target("comfy.ldm.flux.layers:rope"),
         Target("comfy.model_management:supports_fp64", "device"),
     ),
+    "format_names": (Target("comfy.quant_ops:QUANT_ALGOS"),),
+    "short_passes": (Target("comfy.cli_args:args"),),
     "casts": (
         Target("comfy.ops:disable_weight_init.LayerNorm.comfy_cast_weights"),
         Target("comfy.model_base:BaseModel.get_dtype", "self"),

@@ -50,7 +50,7 @@ def test_the_prompt_of_a_released_model_is_among_the_first_tries(name, width):
     assert width in [shape.width for shape in made_up_inputs.prompt_shapes(model)][:40]
 
 
-def test_the_sweep_gives_the_rows_that_whole_steps_would():
+def test_the_sweep_gives_the_rows_that_whole_steps_would_unless_it_is_switched_off(monkeypatch):
     model = stock_model()
     network, swept, whole = model.model.diffusion_model, {}, []
     layers = {name: network.get_submodule(name) for name in quantized_layers(recording.shapes_of(network))}
@@ -64,3 +64,8 @@ def test_the_sweep_gives_the_rows_that_whole_steps_would():
         sweep.run(torch.tensor([1.0]), swept.__setitem__)  # the first step's timestep, from the second step
     assert set(swept) == {name for name in layers if "mod" in name} and len(swept) == 3 and not later
     assert relative_error(swept["single_blocks.0.modulation.lin"], whole[0]) < 1e-6 < relative_error(*whole)
+
+    monkeypatch.setenv("COMFY_W6A8_DISABLE_PATCHES", "short_passes")
+    swept.clear()
+    sweep.run(torch.tensor([1.0]), swept.__setitem__)
+    assert not swept

@@ -23,6 +23,7 @@ from comfy_w6a8.nodes.definitions.quantizers import W6A8QuantizeModel
 from comfy_w6a8.nodes.definitions.save import W6A8Save
 from comfy_w6a8.nodes.host import compat
 from comfy_w6a8.nodes.layers.kinds import from_tensors
+from comfy_w6a8.nodes.patches import format_names
 from comfy_w6a8.ops import W6A8Error
 from comfy_w6a8.ops.formats import BY_BITS, W3A8, W5A8, W6A8, dense_weight, parse_marker
 from comfy_w6a8.ops.planning.options import Options
@@ -167,6 +168,12 @@ def test_a_comfyui_that_checks_widths_gets_a_name_that_no_file_has(monkeypatch, 
     table, known = {kind.stand_in: 4, W6A8.name: 6}, dict(comfy.quant_ops.QUANT_ALGOS)
     monkeypatch.setattr(comfy.ops, "_GROUPED_INT8_FORMATS", table, raising=False)
     monkeypatch.setattr(comfy.quant_ops, "QUANT_ALGOS", known)
+    monkeypatch.setenv("COMFY_W6A8_DISABLE_PATCHES", "format_names")
+    format_names.install()
+    assert compat.loadable_name(kind(16, 256)) == kind.stand_in
+
+    monkeypatch.delenv("COMFY_W6A8_DISABLE_PATCHES")
+    format_names.install()
     name = compat.loadable_name(kind(16, 256))
     assert table[name] == kind.bits and known[name]["comfy_tensor_layout"] == "AsymW4A8Int8Layout"
     assert kind.name not in {*table, *known} and table[kind.stand_in] == 4
