@@ -91,7 +91,7 @@ def _operands(key: DispatchKey) -> Iterator[tuple[str, Tensor, list[Layer], Fusi
             yield "LoRA branch", x, [operands.layer(like, weight, bias, down, up, quantized), plain], Fusion()
         for gate in (None, normal(key, 2, 1, _ROWS), normal(key, 2, tokens, _ROWS)):
             yield "gated residual", x, [plain], Fusion(residual=residual, residual_scale=gate)
-        for act in ("gelu_tanh", *HALVING):
+        for act in ("gelu_tanh", "gelu", *HALVING):
             yield act, normal(key, 2, tokens, k * (2 if act in HALVING else 1)), [plain], Fusion(act)
         yield "joined input", x[..., 48:], [plain], Fusion("gelu_tanh", prefix=normal(key, 2, tokens, 48))
         scale, shift = normal(key, 2, 1, k, seed=4), normal(key, 2, tokens, k, seed=5)

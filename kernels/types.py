@@ -22,7 +22,7 @@ HEAD_WIDTHS = (32, 64, 128, 256)  # that `head_norm` and `qk_rope` have kernels 
 GATES = ("gelu_tanh", "swiglu")  # the activations that may go with a `Fusion.prefix`
 HALVING = ("swiglu", "geglu")  # those whose input is twice as wide as their output
 NORMS = ("rms_norm", "layer_norm")
-ACTIVATIONS = (*GATES, "geglu", "silu", *NORMS)
+ACTIVATIONS = (*GATES, "geglu", "gelu", "silu", *NORMS)
 
 
 class WeightSpec(NamedTuple):

@@ -47,6 +47,8 @@ def activate(x: Tensor, fusion: Fusion) -> Tensor:
         return _normed(x, fusion)
     if fusion.act == "gelu_tanh":
         return functional.gelu(x, approximate="tanh")
+    if fusion.act == "gelu":
+        return functional.gelu(x)
     if fusion.act == "silu":
         return functional.silu(x)
     if fusion.act is None:

@@ -25,7 +25,7 @@ from .structs import (
 )
 
 # The values of `activation`. Each is a constant of the kernels, in capitals.
-ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "geglu", "silu", "rms_norm", "layer_norm")
+ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "geglu", "gelu", "silu", "rms_norm", "layer_norm")
 MAX_JOINED = 3  # layers whose weights one GEMM multiplies together
 
 

@@ -58,6 +58,7 @@ struct Row {
         };
         const Scalar* second_half = x + (k - prefix_columns);
         if (ACTIVATION == GELU_TANH) each([](float u) { return gelu_tanh(u); });
+        if (ACTIVATION == GELU) each([](float u) { return gelu(u); });
         if (ACTIVATION == SILU) each([](float u) { return silu(u); });
         if (ACTIVATION == SWIGLU) with(second_half, [](float gate, float u) { return silu(gate) * u; });
         if (ACTIVATION == GEGLU) with(second_half, [](float u, float gate) { return u * gelu(gate); });
@@ -155,5 +156,6 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS / 2, __CUDA_ARCH__
     else if (a.activation == GELU_TANH) quantize_rows<GELU_TANH>(a, block, peaks, moments);
     else if (a.activation == SWIGLU) quantize_rows<SWIGLU>(a, block, peaks, moments);
     else if (a.activation == GEGLU) quantize_rows<GEGLU>(a, block, peaks, moments);
+    else if (a.activation == GELU) quantize_rows<GELU>(a, block, peaks, moments);
     else quantize_rows<SILU>(a, block, peaks, moments);
 }

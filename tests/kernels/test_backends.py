@@ -48,6 +48,8 @@ def written_out(x, weight, bias, fusion, down=None, up=None, down_int8=None):
     first, second = x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
     if fusion.act == "gelu_tanh":
         x = x / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)))
+    elif fusion.act == "gelu":
+        x = x / 2 * (1 + torch.erf(x / 2**0.5))
     elif fusion.act == "silu":
         x = x * x.sigmoid()
     elif fusion.act == "swiglu":

@@ -79,7 +79,7 @@ class Normed(Form):
 class Activated(Form):
     """A gated activation has one source with both halves, or one for each."""
 
-    act: str  # one of the kernels' ACTIVATIONS, or "gelu", which they have only as a gate
+    act: str  # one of the kernels' ACTIVATIONS
     sources: tuple[Tensor | Product, ...]
     prefix: Tensor | None = None
 

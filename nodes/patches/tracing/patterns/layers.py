@@ -11,7 +11,7 @@ from torch import Tensor
 from .....kernels import Fusion
 from .....kernels.operands import DTYPES
 from .....kernels.torch_ops import PLAIN
-from .....kernels.types import ACTIVATIONS, HALVING
+from .....kernels.types import HALVING
 from ....layers.linear import W6A8Linear
 from ....layers.shared_input import side_by_side
 from ..forms import Activated, Normed, Product, RowVectors
@@ -27,7 +27,7 @@ def _input(trace: Trace, x: Tensor) -> Input | None:
     if isinstance(form, Normed) and form.source.dtype is x.dtype:
         if isinstance(form.source, Product):  # a kernel reads its input from memory
             form.source.step.want()
-    elif not (isinstance(form, Activated) and form.act in ACTIVATIONS):
+    elif not isinstance(form, Activated):
         return trace.tensor(x)
     trace.values.use(x)
     return form

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import needs_host
 from torch.nn import functional as F
@@ -60,6 +60,7 @@ STEPS = [
     lambda layers, a, b, v, w: F.silu(a),
     lambda layers, a, b, v, w: F.silu(a, inplace=True),
     lambda layers, a, b, v, w: F.gelu(a, approximate="tanh"),
+    lambda layers, a, b, v, w: F.gelu(a),
     lambda layers, a, b, v, w: a.view(BATCH, -1, WIDTH),
     lambda layers, a, b, v, w: a[:, 0:],
     lambda layers, a, b, v, w: a.transpose(0, 1).transpose(0, 1),
@@ -86,6 +87,12 @@ def code_of(program, results):
     return code
 
 
+def overflows(code, layers):
+    """As a stream does that is squared again and again."""
+    given = inputs()
+    return not all(tensor.norm().isfinite() for tensor in (*code(layers, *given), *given))
+
+
 @settings(max_examples=300)
 @given(PROGRAMS, PROGRAMS, PROGRAMS, st.integers(1, 4), st.booleans())
 def test_code_that_changes_after_it_was_learned(start, first_end, second_end, results, is_sliced):
@@ -94,8 +101,9 @@ def test_code_that_changes_after_it_was_learned(start, first_end, second_end, re
     with torch.inference_mode(), pytest.MonkeyPatch.context() as patch:
         if is_sliced:
             patch.setattr(launches, "token_slices", lambda rows, *_: [slice(0, 5), slice(5, rows)])
-        traced.check(code_of(start + first_end, 1), given, tolerance=1e-3)
-        traced.check(code_of(start + second_end, results), given, tolerance=1e-3)
+        for code in (code_of(start + first_end, 1), code_of(start + second_end, results)):
+            assume(not overflows(code, traced.layers))
+            traced.check(code, given, tolerance=1e-3)
 
 
 def spoil_the_input_of_a_scale(layers, x, v, w, spoil):

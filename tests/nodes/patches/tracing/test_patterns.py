@@ -138,6 +138,7 @@ def named_activation(layers, x):
 
 FEED_FORWARD = {
     "GELU": ("gelu_tanh", lambda layers, x: layers.down(F.dropout(F.gelu(layers.up(x), approximate="tanh"), 0))),
+    "exact GELU": ("gelu", lambda layers, x: layers.down(F.gelu(layers.up(x)))),
     "SiLU": ("silu", lambda layers, x: layers.down(F.silu(layers.up(x)))),
     "SwiGLU": ("swiglu", lambda layers, x: layers.down(swiglu_of(layers.gate(x), layers.up(x)))),
     "up before gate": ("swiglu", lambda layers, x: layers.down(layers.up(x) * F.silu(layers.gate(x)))),
