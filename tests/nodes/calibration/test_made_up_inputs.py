@@ -1,5 +1,6 @@
 """Every family runs on inputs that are found from the model alone, and its modulation layers get their rows."""
 
+import re
 import types
 
 import pytest
@@ -22,6 +23,9 @@ from testbed.families import FAMILIES
 from testbed.metrics import relative_error
 
 QUICK = ("chroma", "ltx_av", "minimax_h3", "sdxl")
+# These read a reference picture, stand between the text encoder and the conditioning, or are the second half of
+# Anima's modulation, whose input is each block's own.
+UNREACHED = re.compile(r"k_img|v_img|embeddings_connector|adaln_modulation_\w+\.2$")
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in FAMILIES])
@@ -31,9 +35,7 @@ def test_every_layer_of_a_family_gets_enough_rows(name, small_pictures):
         (path,) = gathering.gather(model, prompt_runs.runs_for(model), folder, Stretch()).files.values()
         rows = Statistics(path).rows
     layers = quantized_layers(recording.shapes_of(model.model.diffusion_model))
-    # These read a reference picture, or stand between the text encoder and the conditioning.
-    unreached = ("k_img", "v_img", "embeddings_connector")
-    short = [layer for layer in layers if rows.get(layer, 0) < MIN_ROWS and not any(map(layer.count, unreached))]
+    short = [layer for layer in layers if rows.get(layer, 0) < MIN_ROWS and not UNREACHED.search(layer)]
     assert layers and not short
 
 
