@@ -14,7 +14,7 @@ import torch
 
 from ...ops.calibration.coverage import coverage, wanted_layers
 from ...ops.calibration.recorder import Recorder, sum_bytes
-from ...ops.quantize.hessian import MIN_ROWS
+from ...ops.quantize.hessian import MIN_ROWS, add_white_noise
 from ..host import compat
 from ..host.progress import Stretch
 from . import recording
@@ -63,6 +63,8 @@ def gather(subject: Any, runs: PromptRuns, folder: Path, progress: Stretch, for_
     files, run = {}, runs.short_run(subject) if for_budget else None
     for prefix, stretch in zip(useful, measuring.split(*(len(shapes[prefix]) for prefix in useful)), strict=True):
         path, network, recorder = folder / f"{runs.noun}s.{prefix}safetensors", networks[prefix], recorders[prefix]
+        for total in recorder.sums.values():
+            add_white_noise(total, runs.unseen)
         costs = recording.sensitivities_of(network, recorder, run, stretch) if run else None
         if recording.add_to_file(path, recorder, network, probes[prefix], costs):
             files[prefix] = path

@@ -32,11 +32,11 @@ class PromptShape(NamedTuple):
     width: int
     pooled: int
 
-    def conditioning(self, tokens: int, strength: float, seed: int) -> list[Any]:
-        """Noise of this standard deviation. At 0, it is an empty prompt."""
+    def conditioning(self, tokens: int, strength: float, pooled_strength: float, seed: int) -> list[Any]:
+        """Noise of these standard deviations. At 0, it is an empty prompt."""
         generator = torch.Generator().manual_seed(seed)
         text = torch.randn(1, tokens, self.width, generator=generator) * strength
-        pooled = torch.randn(1, self.pooled, generator=generator) * bool(strength)  # CLIP's is of unit size
+        pooled = torch.randn(1, self.pooled, generator=generator) * pooled_strength
         return [[text, {"pooled_output": pooled, "attention_mask": torch.ones(1, tokens, dtype=torch.int64)}]]
 
 

@@ -32,11 +32,12 @@ _COMPOSERS = re.compile("ace15|music|yue")  # the modules of encoders that write
 class _MadeUp(NamedTuple):
     side: int  # of the picture, in pixels
     tokens: int
-    strength: float  # of the noise that stands for a prompt
     steps: int
+    strength: float = 0.0  # of the noise that stands for a prompt's tokens
+    pooled_strength: float = 0.0  # and for its pooled vector. CLIP's is of unit size
 
     def picture(self, model: Any, shape: PromptShape, seed: int) -> Denoising:
-        conditioning = shape.conditioning(self.tokens, self.strength, seed)
+        conditioning = shape.conditioning(self.tokens, self.strength, self.pooled_strength, seed)
         return Denoising(model, conditioning, made_up_inputs.empty_latent(model, self.side), self.steps, seed)
 
 
@@ -44,12 +45,16 @@ class _MadeUp(NamedTuple):
 _WEAK = 0.25
 # Nothing tells the size that a model was trained at. With fewer steps, it would never see a nearly finished picture.
 _MADE_UP = (
-    _MadeUp(256, 16, 0.0, 12),
-    _MadeUp(256, 16, _WEAK, 12),
-    _MadeUp(512, 16, 0.0, 12),
-    _MadeUp(512, 16, _WEAK, 12),
+    _MadeUp(side=256, tokens=16, steps=12),
+    _MadeUp(side=256, tokens=16, steps=12, strength=_WEAK, pooled_strength=1.0),
+    _MadeUp(side=512, tokens=16, steps=12),
+    _MadeUp(side=512, tokens=16, steps=12, strength=_WEAK, pooled_strength=1.0),
 )
-_MORE_TEXT = _MadeUp(256, 128, _WEAK, 2)  # follows those, until the layers that read only the text have enough rows
+# It follows those, until the layers that read only the text have enough rows.
+_MORE_TEXT = _MadeUp(side=256, tokens=128, steps=2, strength=_WEAK, pooled_strength=1.0)
+# On an empty prompt, the layers that read the text would seem to cost nothing. A random pooled vector would steer
+# every block to where the model was never trained, and there small errors grow as they do on no real prompt.
+_SHORT = _MadeUp(side=256, tokens=16, steps=_SHORT_PASSES, strength=1.0)
 
 
 class CannotRunError(W6A8Error):
@@ -71,6 +76,7 @@ def failing_as(problem: str) -> Iterator[None]:
 
 class PromptRuns(Protocol):
     noun: str  # for what it runs
+    unseen: float  # the energy that real inputs are taken to have in directions that these lack, over that of these
 
     def record(self, subject: Any, has_enough: Callable[[], bool], progress: Stretch) -> int:
         """Run the calibration prompts. Returns how many."""
@@ -103,6 +109,7 @@ def _without_padding(clip: Any) -> Any:
 
 class EncoderRuns:
     noun = "built-in prompt"
+    unseen = 0.0
 
     def record(self, subject: Any, has_enough: Callable[[], bool], progress: Stretch) -> int:
         bare = _without_padding(subject)
@@ -179,6 +186,7 @@ class SamplerRuns(_PictureRuns):
     """On the built-in prompts, with the user's text encoder and latent."""
 
     noun = "built-in prompt"
+    unseen = 0.0
 
     def __init__(self, clip: Any, latent: dict[str, Any], steps: int) -> None:
         self._clip, self._latent, self._steps = clip, latent, steps
@@ -207,6 +215,7 @@ class MadeUpRuns(_PictureRuns):
     """With nothing but the model. Empty prompts alone would show the layers that read the text a single token."""
 
     noun = "made-up prompt"
+    unseen = 0.2
 
     def __init__(self, shape: PromptShape | None = None) -> None:
         """Without `shape`, `held_back` must come first and find it: the failed tries must not be recorded."""
@@ -224,8 +233,7 @@ class MadeUpRuns(_PictureRuns):
         return self._pictures(model, _MADE_UP[:_HELD_BACK_PICTURES], first_seed=_MOST_PICTURES)
 
     def _short(self, model: Any) -> Denoising:
-        """On an empty prompt, the layers that read the text would seem to cost nothing."""
-        return self._pictures(model, [_MADE_UP[0]._replace(strength=1.0, steps=_SHORT_PASSES)], _SHORT_SEED)[0]
+        return self._pictures(model, [_SHORT], _SHORT_SEED)[0]
 
 
 def _prompt_shape(model: Any) -> PromptShape:

@@ -31,6 +31,12 @@ def normalised(hessian: Tensor) -> Tensor:
     return hessian / hessian.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-30)
 
 
+def add_white_noise(hessian: Tensor, share: float) -> None:
+    """In place, as if the inputs had held noise with this share of each block's energy."""
+    diagonal = hessian.diagonal(dim1=1, dim2=2)
+    diagonal.add_(diagonal.mean(dim=1, keepdim=True), alpha=share)
+
+
 def damped(hessian: Tensor) -> Tensor:
     """A positive definite copy, scaled to about a unit diagonal."""
     result = normalised(hessian)

@@ -39,6 +39,27 @@ def test_every_layer_of_a_family_gets_enough_rows(name, small_pictures):
     assert layers and not short
 
 
+def test_no_direction_counts_as_silent_because_the_made_up_prompts_missed_it(small_pictures):
+    """A modulation layer's inputs span only a few directions."""
+    model = stock_model()
+    with gathering.temporary_folder() as folder:
+        (path,) = gathering.gather(model, prompt_runs.runs_for(model), folder, Stretch()).files.values()
+        energies = torch.linalg.eigvalsh(
+            Statistics(path).hessian("single_blocks.0.modulation.lin", torch.device("cpu"))
+        )
+    assert 0.05 < energies.min() / energies.mean() < 0.3
+
+
+def test_importance_is_measured_with_text_but_without_a_pooled_vector():
+    model, calls = stock_model(), []
+    run = prompt_runs.runs_for(model).short_run(model)
+    with model.model.diffusion_model.register_forward_pre_hook(
+        lambda _, __, named: calls.append(named), with_kwargs=True
+    ):
+        run()
+    assert calls and all(call["context"].std() > 0.5 and not call["y"].any() for call in calls)
+
+
 @pytest.mark.parametrize(
     ("name", "width"),
     [("MiniMax-H3", 5120), ("LTX-2.3 22B", 6144), ("Krea 2", 30720), ("Qwen-Image", 3584), ("Ideogram 4", 53248)],
