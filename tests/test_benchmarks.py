@@ -114,6 +114,7 @@ def test_the_table_of_sizes_knows_flux_as_it_was_released(benchmark_command):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_encoder_benchmarks_run_in_their_small_size(benchmark_command):
     assert "held-back prompts" in benchmark_command("one_click", "--small")
     assert "Read from the cache" in benchmark_command("one_click", "--small", "--model", "flux1")
@@ -121,6 +122,7 @@ def test_the_encoder_benchmarks_run_in_their_small_size(benchmark_command):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="reads a process's shared memory")
 def test_the_whole_job_runs_in_its_small_size(tmp_path, benchmark_command):
     pytest.importorskip("gguf")

@@ -15,6 +15,7 @@ needs_host()
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_model_is_trained_and_its_formats_are_ranked(tmp_path):
     pytest.importorskip("skimage")
 

@@ -70,10 +70,16 @@ def test_a_kernel_refuses_a_launch_that_it_was_not_written_for(program):
             nvrtc.compile_source(fault.source, fault.options(90, torch.bfloat16))
 
 
+# The other types too where the code differs by type and architecture: Turing's conversions, and Hopper.
+TARGETS = [(arch, programs.DTYPES[0]) for arch in SHARED_KIB] + [
+    pytest.param(arch, dtype, marks=pytest.mark.exhaustive) for arch in (75, 90) for dtype in programs.DTYPES[1:]
+]
+
+
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NVRTC")
-@pytest.mark.parametrize("arch", SHARED_KIB)
-def test_cuda_sources_compile_and_fit(arch):
-    def build(program, dtype):
+@pytest.mark.parametrize(("arch", "dtype"), TARGETS, ids=str)
+def test_cuda_sources_compile_and_fit(arch, dtype):
+    def build(program):
         code, log = nvrtc.compile_source(
             program.source, [*program.options(arch, dtype), "--ptxas-options=-v", "-DCHECK_LAYOUT"]
         )
@@ -82,13 +88,11 @@ def test_cuda_sources_compile_and_fit(arch):
         assert static + program.shared <= SHARED_KIB[arch] * 1024
         assert "Performance Loss" not in log, log  # ptxas's words when it serialises wgmma
 
-    # Every type where the code differs by type and architecture: Turing's conversions, and Hopper.
-    dtypes = programs.DTYPES if arch in (75, 90) else programs.DTYPES[:1]
     builds = [
-        (program, dtype)
+        program
         for name in programs.sets_for(arch)
         for index, program in enumerate(programs.SETS[name].values())
-        for dtype in (dtypes if index == 0 or "wgmma" in name else dtypes[:1])  # the others differ only in sizes
+        if dtype == programs.DTYPES[0] or index == 0 or "wgmma" in name  # the others differ only in sizes
     ]
     with ThreadPoolExecutor(os.cpu_count()) as compilers:
-        list(compilers.map(build, *zip(*builds, strict=True)))
+        assert list(compilers.map(build, builds))
