@@ -13,7 +13,10 @@ def small_pictures(monkeypatch):
     """Just enough rows, for speed."""
     from comfy_w6a8.nodes.calibration import prompt_runs
 
-    sizes = tuple(prompt_runs._MadeUp(128, 64, 3, strength, strength) for strength in (0.0, 1.0, 1.0))
+    sizes = tuple(
+        prompt_runs._MadeUp(side=128, tokens=64, steps=3, strength=strength, pooled_strength=strength)
+        for strength in (0.0, 1.0, 1.0)
+    )
     monkeypatch.setattr(prompt_runs, "_MADE_UP", sizes)
     monkeypatch.setattr(prompt_runs, "_MORE_TEXT", prompt_runs._MORE_TEXT._replace(side=128))
 
