@@ -86,6 +86,10 @@ def checked_fusion(fusion: Fusion, x: Tensor, n: int, k: int) -> Fusion:
         bias = bias if bias is None else like_input(bias, x, (k,), "a norm bias")
         scale = scale if scale is None else row_vectors(scale, x, k, "a scale", index)
         shift = shift if shift is None else row_vectors(shift, x, k, "a shift", index)
+    elif act == "sigmoid_gate":
+        if scale is None or shift is not None or bias is not None:
+            raise ValueError("W6A8 needs a scale, and nothing else, for a sigmoid gate.")
+        scale = row_vectors(scale, x, k, "a gate", index)
     elif act is not None and act not in ACTIVATIONS:
         raise ValueError(f"W6A8 fuses only the activations {ACTIVATIONS}, not {act!r}.")
     elif scale is not None or shift is not None or bias is not None:

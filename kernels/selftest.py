@@ -95,6 +95,7 @@ def _operands(key: DispatchKey) -> Iterator[tuple[str, Tensor, list[Layer], Fusi
             yield act, normal(key, 2, tokens, k * (2 if act in HALVING else 1)), [plain], Fusion(act)
         yield "joined input", x[..., 48:], [plain], Fusion("gelu_tanh", prefix=normal(key, 2, tokens, 48))
         scale, shift = normal(key, 2, 1, k, seed=4), normal(key, 2, tokens, k, seed=5)
+        yield "sigmoid gate", x, [plain], Fusion("sigmoid_gate", scale=shift)
         for act in NORMS:
             norm = Fusion(act, normal(key, k, seed=2), 1e-6, act_bias=normal(key, k), scale=scale, shift=shift)
             yield act, x, [plain], norm
@@ -194,6 +195,7 @@ def _check_kronecker_mix(mix: Callable[..., Tensor], key: DispatchKey) -> None:
     x, scale, shift = normal(key, 2, 3, 2 * k) + 0.5, normal(key, 2, 1, k, seed=4), normal(key, 2, 3, k, seed=5)
     fusions = [Fusion(act) for act in (None, "gelu", "silu", *HALVING)]
     fusions.append(Fusion("gelu_tanh", prefix=normal(key, 2, 3, 48, seed=3)))
+    fusions.append(Fusion("sigmoid_gate", scale=shift))
     for act in NORMS:
         fusions.append(Fusion(act, normal(key, k, seed=2), 1e-6, act_bias=normal(key, k), scale=scale, shift=shift))
     for fusion in fusions:

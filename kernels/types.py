@@ -24,7 +24,7 @@ MIX_FACTOR, MIX_ROW_BYTES = 32, 56 << 10
 GATES = ("gelu_tanh", "swiglu")  # the activations that may go with a `Fusion.prefix`
 HALVING = ("swiglu", "geglu")  # those whose input is twice as wide as their output
 NORMS = ("rms_norm", "layer_norm")
-ACTIVATIONS = (*GATES, "geglu", "gelu", "silu", *NORMS)
+ACTIVATIONS = (*GATES, "geglu", "gelu", "silu", "sigmoid_gate", *NORMS)
 
 
 class WeightSpec(NamedTuple):
@@ -73,7 +73,8 @@ class Fusion(NamedTuple):
     """Work around a linear layer that a kernel may absorb.
 
     With `a = cat(prefix, act(x))`, the result is `residual + residual_scale * linear(a)`.
-    After a norm, `a` is `(norm(x) * act_weight + act_bias) * (1 + scale) + shift`.
+    After a norm, `a` is `(norm(x) * act_weight + act_bias) * (1 + scale) + shift`. Under a sigmoid gate it is
+    `x * sigmoid(scale)`.
 
     `scale`, `shift` and `residual_scale` each hold one vector, or one for each of some equal runs of
     rows: for each batch item, frame or token. With `vector_index`, they hold the vectors that it names.

@@ -51,6 +51,9 @@ def activate(x: Tensor, fusion: Fusion) -> Tensor:
         return functional.gelu(x)
     if fusion.act == "silu":
         return functional.silu(x)
+    if fusion.act == "sigmoid_gate":
+        assert fusion.scale is not None
+        return torch.mul(*_by_runs(x, fusion.scale.sigmoid(), fusion.vector_index)).reshape(x.shape)
     if fusion.act is None:
         return x
     first, second = x.chunk(2, dim=-1)

@@ -25,7 +25,7 @@ from .structs import (
 )
 
 # The values of `activation`. Each is a constant of the kernels, in capitals.
-ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "geglu", "gelu", "silu", "rms_norm", "layer_norm")
+ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "geglu", "gelu", "silu", "sigmoid_gate", "rms_norm", "layer_norm")
 MAX_JOINED = 3  # layers whose weights one GEMM multiplies together
 
 
@@ -95,23 +95,31 @@ class Decoding(Structure):
 
 
 @launch_struct
-class PrepareArguments(Structure):
+class Input(Structure):
+    """A layer's input of m rows and k columns, and the work that makes it from x."""
+
     __slots__ = ()
-    decodings: Annotated[Any, "array", Decoding * MAX_JOINED]
     x: Scalars
     prefix: Scalars  # columns that go before those of x, and are not activated
     norm_weight: Scalars  # or null
     norm_bias: Scalars  # or null
-    scale: RowVectors  # after a norm: times 1 + scale, plus shift
+    scale: RowVectors  # after a norm: times 1 + scale, plus shift. Or a sigmoid's gate
     shift: RowVectors
-    values: BytesOut
-    row_scales: FloatsOut
     m: Int
     k: Int
     x_stride: Int
     prefix_columns: Int
     activation: Int
     eps: Float
+
+
+@launch_struct
+class PrepareArguments(Structure):
+    __slots__ = ()
+    decodings: Annotated[Any, "array", Decoding * MAX_JOINED]
+    input: Input
+    values: BytesOut
+    row_scales: FloatsOut
     rotation: Int
     interleave: Int  # for dequant_gemm_wgmma: each 256 columns in the order of its fragments
     row_blocks: Int
@@ -226,21 +234,8 @@ class NormResidualArguments(Structure):
 
 @launch_struct
 class KroneckerMixArguments(Structure):
-    """Up to `eps`, the fields are those of `PrepareArguments`."""
-
     __slots__ = ()
-    x: Scalars
-    prefix: Scalars
-    norm_weight: Scalars
-    norm_bias: Scalars
-    scale: RowVectors
-    shift: RowVectors
-    m: Int
-    k: Int
-    x_stride: Int
-    prefix_columns: Int
-    activation: Int
-    eps: Float
+    input: Input
     outer: Scalars  # [outputs, inputs]
     out: ScalarsOut  # [m, outputs, k / inputs]
     outputs: Unsigned

@@ -81,14 +81,7 @@ class Function:
 class Launch:
     """A kernel with its grid and its argument, whose fields may be set again between calls. It is for one thread."""
 
-    def __init__(
-        self,
-        function: Function,
-        grid: tuple[int, int],
-        arguments: ctypes.Structure | None,
-        threads: int = 0,
-        shared: int = 0,
-    ) -> None:
+    def __init__(self, function: Function, grid: tuple[int, int], threads: int = 0, shared: int = 0) -> None:
         """`threads` and `shared` are for a kernel that takes smaller blocks than it was compiled for."""
         _make_current(function.device)
         self._config = _Config(
@@ -99,8 +92,6 @@ class Launch:
             attribute_count=function.pdl,
         )
         self._parameters = (ctypes.c_void_p * 1)()
-        if arguments is not None:
-            self.with_arguments(arguments)
         self._launch = partial(
             library().cuLaunchKernelEx, ctypes.byref(self._config), function.handle, self._parameters, None
         )

@@ -30,7 +30,7 @@ class Gemm:
         self.arguments = self._sizes(spec)
         self.arguments.output = Output(m=m, n=self.n, k=self.k, stride=stride)
         self.output: Output = self.arguments.output
-        self.launch = Launch(builds.load(name, device, dtype)[build], grid, self.arguments)
+        self.launch = Launch(builds.load(name, device, dtype)[build], grid).with_arguments(self.arguments)
 
     def _sizes(self, spec: WeightSpec) -> Structure:
         raise NotImplementedError

@@ -2,21 +2,22 @@
 #pragma once
 #include "row_vectors.cuh"
 
-// It is read in runs of COUNT columns. `Arguments` has the fields of PrepareArguments that describe the input.
-template <int ACTIVATION, int COUNT, typename Arguments>
+// It is read in runs of COUNT columns.
+template <int ACTIVATION, int COUNT>
 struct Row {
     static constexpr bool HAS_PREFIX = ACTIVATION == GELU_TANH || ACTIVATION == SWIGLU;
     static constexpr bool IS_NORMED = ACTIVATION == LAYER_NORM;  // an RMSNorm is one whose mean is taken for 0
+    static constexpr bool HAS_SCALE = IS_NORMED || ACTIVATION == SIGMOID_GATE;
 
-    const Arguments& a;
+    const Input& a;
     int k, prefix_columns;
     const Scalar *prefix, *x, *scale, *shift;
     float inverse_deviation = 0, offset = 0;
 
-    INLINE Row(const Arguments& a, int row)
+    INLINE Row(const Input& a, int row)
         : a(a), k(row < a.m ? a.k : 0), prefix_columns(HAS_PREFIX ? a.prefix_columns : 0),
           prefix(a.prefix + u64(row) * prefix_columns), x(a.x + u64(row) * a.x_stride - prefix_columns),
-          scale(IS_NORMED && k ? vector_of(a.scale, row) : nullptr), shift(IS_NORMED && k ? vector_of(a.shift, row) : nullptr) {}
+          scale(HAS_SCALE && k ? vector_of(a.scale, row) : nullptr), shift(IS_NORMED && k ? vector_of(a.shift, row) : nullptr) {}
 
     INLINE Run<COUNT> load(int column) const {
         return column < k ? load_run<COUNT>((HAS_PREFIX && column < prefix_columns ? prefix : x) + column) : Run<COUNT>{};
@@ -51,6 +52,7 @@ struct Row {
         if (ACTIVATION == SILU) each([](float u) { return silu(u); });
         if (ACTIVATION == SWIGLU) with(second_half, [](float gate, float u) { return silu(gate) * u; });
         if (ACTIVATION == GEGLU) with(second_half, [](float u, float gate) { return u * gelu(gate); });
+        if (ACTIVATION == SIGMOID_GATE) with(scale, [](float u, float gate) { return u * sigmoid(gate); });
         if (IS_NORMED) each([&](float u) { return fmaf(u, inverse_deviation, offset); });
 #pragma unroll
         for (int i = 0; i < COUNT; i += 2) run.set(i, v[i], v[i + 1]);

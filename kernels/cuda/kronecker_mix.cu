@@ -23,17 +23,17 @@ static_assert(LAUNCH_SHARED_BYTES >= MAX_ROW_BYTES + (MAX_FACTOR + 3) / 4 * MAX_
 
 template <int ACTIVATION>
 INLINE void stage_row(const Arguments& a, Run<8>* staged) {
-    Row<ACTIVATION, 8, Arguments> row(a, blockIdx.x);
+    Row<ACTIVATION, 8> row(a.input, blockIdx.x);
     float sum = 0, squares = 0;
 #pragma unroll 1
-    for (int first = threadIdx.x * 8; first < a.k; first += DEPTH * STEP) {
+    for (int first = threadIdx.x * 8; first < a.input.k; first += DEPTH * STEP) {
         Run<8> loaded[DEPTH];
 #pragma unroll
         for (int i = 0; i < DEPTH; ++i) loaded[i] = row.load(first + i * STEP);
 #pragma unroll
         for (int i = 0; i < DEPTH; ++i) {
             const int column = first + i * STEP;
-            if (column >= a.k) break;
+            if (column >= a.input.k) break;
             staged[column / 8] = ACTIVATION == NONE || row.IS_NORMED ? loaded[i] : row.activate(column, loaded[i]);
             if (!row.IS_NORMED) continue;
             squares += sum_of_squares(loaded[i]);
@@ -43,11 +43,11 @@ INLINE void stage_row(const Arguments& a, Run<8>* staged) {
     }
     if (!row.IS_NORMED) return;
     row.set_moments(block_sum<0>(sum), block_sum<1>(squares));
-    for (int column = threadIdx.x * 8; column < a.k; column += STEP) staged[column / 8] = row.activate(column, staged[column / 8]);
+    for (int column = threadIdx.x * 8; column < a.input.k; column += STEP) staged[column / 8] = row.activate(column, staged[column / 8]);
 }
 
 INLINE void store_sums(const Arguments& a, const Run<8>* staged, const Weights* weights, u32 fours) {
-    const u32 runs = a.k / 8 / a.inputs;  // in a segment
+    const u32 runs = a.input.k / 8 / a.inputs;  // in a segment
     for (u32 task = threadIdx.x; task < fours * runs; task += THREADS) {
         const u32 four = task / runs, run = task % runs;
         float sums[4][8] = {};
@@ -67,7 +67,7 @@ INLINE void store_sums(const Arguments& a, const Run<8>* staged, const Weights* 
 
 extern "C" __global__ void __launch_bounds__(THREADS, 7) kronecker_mix(const __grid_constant__ Arguments a) {
     extern __shared__ Run<8> staged[];
-    Weights* weights = reinterpret_cast<Weights*>(staged + a.k / 8);
+    Weights* weights = reinterpret_cast<Weights*>(staged + a.input.k / 8);
     const u32 fours = (a.outputs + 3) / 4;
     griddep_wait();
     for (u32 i = threadIdx.x; i < 4 * fours * a.inputs; i += THREADS) {
@@ -75,12 +75,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 7) kronecker_mix(const __g
         weights[output / 4 * a.inputs + segment].in_sum[output % 4] = output < a.outputs ? widen(a.outer[i]) : 0.f;
     }
 
-    if (a.activation == NONE) stage_row<NONE>(a, staged);
-    else if (a.activation == GELU_TANH) stage_row<GELU_TANH>(a, staged);
-    else if (a.activation == SWIGLU) stage_row<SWIGLU>(a, staged);
-    else if (a.activation == GEGLU) stage_row<GEGLU>(a, staged);
-    else if (a.activation == GELU) stage_row<GELU>(a, staged);
-    else if (a.activation == SILU) stage_row<SILU>(a, staged);
+    const int activation = a.input.activation;
+    if (activation == NONE) stage_row<NONE>(a, staged);
+    else if (activation == GELU_TANH) stage_row<GELU_TANH>(a, staged);
+    else if (activation == SWIGLU) stage_row<SWIGLU>(a, staged);
+    else if (activation == GEGLU) stage_row<GEGLU>(a, staged);
+    else if (activation == GELU) stage_row<GELU>(a, staged);
+    else if (activation == SILU) stage_row<SILU>(a, staged);
+    else if (activation == SIGMOID_GATE) stage_row<SIGMOID_GATE>(a, staged);
     else stage_row<LAYER_NORM>(a, staged);
     __syncthreads();
     store_sums(a, staged, weights, fours);

@@ -181,7 +181,7 @@ class Gemv:
             self._parts.append((part.output, part.output.layers[0], part.weight, spec.n * call.dtype.itemsize))
         self._new_output = _output_maker(call)
         function = builds.load(f"gemv{specs[0].bits}", self._device, call.dtype)[""]
-        self._launch = Launch(function, (sum(blocks), 1), self._arguments)
+        self._launch = Launch(function, (sum(blocks), 1)).with_arguments(self._arguments)
 
     def __call__(self, x: Tensor, layers: Sequence[Layer], fusion: Fusion) -> Tensor:
         out = self._new_output()

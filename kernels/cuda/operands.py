@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..types import Packed, WeightSpec, ceil_div, row_stride
-from .arguments import RowVectors, Weight
+from ..types import NORMS, Fusion, Packed, WeightSpec, ceil_div, row_stride
+from .arguments import ACTIVATIONS, Input, RowVectors, Weight
 
 
 def address(tensor: Tensor | None) -> int:
@@ -44,3 +44,21 @@ def point_at_vectors(
     fields.data, fields.rows = vectors.data_ptr() + skipped_bytes, m // count
     fields.index = address(index)
     fields.stride = row_stride(vectors) if count > 1 else 0
+
+
+def input_sizes(m: int, k: int, act: str | None) -> Input:
+    """`point_at_input` gives it its addresses."""
+    return Input(m=m, k=k, activation=ACTIVATIONS.index(act or "none"))
+
+
+def point_at_input(fields: Input, x: Tensor, fusion: Fusion) -> None:
+    fields.x, fields.x_stride = x.data_ptr(), x.shape[-1] if x.is_contiguous() else row_stride(x)
+    if (prefix := fusion.prefix) is not None:
+        fields.prefix, fields.prefix_columns = prefix.data_ptr(), prefix.shape[-1]
+    if fusion.act in NORMS:
+        fields.norm_weight, fields.norm_bias = address(fusion.act_weight), address(fusion.act_bias)
+        fields.eps = fusion.eps
+        point_at_vectors(fields.scale, fusion.scale, fusion.vector_index, fields.m)
+        point_at_vectors(fields.shift, fusion.shift, fusion.vector_index, fields.m)
+    elif fusion.act == "sigmoid_gate":
+        point_at_vectors(fields.scale, fusion.scale, fusion.vector_index, fields.m)

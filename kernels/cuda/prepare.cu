@@ -18,14 +18,14 @@ static_assert(alignof(Run<16>) == 16, "rows, prefixes and vectors are aligned to
 static_assert(LAUNCH_THREADS == 32 * MAX_WARPS && MAX_WARPS <= 32, "one warp gathers the peaks of a team");
 static_assert(LAUNCH_THREADS <= RESIDENT_THREADS / 2, "the largest block is within the launch bounds");
 static_assert(!(NORMS && LONG_ROWS), "a build for long rows picks its norm at run time");
-static_assert(RMS_NORM > SILU && LAYER_NORM > RMS_NORM, "the norms are the last activations");
+static_assert(RMS_NORM > SIGMOID_GATE && LAYER_NORM > RMS_NORM, "the norms are the last activations");
 
 template <int ACTIVATION>
 INLINE void quantize_rows(const Arguments& a, int block, u32* peaks, float2* moments) {
     const u32 lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32, 0), team = warp / a.team_warps;
     const u32 leader = team * a.team_warps, member = leader + lane;
     const int index = block * a.teams + team, first = (warp - leader) * SPAN, stride = a.team_warps * SPAN;
-    Row<ACTIVATION, 16, Arguments> row(a, index);
+    Row<ACTIVATION, 16> row(a.input, index);
     const int k = row.k, own = lane / 4 * 128 + lane % 4 * 16;  // its second run lies 64 columns on
 
     Run<16> loaded[2];
@@ -87,16 +87,17 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS / 2, __CUDA_ARCH__
     griddep_wait();
     launch_dependents();  // only now: the GEMM reads its scales without waiting
     auto row_blocks_before = [&](int block) { return min(__umulhi(2 * block, a.row_share), a.row_blocks); };
-    const int block = row_blocks_before(blockIdx.x);
+    const int block = row_blocks_before(blockIdx.x), activation = a.input.activation;
     if (block == row_blocks_before(blockIdx.x + 1)) {
         int own = blockIdx.x - block, which = 0;
         while (own >= a.decodings[which].blocks) own -= a.decodings[which++].blocks;
         decode_block(a.decodings[which], own);
-    } else if (NORMS || (LONG_ROWS && a.activation >= RMS_NORM)) quantize_rows<LAYER_NORM>(a, block, peaks, moments);
-    else if (a.activation == NONE) quantize_rows<NONE>(a, block, peaks, moments);
-    else if (a.activation == GELU_TANH) quantize_rows<GELU_TANH>(a, block, peaks, moments);
-    else if (a.activation == SWIGLU) quantize_rows<SWIGLU>(a, block, peaks, moments);
-    else if (a.activation == GEGLU) quantize_rows<GEGLU>(a, block, peaks, moments);
-    else if (a.activation == GELU) quantize_rows<GELU>(a, block, peaks, moments);
+    } else if (NORMS || (LONG_ROWS && activation >= RMS_NORM)) quantize_rows<LAYER_NORM>(a, block, peaks, moments);
+    else if (activation == NONE) quantize_rows<NONE>(a, block, peaks, moments);
+    else if (activation == GELU_TANH) quantize_rows<GELU_TANH>(a, block, peaks, moments);
+    else if (activation == SWIGLU) quantize_rows<SWIGLU>(a, block, peaks, moments);
+    else if (activation == GEGLU) quantize_rows<GEGLU>(a, block, peaks, moments);
+    else if (activation == GELU) quantize_rows<GELU>(a, block, peaks, moments);
+    else if (activation == SIGMOID_GATE) quantize_rows<SIGMOID_GATE>(a, block, peaks, moments);
     else quantize_rows<SILU>(a, block, peaks, moments);
 }

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
-from ..types import NORMS, Fusion, Packed, WeightSpec, row_stride
+from ..types import NORMS, Fusion, Packed, WeightSpec
 from . import builds, programs, tiles
-from .arguments import ACTIVATIONS, Decoding, PrepareArguments
+from .arguments import Decoding, PrepareArguments
 from .driver import Launch
-from .operands import address, point_at, point_at_vectors, weight_sizes
+from .operands import input_sizes, point_at, point_at_input, weight_sizes
 
 
 class Prepare:
@@ -25,9 +25,7 @@ class Prepare:
         grid = tiles.prepare(m, k, [spec.n for spec in weights])
         blocks = grid.row_blocks + sum(grid.weight_blocks)
         self.arguments = PrepareArguments(
-            m=m,
-            k=k,
-            activation=ACTIVATIONS.index(act or "none"),
+            input=input_sizes(m, k, act),
             rotation=rotation,
             interleave=interleave,
             row_blocks=grid.row_blocks,
@@ -39,26 +37,18 @@ class Prepare:
         for decoding, spec, count in zip(self.decodings, weights, grid.weight_blocks, strict=True):
             decoding.weight, decoding.blocks = weight_sizes(spec), count
 
-        self._m, self._is_norm, widths = m, act in NORMS, [spec.bits for spec in weights]
+        self._input, widths = self.arguments.input, [spec.bits for spec in weights]
         if m and k > programs.LONG_ROW:
             function = builds.load(programs.decoding("prepare-long", widths), device, dtype)["long"]
         else:
-            rows = "normed" if self._is_norm else "plain"
+            rows = "normed" if act in NORMS else "plain"
             function = builds.load(programs.decoding(program, widths), device, dtype)[rows]
-        self.launch = Launch(function, (blocks, 1), self.arguments, 32 * grid.teams * grid.team_warps)
+        self.launch = Launch(function, (blocks, 1), 32 * grid.teams * grid.team_warps).with_arguments(self.arguments)
 
     def read(self, x: Tensor, fusion: Fusion, values: int, row_scales: int) -> None:
         """Point it at the activations and at where they go."""
-        fields, prefix = self.arguments, fusion.prefix
-        fields.x, fields.values, fields.row_scales = x.data_ptr(), values, row_scales
-        fields.x_stride = x.shape[-1] if x.is_contiguous() else row_stride(x)
-        if prefix is not None:
-            fields.prefix, fields.prefix_columns = prefix.data_ptr(), prefix.shape[-1]
-        if self._is_norm:
-            fields.norm_weight, fields.norm_bias = address(fusion.act_weight), address(fusion.act_bias)
-            fields.eps = fusion.eps
-            point_at_vectors(fields.scale, fusion.scale, fusion.vector_index, self._m)
-            point_at_vectors(fields.shift, fusion.shift, fusion.vector_index, self._m)
+        self.arguments.values, self.arguments.row_scales = values, row_scales
+        point_at_input(self._input, x, fusion)
 
 
 def decode(weight: Packed) -> Tensor:

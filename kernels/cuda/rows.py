@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
-from ..types import Fit, Fusion, Heads, Rope, ceil_div, row_stride
+from ..types import Fit, Fusion, Heads, Rope, ceil_div
 from . import arguments, builds, programs
 from .driver import Function, Launch
-from .operands import address, point_at_vectors
+from .operands import address, input_sizes, point_at_input, point_at_vectors
 
 
 class _Thread(threading.local):
@@ -22,7 +22,7 @@ class _Thread(threading.local):
 
     @staticmethod
     def _new_launch(function: Function, grid: tuple[int, int], shared: int) -> Launch:
-        return Launch(function, grid, None, 0, shared)
+        return Launch(function, grid, shared=shared)
 
 
 _thread = _Thread()
@@ -128,22 +128,8 @@ def kronecker_mix(x: Tensor, fusion: Fusion, outer: Tensor, columns: int) -> Ten
     m, (outputs, inputs) = x.numel() // x.shape[-1], outer.shape
     out, k = x.new_empty(m * outputs, columns), inputs * columns
     fields = arguments.KroneckerMixArguments(
-        x=x.data_ptr(),
-        prefix=address(fusion.prefix),
-        norm_weight=address(fusion.act_weight),
-        norm_bias=address(fusion.act_bias),
-        m=m,
-        k=k,
-        x_stride=x.shape[-1] if x.is_contiguous() else row_stride(x),
-        prefix_columns=0 if fusion.prefix is None else fusion.prefix.shape[-1],
-        activation=arguments.ACTIVATIONS.index(fusion.act or "none"),
-        eps=fusion.eps,
-        outer=outer.data_ptr(),
-        out=out.data_ptr(),
-        outputs=outputs,
-        inputs=inputs,
+        input=input_sizes(m, k, fusion.act), outer=outer.data_ptr(), out=out.data_ptr(), outputs=outputs, inputs=inputs
     )
-    point_at_vectors(fields.scale, fusion.scale, fusion.vector_index, m)
-    point_at_vectors(fields.shift, fusion.shift, fusion.vector_index, m)
+    point_at_input(fields.input, x, fusion)
     _launch("kronecker_mix", x, (m, 1), fields, programs.mix_shared_bytes(k * x.itemsize, outputs, inputs))
     return out

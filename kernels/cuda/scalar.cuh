@@ -131,6 +131,7 @@ INLINE float tanh_approx(float x) {
     return x;
 }
 
+INLINE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }  // tanh_approx is coarse near 0
 INLINE float silu(float x) { return fmaf(0.5f * x, tanh_approx(0.5f * x), 0.5f * x); }
 INLINE float gelu_tanh(float x) { return fmaf(0.5f * x, tanh_approx(x * fmaf(0.03567741f, x * x, 0.79788456f)), 0.5f * x); }
 INLINE float gelu(float x) { return fmaf(0.5f * x, erff(0.70710678f * x), 0.5f * x); }

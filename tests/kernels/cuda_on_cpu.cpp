@@ -44,6 +44,7 @@ u32 __umulhi(u32 a, u32 b) { return u64(a) * b >> 32; }
 float __fmul_rn(float a, float b) { return a * b; }
 float __fadd_rn(float a, float b) { return a + b; }
 float __fdividef(float a, float b) { return a / b; }
+#define __expf std::exp
 int __float2int_rn(float a) { return std::lrint(a); }
 float __int_as_float(int bits) { float value; return std::memcpy(&value, &bits, 4), value; }
 int __float_as_int(float value) { int bits; return std::memcpy(&bits, &value, 4), bits; }

@@ -54,6 +54,7 @@ for m, n, k in (
         calls = {"twice": (x, [plain, plain], Fusion()), "with a norm and a branch": (x, [branched], norm)}
         if bits == 6:
             calls["with SwiGLU and a gate"] = normal(m, 2 * k)[:, 96:], [plain], gated
+            calls["with a sigmoid gate"] = x, [plain], Fusion("sigmoid_gate", scale=normal(m, k))
         for name, kernel in cuda.BACKEND.linear_kernels(key).items():
             for title, arguments in calls.items():
                 if name in (sys.argv[1:] or [name]) and kernel.suits(call := Call.of(*arguments)):

@@ -52,6 +52,8 @@ def written_out(x, weight, bias, fusion, down=None, up=None, down_int8=None):
         x = x / 2 * (1 + torch.erf(x / 2**0.5))
     elif fusion.act == "silu":
         x = x * x.sigmoid()
+    elif fusion.act == "sigmoid_gate":
+        x = x / (1 + torch.exp(-for_each_row(fusion.scale)))
     elif fusion.act == "swiglu":
         x = first * first.sigmoid() * second
     elif fusion.act == "geglu":
@@ -227,10 +229,11 @@ def test_fusions(kernel, act, m, n, rank):
     weight, norm = layer(n, 512), normal(512) if act in NORMS else None
     branch = {"down": normal(rank, 512) * 0.02, "up": normal(n, rank) * 0.02 / rank**0.5}
     residual = {"residual": normal(m, n) * 0.02, "residual_scale": normal(n)}
+    gate = 4 * normal(m, 1024)[:, 512:] if act == "sigmoid_gate" else None
     for extras, lora in product(({}, residual), ({}, branch)):
         # An activation rounded to 16 bits moves many values by one INT8 step.
-        check(kernel, x, weight, normal(n) * 0.01, Fusion(act, norm, 1e-6, **extras), slack=3, **lora)
-    check(kernel, x, weight, None, Fusion(act, norm, 1e-6, **residual), 3, **branch, int8_down=True)
+        check(kernel, x, weight, normal(n) * 0.01, Fusion(act, norm, 1e-6, scale=gate, **extras), slack=3, **lora)
+    check(kernel, x, weight, None, Fusion(act, norm, 1e-6, scale=gate, **residual), 3, **branch, int8_down=True)
 
 
 @pytest.mark.parametrize("act", NORMS)

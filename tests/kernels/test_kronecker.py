@@ -33,6 +33,7 @@ def inputs(dtype, batch, tokens, k):
     wide, rows = normal(dtype, batch, tokens, 2 * k + 16) + 0.5, batch * tokens
     for act in (None, "gelu", "silu", *HALVING):
         yield wide[..., 16 : 16 + k * (2 if act in HALVING else 1)], Fusion(act)
+    yield wide[..., :k], Fusion("sigmoid_gate", scale=wide[..., k : 2 * k])
     prefix = normal(dtype, batch, tokens, 48)
     yield wide[..., : k - 48], Fusion("gelu_tanh", prefix=prefix)
     yield wide[..., : 2 * (k - 48)], Fusion("swiglu", prefix=prefix)
