@@ -14,6 +14,8 @@ from .plan import LayerPlan
 
 # Errors of queries and keys pass through a softmax, and those of values go straight on.
 _ROLES = {re.compile(r"(^|[._])w?(q|k|query|key)(_proj)?$"): 0.25, re.compile(r"(^|[._])w?(v|value)(_proj)?$"): 1.5}
+# One layer that does the work of two counts as both would: attention and the feed-forward part, or gate and up.
+_JOINED, _JOINED_FACTOR = re.compile(r"(^|\.)(single_blocks\.\d+\.linear[12]|gate_up(_proj)?)$"), math.sqrt(2)
 _KEYS_OR_VALUES = re.compile(r"(^|[._])w?(k|v|key|value)(_proj)?$")
 # In a block with two streams, the errors of the text's reach the picture only through attention.
 _TEXT_STREAM, _TEXT_FACTOR = re.compile(r"\.\d+\.(txt_(attn|mlp|mod)|context_block)\."), 0.25
@@ -63,7 +65,8 @@ def _guess(layer: str, shape: Sequence[int], depth: float | None) -> float:
         size = max(size, shape[-1] ** 2)
     role = next((factor for pattern, factor in _ROLES.items() if pattern.search(layer)), 1)
     stream = _TEXT_FACTOR if _TEXT_STREAM.search(layer) else 1
-    return math.sqrt(size) * role * stream * _place(depth)
+    joined = _JOINED_FACTOR if _JOINED.search(layer) else 1
+    return math.sqrt(size) * role * joined * stream * _place(depth)
 
 
 def importances(layers: Sequence[LayerPlan]) -> dict[str, float]:

@@ -99,3 +99,11 @@ def test_each_network_keeps_its_share_and_no_layer_is_given_up():
 
     layers = [layer("a", "one", 3e6), layer("b", "one", 1e6), layer("c", "two", 1e-6), layer("d", "two", 0), layer("e")]
     assert importance.importances(layers) == pytest.approx({"a": 150, "b": 50, "c": 200, "d": 12.5, "e": 100})
+
+
+@pytest.mark.parametrize("name", ["single_blocks.1.linear1", "layers.1.mlp.gate_up"])
+def test_a_layer_that_does_the_work_of_two_counts_as_both(name):
+    stack = name.partition(".")[0]
+    halves = [LayerPlan(f"{stack}.1.{part}", (512, 256), None, "") for part in ("gate", "up")]
+    found = importance.importances([LayerPlan(name, (1024, 256), None, ""), *halves])
+    assert found[name] == pytest.approx(sum(found[half.name] for half in halves))
