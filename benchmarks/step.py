@@ -31,13 +31,20 @@ from testbed.metrics import relative_error
 
 from . import step_tables
 from .contestants import OURS, TITLES, Contestants, find_gguf
-from .step_tables import LONG_PASS_MS, Result
+from .step_tables import LONG_PASS_MS, MODELS, Result
 from .timing import machine
 
 Pass = Callable[[], Tensor]
 
 _ATTENTION = ("host", "exact", "fastest")  # the choices of the input `attention`, in their order
 _SIZES = ("real", "whole", "small")
+_FIRST_PASSES = 3  # at a size. By then, every kind of block is traced and recorded
+
+
+class _Entry(NamedTuple):
+    result: Result
+    work: Pass
+    at_new_size: Pass
 
 
 class _Sample(NamedTuple):
@@ -95,10 +102,21 @@ def _sample(work: Pass) -> _Sample:
     return _Sample((ended - began) * 1e3, (returned - began) * 1e3, peak / 2**20)
 
 
-def _race(entries: list[tuple[Result, Pass]], rounds: int) -> None:
+def _extra_of_first_passes(work: Pass) -> float:
+    *first, later = (_sample(work).wall_ms for _ in range(_FIRST_PASSES + 1))
+    return sum(first) - _FIRST_PASSES * later
+
+
+def _wider(family: Family, size: str) -> Family:
+    spec = family.sizes[size]
+    latent = (*spec.latent[:-1], spec.latent[-1] + 4)
+    return dataclasses.replace(family, sizes={size: dataclasses.replace(spec, latent=latent)})
+
+
+def _race(entries: list[_Entry], flags: argparse.Namespace) -> None:
     """Contestants take turns, so that all meet the same clocks and heat."""
     reference = None
-    for result, work in entries:
+    for result, work, _ in entries:
         with _as_gap(result):
             output = work()
             if result.contestant in OURS:
@@ -109,24 +127,26 @@ def _race(entries: list[tuple[Result, Pass]], rounds: int) -> None:
                 result.error = relative_error(output, reference)
 
     samples: list[list[_Sample]] = [[] for _ in entries]
-    for done in range(rounds):
+    for done in range(flags.rounds):
         if done >= 3 and all(taken[-1].wall_ms > LONG_PASS_MS for taken in samples if taken):
             break
-        for (result, work), taken in zip(entries, samples, strict=True):
+        for (result, work, _), taken in zip(entries, samples, strict=True):
             if not result.failure:
                 with _as_gap(result):
                     taken.append(_sample(work))
 
-    for (result, work), taken in zip(entries, samples, strict=True):
+    for (result, work, at_new_size), taken in zip(entries, samples, strict=True):
         if not result.failure:
             result.wall_ms = statistics.median(sample.wall_ms for sample in taken)
             result.host_ms = statistics.median(sample.host_ms for sample in taken)
             result.peak_mib = max(sample.peak_mib for sample in taken) or None
             with _as_gap(result):
                 result.kernels, result.profiled_ms = kernel_times(work)
+                if flags.new_size:
+                    result.new_size_ms = _extra_of_first_passes(at_new_size)
 
 
-def _enter(family: Family, results: list[Result], flags: argparse.Namespace) -> list[tuple[Result, Pass]]:
+def _enter(family: Family, results: list[Result], flags: argparse.Namespace) -> list[_Entry]:
     import comfy.model_management
 
     from comfy_w6a8.nodes.patches import attention
@@ -143,8 +163,8 @@ def _enter(family: Family, results: list[Result], flags: argparse.Namespace) -> 
                 attention.choose_attention(patcher, choice)
             comfyui.load_together([*resident, patcher])
             resident.append(patcher)
-            inputs = family.inputs(patcher, flags.size)
-            entries += [(row, _pass_of(patcher, inputs, row)) for row in rows]
+            inputs = [one.inputs(patcher, flags.size) for one in (family, _wider(family, flags.size))]
+            entries += [_Entry(row, *(_pass_of(patcher, given, row) for given in inputs)) for row in rows]
     return entries
 
 
@@ -158,7 +178,7 @@ def measure(family: Family, flags: argparse.Namespace) -> list[Result]:
         for backend in ("", *(flags.backend if name in OURS else ()))
     ]
     with _as_gap(*results), torch.inference_mode():
-        _race(_enter(family, results, flags), flags.rounds)
+        _race(_enter(family, results, flags), flags)
         comfy.model_management.unload_all_models()
     gc.collect()
     return results
@@ -167,19 +187,20 @@ def measure(family: Family, flags: argparse.Namespace) -> list[Result]:
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--families", nargs="+", choices=FAMILIES, help="default: all that come in the size")
+    add("--families", nargs="+", choices=MODELS, help="default: the main ones that come in the size")
     add("--contestants", nargs="+", choices=TITLES, help="default: all, and gguf only where it is found")
     add("--size", choices=_SIZES, default="real", help="whole has all blocks, and small runs on a CPU")
     add("--backend", nargs="+", default=[], help="also run the pack with these kernels forced, such as cuda/mma")
     add("--attention", choices=_ATTENTION, default="host", help="the same for every contestant")
     add("--gguf", type=Path, default=find_gguf(), help="ComfyUI-GGUF's folder, if it is not under custom_nodes")
     add("--rounds", type=int, default=7, help=f"timed passes of each; 3 where all take over {LONG_PASS_MS} ms")
+    add("--new-size", action="store_true", help="also time the first passes of a slightly wider picture")
     add("--profile", type=int, nargs="?", const=20, default=0, metavar="N", help="list the pack's N largest kernels")
     add("--json", type=Path, help="write every figure and kernel here, after each family")
     flags = parser.parse_args(arguments)
 
-    sized = [name for name, family in FAMILIES.items() if flags.size in family.sizes]
-    flags.families = flags.families or sized
+    sized = [name for name, family in MODELS.items() if flags.size in family.sizes]
+    flags.families = flags.families or [name for name in sized if name in FAMILIES]
     flags.contestants = flags.contestants or [name for name in TITLES if name != "gguf" or flags.gguf]
     if lacking := [name for name in flags.families if name not in sized]:
         parser.error(f"{', '.join(lacking)} does not come in the size {flags.size}")
@@ -194,8 +215,8 @@ def run(flags: argparse.Namespace) -> dict[str, list[Result]]:
     by_family: dict[str, list[Result]] = {}
     for name in flags.families:
         began = time.perf_counter()
-        results = by_family[name] = measure(FAMILIES[name], flags)
-        step_tables.print_family(f"{FAMILIES[name].title} (took {time.perf_counter() - began:.0f} s)", results)
+        results = by_family[name] = measure(MODELS[name], flags)
+        step_tables.print_family(f"{MODELS[name].title} (took {time.perf_counter() - began:.0f} s)", results)
         for result in results:
             if flags.profile and result.contestant == "pack":
                 step_tables.print_kernels(result, flags.profile)

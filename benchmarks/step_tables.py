@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 
 from testbed.families import FAMILIES
 from testbed.kernel_times import KernelTime
+from testbed.other_models import OTHER_MODELS
 
 from .contestants import OURS, TITLES
 from .timing import print_table
 
+MODELS = FAMILIES | OTHER_MODELS
 HEADLINE = ("flux1", "qwen_image", "z_image", "wan", "ltx")  # the families of the first geometric mean
 LONG_PASS_MS = 150
 
@@ -25,6 +27,7 @@ class Result:
     wall_ms: float | None = None
     host_ms: float | None = None  # until the call returns. Where that is the wall time, the GPU waits for Python
     peak_mib: float | None = None  # above what was allocated before the pass
+    new_size_ms: float | None = None  # that the first passes at another size take longer, together
     error: float | None = None  # relative L2, against BF16's output
     kernels: list[KernelTime] = field(default_factory=list)
     profiled_ms: float | None = None  # the wall time of the pass that gave `kernels`
@@ -96,7 +99,7 @@ def geometric_means(families: list[dict[str, float | None]]) -> dict[str, float 
 
 def summary(by_family: Mapping[str, list[Result]]) -> dict[str, dict[str, float | None]]:
     """The ratios of each family, then their geometric means, by row title."""
-    rows = {FAMILIES[name].title: ratios(results) for name, results in by_family.items()}
+    rows = {MODELS[name].title: ratios(results) for name, results in by_family.items()}
     everything = list(rows.values())
     if set(HEADLINE) < set(by_family):
         titles = [FAMILIES[name].title for name in HEADLINE]
@@ -127,6 +130,7 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
     "The rest": _ours("rest"),
     "Launches": lambda result: str(sum(kernel.launches for kernel in result.kernels) or ""),
     "Peak MiB": lambda result: _cell(result.peak_mib, 0),
+    "New size, extra ms": lambda result: _cell(result.new_size_ms, 0),
     "Error": lambda result: _cell(result.error, 4),
 }
 

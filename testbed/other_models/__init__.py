@@ -1,4 +1,4 @@
-"""The diffusion models of ComfyUI 0.33 that `families.FAMILIES` lacks, in the small size only.
+"""The diffusion models of ComfyUI 0.33 that `families.FAMILIES` lacks. All come in the small size.
 
 family = OTHER_MODELS["sd3"]
 patcher = family.load(family.state(), dtype=torch.float32)
@@ -7,10 +7,16 @@ patcher.model.apply_model(**family.inputs(patcher))
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..families import Family
 from . import audio, image, shape, video
+from .whole import WHOLE
 
 OTHER_MODELS: dict[str, Family] = image.MODELS | video.MODELS | audio.MODELS | shape.MODELS
+OTHER_MODELS |= {
+    name: replace(OTHER_MODELS[name], sizes={**OTHER_MODELS[name].sizes, "whole": size}) for name, size in WHOLE.items()
+}
 
 # ComfyUI fixes the widths of an encoder in each of these, which has tens of millions of weights.
 HEAVY = frozenset({"ace_step", "wan_animate", "wan_humo"})

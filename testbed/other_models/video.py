@@ -120,7 +120,7 @@ MODELS["kandinsky5"] = Family(
     "Kandinsky 5", "comfy.ldm.kandinsky5.model:Kandinsky5", "Kandinsky5",
     {"image_model": "kandinsky5"},
     small({"model_dim": 256, "ff_dim": 512, "time_dim": 128, "in_text_dim": 256, "num_visual_blocks": 2}, _LATENT),
-    lambda draw, size: {"y": draw(768), "c_concat": draw(17, *_FRAMES)},
+    lambda draw, size: {"y": draw(768), "c_concat": draw(17, *size.latent[1:])},
 )  # fmt: skip
 
 _COGVIDEO_MODULE = "comfy.ldm.cogvideo.model:CogVideoXTransformer3DModel"
