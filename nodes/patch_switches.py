@@ -80,7 +80,7 @@ PATCHES = {
         "The sweep cuts each pass short, and the compiler needs it to run to its end",
     ),
     "casts": Patch(
-        "Norms and convolutions in the model's dtype, and packed weights that are still on the card, are not cast",
+        "Dense layers in the model's dtype, and packed weights that are still on the card, are not cast",
         "ComfyUI casts every layer of a quantized model, which costs CPU time",
     ),
 }

@@ -20,6 +20,8 @@ from ...ops.errors import W6A8Error
 from ...ops.formats import MARKER, Format, from_marker, marker_tensor, parse_marker
 from ...ops.tensor.layout import sixteen_levels
 
+PACKAGE = __name__.rpartition(".nodes.")[0]  # ComfyUI names it after its folder
+
 # Every call of mixed_precision_ops makes new classes. The pack's layers share these.
 MixedLinear: Any = comfy.ops.mixed_precision_ops().Linear
 MixedExperts: Any = comfy.ops.mixed_precision_ops().MoEExperts

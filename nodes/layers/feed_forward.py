@@ -13,17 +13,17 @@ from ...kernels import Fusion
 from ...kernels.types import ceil_div, spans
 from ..host import compat
 from .linear import W6A8Linear
-from .shared_input import linear, linears
+from .shared_input import joined, linear, linears
 
 _SLICED_FROM = 256 << 20  # bytes of working memory
 
 
 def up_and_down(ups: Sequence[Any], down: Any, x: Tensor, before: Fusion, after: Fusion) -> Tensor:
     """A gated activation may have one `up` for each half."""
+    if type(down) is W6A8Linear:
+        return linear(down, joined(ups, x, before), after)
     hidden = linears(ups, x, before)
-    if len(hidden) > 1 and type(down) is W6A8Linear:
-        hidden = [torch.cat(hidden, dim=-1)]
-    elif len(hidden) > 1:  # in place, or a dense layer would need twice the memory that it does in ComfyUI's block
+    if len(hidden) > 1:  # in place, or a dense layer would need twice the memory that it does in ComfyUI's block
         hidden, after = [nn.functional.silu(hidden[0], inplace=True).mul_(hidden[1])], after._replace(act=None)
     return linear(down, hidden.pop(), after)
 

@@ -23,7 +23,7 @@ from .families import FUSED
 from .finding import blocks_of
 from .guard import Guard, patches_inside
 from .ledger import Ledger
-from .parts import Parts, stock_class
+from .parts import Parts, overrides, stock_class
 from .pieces import NotFusableError
 
 _OPTIONS = "transformer_options"
@@ -37,10 +37,6 @@ class _Block(NamedTuple):
     members: Members
     work: Work
     ledger: Ledger
-
-
-def _is_overridden(block: Any) -> bool:
-    return getattr(block.forward, "__func__", None) is not type(block).forward
 
 
 def _is_left_alone() -> bool:
@@ -70,7 +66,7 @@ def _trace(block: Any, call: partial[Any], reason: str) -> Outcome | None:
     patches = patches_inside(options or {})
     kind = (parts.structure, call.func, changed, reason, *patches)
     traced = partial(tracer.run, kind=kind, layers=parts.free_layers(changed))
-    if replayer is None or options is None or changed or patches or _is_overridden(block):
+    if replayer is None or options is None or changed or patches or overrides(block, "forward"):
         return traced(call) if work.is_worth_tracing(streams) else None
 
     outcome = replayer.run(call, kind, members, options, traced)
@@ -125,7 +121,7 @@ def _fused_class(stock: Any) -> type:
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         """A node may set a block's `forward`, which may or may not lead to the class's."""
-        if "forward" not in vars(self) or _is_left_alone() or not _is_overridden(self):
+        if "forward" not in vars(self) or _is_left_alone() or not overrides(self, "forward"):
             return stock.__call__(self, *args, **kwargs)
         reason = "another node runs its own code in their place" if self.w6a8_block.guard else ""
         return _traced(self, stock.__call__, reason, args, kwargs)

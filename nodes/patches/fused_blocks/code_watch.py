@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-_PACK = __name__.rpartition(".nodes.")[0]
+from ...host.compat import PACKAGE
+
 _STOCK_PACKAGES = {"comfy", "comfy_kitchen", "torch", *sys.stdlib_module_names}
 _LIBRARIES = Path(torch.__file__).parents[1]
 _MODEL_CODE = ("comfy.ldm.", "comfy.text_encoders.", "comfy.rmsnorm")
@@ -31,7 +32,7 @@ def _is_stock(function: Any, name: str) -> bool:
     home = _home(function)
     if hasattr(function, "__wrapped__") and not _is_stock(function.__wrapped__, name):
         return False
-    if home.startswith(f"{_PACK}.") or home.partition(".")[0] in _STOCK_PACKAGES:
+    if home.startswith(f"{PACKAGE}.") or home.partition(".")[0] in _STOCK_PACKAGES:
         return not isinstance(function, partial)
     module = sys.modules.get(home)
     return getattr(module, name, None) is function and Path(getattr(module, "__file__", "")).is_relative_to(_LIBRARIES)

@@ -21,7 +21,7 @@ def _only_settings_differ(children: dict[str, Any], before: dict[str, Any]) -> b
     return children | {compat.ATTENTION_SETTING: None} == before | {compat.ATTENTION_SETTING: None}
 
 
-def _overrides(module: nn.Module, method: str) -> bool:
+def overrides(module: nn.Module, method: str) -> bool:
     """Taking a patch back leaves the class's own method on the instance."""
     own = vars(module).get(method)
     return own is not None and own != getattr(type(module), method).__get__(module)
@@ -89,7 +89,7 @@ class Parts:
             if not _only_settings_differ(parent._modules, before):
                 return name
         for module, method in zip(self._method_owners, self._method_names, strict=True):
-            if _overrides(module, method):
+            if overrides(module, method):
                 return self._name(module, method)
         for module, name, before in zip(self._setting_owners, self._setting_names, self._settings, strict=True):
             if type(now := vars(module).get(name)) is not type(before) or now != before:

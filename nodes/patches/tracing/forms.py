@@ -43,8 +43,28 @@ class Widened(Form):
 
 
 @dataclass(eq=False)
+class Copied(Form):
+    """A tensor's values in memory of their own."""
+
+    source: Tensor
+
+
+@dataclass(eq=False)
+class Repeated(Form):
+    """Each vector of [batch, frames, width], so many times in a row."""
+
+    source: Tensor
+    times: int
+
+
+@dataclass(eq=False)
 class OnePlus(Form):
-    scale: Tensor
+    scale: Tensor | Repeated
+
+
+@dataclass(eq=False)
+class Sigmoid(Form):
+    source: Tensor
 
 
 @dataclass(eq=False)
@@ -82,6 +102,7 @@ class Activated(Form):
     act: str  # one of the kernels' ACTIVATIONS
     sources: tuple[Tensor | Product, ...]
     prefix: Tensor | None = None
+    gate: Tensor | None = None  # whose sigmoid is a factor
 
 
 @dataclass(eq=False)

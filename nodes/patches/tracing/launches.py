@@ -68,7 +68,11 @@ def _table(vectors: RowVectors | None) -> Tensor | None:
     tensor, runs = vectors
     if tensor.numel() != math.prod(runs) * tensor.shape[-1]:
         tensor = tensor.expand(*runs, *tensor.shape[len(runs) :])
-    return tensor.reshape(-1, tensor.shape[-1])
+    return _rows(tensor)
+
+
+def _rows(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.reshape(-1, tensor.shape[-1])
 
 
 class Launches:
@@ -92,7 +96,7 @@ class Launches:
             fusion = Fusion(input.kind, input.weight, input.eps, act_bias=input.bias, scale=scale, shift=shift)
             self.fused.update([Fused.NORM] if scale is None and shift is None else [Fused.NORM, Fused.MODULATION])
         else:
-            x, fusion = self.hidden(input), Fusion(input.act, prefix=input.prefix)
+            x, fusion = self.hidden(input), Fusion(input.act, prefix=input.prefix, scale=_rows(input.gate))
             self.fused.add(Fused.ACTIVATION)
         return (x if x.shape[:-1] == rows else x.reshape(*rows, x.shape[-1])), fusion
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ....kernels.devices import is_out_of_memory
 from ....ops.errors import W6A8Error
 from ...layers.linear import W6A8Linear
-from .forms import Product, RowVectors, memory_of
+from .forms import Product, Repeated, RowVectors, memory_of
 from .hints import Hints
 from .launches import Launches
 from .operations import METADATA, Operation
@@ -102,15 +102,25 @@ class Trace(TorchFunctionMode):
         return copy
 
     def row_vectors(self, operation: Operation, operand: Any, of: Tensor) -> RowVectors | None:
+        if isinstance(form := self.values.form(operand), Repeated):
+            self.values.use(operand)
+            return as_row_vectors(form, of)
         tensor = self.tensor(operand)
         if tensor is not None and tensor.ndim == 1:
             tensor = self.weight(operation, operand, of)
         return None if tensor is None else as_row_vectors(tensor, of)
 
 
-def as_row_vectors(tensor: Tensor, of: Tensor) -> RowVectors | None:
+def as_row_vectors(tensor: Tensor | Repeated, of: Tensor) -> RowVectors | None:
     """None unless it broadcasts to the shape of `of`, and has its width."""
-    shape, full = tensor.shape, of.shape
+    full: tuple[int, ...] = of.shape
+    if isinstance(tensor, Repeated):
+        frames = tensor.source.shape[1]
+        if len(full) != 3 or frames * tensor.times != full[1]:
+            return None
+        tensor, full = tensor.source, (full[0], frames, full[2])
+
+    shape = tensor.shape
     if len(shape) > len(full) or shape[-1] != full[-1] or tensor.device != of.device:
         return None
     outer, varying = (1,) * (len(full) - len(shape)) + shape[:-1], 0

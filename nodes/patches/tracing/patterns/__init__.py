@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ..trace import Pattern
-from . import activations, arithmetic, layers, norms, rope, views
+from . import activations, arithmetic, copies, layers, norms, rope, views
 
 PATTERNS: dict[Any, Pattern] = {
     function: pattern
-    for module in (activations, arithmetic, layers, norms, rope, views)
+    for module in (activations, arithmetic, copies, layers, norms, rope, views)
     for pattern in module.PATTERNS
     for function in pattern.functions
 }

@@ -1,15 +1,16 @@
-"""SiLU and GELU, their gated forms, and an activation that is joined to attention's output."""
+"""SiLU and GELU, their gated forms, a sigmoid gate, and an activation that is joined to attention's output."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from .....kernels.types import GATES
-from ..forms import Activated, Product
+from ..forms import Activated, Product, Sigmoid
 from ..launches import side_by_side
 from ..operations import Operation
 from ..trace import Pattern, Trace
@@ -30,6 +31,20 @@ def silu(trace: Trace, operation: Operation) -> Any:
 
 def gelu(trace: Trace, operation: Operation) -> Any:
     return _activation(trace, operation, "gelu_tanh" if operation.kwargs.get("approximate") == "tanh" else "gelu")
+
+
+def sigmoid(trace: Trace, operation: Operation) -> Any:
+    x, *others = operation.operands
+    if others or (source := trace.tensor(x)) is None:
+        return NotImplemented
+    return trace.values.result_of(operation, Sigmoid(source), x.shape, x.dtype)
+
+
+def sigmoid_gating(trace: Trace, gate: Sigmoid, factor: Tensor) -> Activated | None:
+    """The form of the gate times a factor, such as attention's output."""
+    is_alike = all(getattr(factor, name) == getattr(gate.source, name) for name in ("shape", "dtype", "device"))
+    source = trace.tensor(factor) if is_alike else None
+    return None if source is None else Activated("sigmoid_gate", (source,), gate=gate.source)
 
 
 def gating(trace: Trace, gate: Activated, x: Tensor, factor: Tensor) -> Activated | None:
@@ -57,4 +72,8 @@ def after_prefix(trace: Trace, parts: list[Tensor]) -> Activated | None:
     return None if prefix is None or prefix.shape[-1] % 16 else replace(form, prefix=prefix)
 
 
-PATTERNS = (Pattern(silu, [functional.silu], starts=True), Pattern(gelu, [functional.gelu], starts=True))
+PATTERNS = (
+    Pattern(silu, [functional.silu], starts=True),
+    Pattern(gelu, [functional.gelu], starts=True),
+    Pattern(sigmoid, [Tensor.sigmoid, torch.sigmoid], starts=True),
+)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..forms import Activated, Form, Gated, Normed, OnePlus
+from ..forms import Activated, Form, Gated, Normed, OnePlus, Sigmoid
 from ..operations import Operation
 from ..trace import Pattern, Trace
-from . import activations, norms, residuals, rope
+from . import activations, copies, norms, residuals, rope
 
 
 def _both_ways(first: Tensor, second: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -36,6 +36,8 @@ def _product_form(trace: Trace, operation: Operation, x: Tensor, factor: Tensor)
     form = trace.values.form(x)
     if isinstance(form, Activated):
         return activations.gating(trace, form, x, factor)
+    if isinstance(form, Sigmoid):
+        return activations.sigmoid_gating(trace, form, factor)
     if isinstance(form, Normed) and (scaled := norms.scaled(trace, operation, form, x, factor)):
         return scaled
     if normed := norms.times_inverse_root(trace, x, factor):
@@ -97,9 +99,9 @@ def multiply_and_add(trace: Trace, operation: Operation) -> Any:
 
 def join(trace: Trace, operation: Operation) -> Any:
     given = operation.named("tensors", "dim")
-    parts = list(given["tensors"])
     if given.keys() != {"tensors", "dim"}:
         return NotImplemented
+    parts = list(given["tensors"])
     first = parts[0]
     axis = given["dim"] % max(first.ndim, 1)
     if len({(part.shape[:axis], part.shape[axis + 1 :], part.ndim, part.dtype, part.device) for part in parts}) > 1:
@@ -108,7 +110,7 @@ def join(trace: Trace, operation: Operation) -> Any:
     is_last = axis == first.ndim - 1
     form = activations.after_prefix(trace, parts) if is_last else rope.joined_streams(trace, parts, axis)
     if form is None:
-        return NotImplemented
+        return copies.joined(trace, parts, given["dim"])
     shape = torch.Size((*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :]))
     return trace.values.result_of(operation, form, shape, first.dtype)
 
@@ -117,5 +119,5 @@ PATTERNS = (
     Pattern(multiply, [Tensor.mul, Tensor.mul_, Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__, torch.mul]),
     Pattern(add, [Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__, torch.add], starts=True),
     Pattern(multiply_and_add, [Tensor.addcmul, Tensor.addcmul_, torch.addcmul]),
-    Pattern(join, [torch.cat, torch.concat]),
+    Pattern(join, [torch.cat, torch.concat], starts=True),
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...qk_norm import head_norm
-from ..forms import Form, Normed, OnePlus, Product, RmsStage, Widened
+from ..forms import Copied, Form, Normed, OnePlus, Product, Repeated, RmsStage, Widened
 from ..operations import Operation
 from ..trace import Pattern, Trace, as_row_vectors
 from .kitchen import kitchen_ops
@@ -21,7 +21,7 @@ _RMS_ADALN = kitchen_ops("rms_adaln")
 
 def _source(trace: Trace, x: Tensor) -> Tensor | Product | None:
     form = trace.values.form(x)
-    return form.source if isinstance(form, Widened) else trace.source(x)
+    return form.source if isinstance(form, (Widened, Copied)) else trace.source(x)
 
 
 def _norm(trace: Trace, operation: Operation, kind: str, given: dict[str, Any], eps: float) -> Any:
@@ -105,9 +105,10 @@ def plus_number(trace: Trace, x: Tensor, number: float) -> Form | None:
     form = trace.values.form(x)
     if isinstance(form, RmsStage) and form.stage == "mean":
         return replace(form, eps=form.eps + number)
-    if number == 1 and x.ndim > 1 and (scale := trace.tensor(x)) is not None:
-        return OnePlus(scale)
-    return None
+    if number != 1 or x.ndim < 2:
+        return None
+    scale = form if isinstance(form, Repeated) else trace.tensor(x)
+    return None if scale is None else OnePlus(scale)
 
 
 def times_inverse_root(trace: Trace, x: Tensor, factor: Tensor) -> Normed | None:

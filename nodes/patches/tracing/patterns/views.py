@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..forms import Activated, Gated, Normed, Product, Widened
+from ..forms import Arranged, Gated, Joined, Normed, Product, Widened
 from ..operations import Operation
 from ..trace import Pattern, Trace
 
 _SETTINGS = frozenset((int, slice, type(None), type(Ellipsis), torch.Size))  # of a view that depends on no other tensor
 _NARROW = (torch.float16, torch.bfloat16)
+_REORDERINGS = (Tensor.transpose, Tensor.permute, Tensor.movedim)
+_AXES = torch.empty(1, 2, 3, 4, device="meta")  # each is known by its size
 _NAMED_DTYPES: dict[Any, torch.dtype] = {
     Tensor.float: torch.float32,
     Tensor.half: torch.float16,
@@ -37,9 +39,11 @@ def view(trace: Trace, operation: Operation) -> Any:
     """A norm's result may be rearranged on its way to RoPE. Any other must keep its rows, in their order."""
     x = operation.args[0]
     value = trace.values.live.get(id(x))
-    if value is None or not isinstance(value.form, (Normed, Product, Gated)):
+    if value is None or not _SETTINGS.issuperset(map(type, operation.operands[1:])):
         return NotImplemented
-    if not _SETTINGS.issuperset(map(type, operation.operands[1:])):
+    if isinstance(value.form, Joined):
+        return _reordered(trace, operation, value.form)
+    if not isinstance(value.form, (Normed, Product, Gated)):
         return NotImplemented
 
     before = layout_of(trace, x)
@@ -54,17 +58,20 @@ def view(trace: Trace, operation: Operation) -> Any:
     return trace.values.result_of(operation, value.form, after.shape, x.dtype, None if keeps_rows else after, True)
 
 
+def _reordered(trace: Trace, operation: Operation, joined: Joined) -> Any:
+    """Its heads and tokens may change places."""
+    x, *settings = operation.args
+    if operation.function not in _REORDERINGS:
+        return NotImplemented
+    if operation.function(_AXES, *settings, **operation.kwargs).shape != _AXES.transpose(1, 2).shape:
+        return NotImplemented
+    streams = tuple(Arranged(normed, layout.transpose(1, 2)) for normed, layout in joined.streams)
+    shape = torch.Size(x.shape[axis] for axis in (0, 2, 1, 3))
+    return trace.values.result_of(operation, Joined(streams, 3 - joined.axis), shape, x.dtype, is_view=True)
+
+
 def _fits(layout: Tensor, operation: Operation) -> bool:
     return operation.function is not Tensor.view or layout.is_contiguous()
-
-
-def contiguous(trace: Trace, operation: Operation) -> Any:
-    """The rows of a placeholder are taken as contiguous, but a real tensor's may not be."""
-    x = operation.args[0]
-    form = trace.values.form(x)
-    if not isinstance(form, (Normed, Activated)) or len(operation.args) > 1 or operation.kwargs:
-        return NotImplemented
-    return trace.values.result_of(operation, form, x.shape, x.dtype, is_view=True)
 
 
 def _target_dtype(operation: Operation) -> torch.dtype | None:
@@ -104,13 +111,12 @@ def dropout(trace: Trace, operation: Operation) -> Any:
 
 
 _VIEWS = (
-    Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.unflatten, Tensor.squeeze, Tensor.unsqueeze, Tensor.transpose,
-    Tensor.permute, Tensor.movedim, Tensor.__getitem__,
+    Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.unflatten, Tensor.squeeze, Tensor.unsqueeze,
+    Tensor.__getitem__, *_REORDERINGS,
 )  # fmt: skip
 
 PATTERNS = (
     Pattern(view, _VIEWS),
-    Pattern(contiguous, [Tensor.contiguous]),
     Pattern(cast, [Tensor.to, Tensor.type_as, *_NAMED_DTYPES], starts=True),
     Pattern(dropout, [functional.dropout]),
 )

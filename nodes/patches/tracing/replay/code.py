@@ -7,13 +7,13 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
+from ....host.compat import PACKAGE
 from .recording import NotRecordableError
 
 Functions = dict[CodeType, dict[str, Any]]  # each with its globals
 
-_PACK = __name__.rpartition(".nodes.")[0]
 # Whatever these read by name is guarded.
-_GUARDED = ("comfy.", "comfy_kitchen.", f"{_PACK}.", "torch.nn.modules.")
+_GUARDED = ("comfy.", "comfy_kitchen.", f"{PACKAGE}.", "torch.nn.modules.")
 # These only pass their arguments on, or change nothing that an operation depends on.
 _PURE = (
     "abc.", "collections.", "contextlib.", "einops.", "enum.", "functools.", "typing.", "torch._VF.",

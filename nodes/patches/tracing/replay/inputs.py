@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ....host import compat
-from ..forms import address_of, memory_of
+from ..forms import memory_of
 from .recording import NotRecordableError
 
 PLAIN_VALUES = frozenset(
@@ -48,7 +48,7 @@ class Inputs:
         self.modules, self.options = members.others(), options
         self.classes: list[type] = []  # of the arguments that are objects
         self._tensors: list[Tensor] = []
-        self._first_in: dict[int, tuple[int, int]] = {}  # for each memory, the number of a tensor, and its address
+        self._first_in: dict[int, tuple[int, int]] = {}  # for each memory, the number of a tensor, and its first byte
 
         tables = chain.from_iterable(map(attrgetter("_parameters", "_buffers"), self.modules))
         entries = list(chain.from_iterable(map(dict.values, tables)))
@@ -77,9 +77,13 @@ class Inputs:
 
     def _layout(self, tensor: Tensor) -> Hashable:
         """With its place beside the others, as patterns ask whether two tensors share memory."""
-        address, count = address_of(tensor), len(self._tensors)
-        first, start = self._first_in.setdefault(memory_of(tensor), (count, address))
+        memory, offset, count = (
+            memory_of(tensor),
+            int(tensor.storage_offset()) * tensor.element_size(),
+            len(self._tensors),
+        )
+        first, start = self._first_in.setdefault(memory, (count, offset))
         twins = tuple(other is tensor for other in self._tensors) if first < count else ()
         self._tensors.append(tensor)
-        place = first, twins, address - start, address % 16
+        place = first, twins, offset - start, (memory + offset) % 16
         return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, place

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from support import needs_host
+from support import DEVICE, needs_host
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 needs_host()
 
@@ -92,6 +93,20 @@ def test_frames_have_their_own_vectors():
     assert not Traced().work(block, inputs(vectors=(BATCH, 3, 1))).torch
 
 
+def test_the_vectors_of_frames_are_not_repeated_for_their_tokens():
+    """The form of Wan 2.2."""
+
+    def block(layers, x, scale, gate, w):
+        def repeated(vectors):
+            return torch.repeat_interleave(vectors, TOKENS // 3, dim=1)
+
+        update = layers.q(torch.addcmul(repeated(gate), layer_norm(x), 1 + repeated(scale)))
+        return torch.addcmul(x, update, repeated(gate))
+
+    work = Traced().work(block, inputs(vectors=(BATCH, 3)))
+    assert work.layers[0][1].scale.shape == (BATCH * 3, WIDTH) and not work.torch
+
+
 def test_layers_that_share_an_input_run_together_though_each_is_read_before_the_next_is_called():
     def block(layers, x, *_):
         normed = layer_norm(x)
@@ -155,6 +170,13 @@ def test_an_activation_runs_in_the_next_layer(name):
     act, mix = FEED_FORWARD[name]
     work = Traced().work(lambda layers, x, *_: mix(layers, x), inputs())
     assert [fusion.act for _, fusion in work.layers] == [None, act] and not work.torch
+
+
+@pytest.mark.parametrize("gating", [lambda x, gate: x * F.sigmoid(gate), lambda x, gate: torch.sigmoid(gate).mul_(x)])
+def test_a_sigmoid_gate_on_attention_runs_in_the_next_layer(gating):
+    work = Traced().work(lambda layers, x, *_: layers.out(gating(layers.v(x).tanh(), layers.gate(x))), inputs())
+    assert [(count, fusion.act) for count, fusion in work.layers] == [(2, None), (1, "sigmoid_gate")]
+    assert work.torch == ["tanh"]
 
 
 def test_halves_in_the_other_order_are_left_to_torch():
@@ -222,6 +244,11 @@ def two_streams(q, k, w, table):
     return kitchen.apply_rope(q, k, table.transpose(1, 2))
 
 
+def two_streams_by_token(q, k, w, table):
+    q, k = (torch.cat([rms_norm(heads(part), w) for part in x.split([2, 4], 1)], dim=1) for x in (q, k))
+    return kitchen.apply_rope(q.transpose(1, 2), k.permute(0, 2, 1, 3), table.transpose(1, 2))
+
+
 def in_place(q, k, w, table):
     return kitchen.rms_rope_split_half_(heads(q), heads(k), table[:, :, :, :16], w, -w, 0.1, HEAD // 2)
 
@@ -239,6 +266,10 @@ ROPES = {
         rms_norm(heads(q[..., :HEAD]), w), rms_norm(heads(k), w), t
     ),
     "two streams": two_streams,
+    "two streams, transposed when joined": two_streams_by_token,
+    "heads copied before the norm": lambda q, k, w, t: kitchen.apply_rope1(
+        rms_norm(heads_first(q).contiguous(), w), t.transpose(1, 2)
+    ),
     "kitchen's kernel for both": lambda q, k, w, t: kitchen.rms_rope(heads(q), heads(k), t, w, None, 0.1),
     "that for one tensor": lambda q, k, w, t: kitchen.rms_rope1(heads_first(q), t.transpose(1, 2), w, 0.1),
     "that in place, on half of each head": in_place,
@@ -249,7 +280,7 @@ ROPES = {
 def test_a_qk_norm_runs_with_its_rope(name):
     given = [noise(BATCH, TOKENS, WIDTH), noise(BATCH, TOKENS, WIDTH), noise(HEAD), rope_table()]
     work = Traced().work(lambda layers, *given: ROPES[name](*given), given)
-    assert work.row_kernels == ["qk_rope"] * (2 if name == "two streams" else 1) and not work.torch
+    assert work.row_kernels == ["qk_rope"] * (2 if name.startswith("two streams") else 1) and not work.torch
 
 
 def test_queries_that_only_their_norm_reads_are_rotated_where_their_layer_put_them():
@@ -261,6 +292,33 @@ def test_queries_that_only_their_norm_reads_are_rotated_where_their_layer_put_th
     memories = []
     Traced().check(block, [noise(BATCH, TOKENS, WIDTH), noise(WIDTH), rope_table()])
     assert len(memories[-1]) == 1
+
+
+COPIES = {
+    "cat": lambda x: torch.cat([heads_first(x), heads_first(x)[:, :, :2]], dim=2),
+    "contiguous": lambda x: heads_first(x).contiguous(),
+    "repeat": lambda x: heads(x).unsqueeze(3).repeat(1, 1, 1, 3, 1),
+    "repeat_interleave": lambda x: heads_first(x).repeat_interleave(3, dim=1),
+}
+
+
+@pytest.mark.parametrize("start", [0, 1], ids=["aligned", "unaligned"])
+@pytest.mark.parametrize("name", COPIES)
+def test_a_copy_of_heads_keeps_every_bit_and_moves_wide_words_where_it_can(name, start):
+    bits = torch.randint(-(2**15), 2**15, (BATCH, TOKENS, WIDTH + 8), dtype=torch.int16, device=DEVICE)  # NaNs too
+    x, traced, moved = bits.view(torch.bfloat16)[..., start : start + WIDTH], Traced(), set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            moved.add((result := function(*args, **kwargs or {})).dtype)
+            return result
+
+    expected = COPIES[name](x)
+    for _ in range(3):
+        with Watch():
+            got = traced.tracer.run(lambda: COPIES[name](x), "kind", {}).result
+        assert got.stride() == expected.stride() and torch.equal(got.view(torch.int16), expected.view(torch.int16))
+    assert any(dtype.itemsize >= 8 for dtype in moved) == (not start)
 
 
 def spanned_block(layers, x, scale, gate, w, table, prefix):
