@@ -163,7 +163,7 @@ def _enter(family: Family, results: list[Result], flags: argparse.Namespace) -> 
                 attention.choose_attention(patcher, choice)
             comfyui.load_together([*resident, patcher])
             resident.append(patcher)
-            inputs = [one.inputs(patcher, flags.size) for one in (family, _wider(family, flags.size))]
+            inputs = [one.inputs(patcher, flags.size, flags.batch) for one in (family, _wider(family, flags.size))]
             entries += [_Entry(row, *(_pass_of(patcher, given, row) for given in inputs)) for row in rows]
     return entries
 
@@ -194,6 +194,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--attention", choices=_ATTENTION, default="host", help="the same for every contestant")
     add("--gguf", type=Path, default=find_gguf(), help="ComfyUI-GGUF's folder, if it is not under custom_nodes")
     add("--rounds", type=int, default=7, help=f"timed passes of each; 3 where all take over {LONG_PASS_MS} ms")
+    add("--batch", type=int, help="2 is a step with CFG. Default: the family's own")
     add("--new-size", action="store_true", help="also time the first passes of a slightly wider picture")
     add("--profile", type=int, nargs="?", const=20, default=0, metavar="N", help="list the pack's N largest kernels")
     add("--json", type=Path, help="write every figure and kernel here, after each family")

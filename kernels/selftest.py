@@ -155,8 +155,9 @@ def _check_fit_groups(fit_groups: Callable[..., Any], key: DispatchKey) -> None:
 
 
 def _check_head_norm(head_norm: Callable[..., Tensor], key: DispatchKey) -> None:
-    heads, weight = normal(key, 2, 9, 3, 128).transpose(1, 2), normal(key, 128)
-    _compare(head_norm(heads, weight, 1e-6), eager.head_norm(heads, weight, 1e-6), "norm")
+    heads = (normal(key, 2, 9, 3, 128) + 0.5).transpose(1, 2)
+    for settings in ((normal(key, 128), 1e-6, False), (None, 1e-6, True)):
+        _compare(head_norm(heads, *settings), eager.head_norm(heads, *settings), "norm")
 
 
 def _check_qk_rope(qk_rope: Callable[..., None], key: DispatchKey) -> None:

@@ -68,16 +68,17 @@ def linear(
     return joined_linear(x, (layer,), fusion, () if tally is None else (tally,))
 
 
-def head_norm(x: Tensor, weight: Tensor, eps: float | None) -> Tensor:
-    """Torch's `rms_norm` over the last dimension. Heads that are a view of a wider tensor are not copied first."""
+def head_norm(x: Tensor, weight: Tensor | None, eps: float | None, centred: bool = False) -> Tensor:
+    """Torch's `rms_norm` over the last dimension, or its `layer_norm`. Heads within a wider tensor are not copied."""
     *outer, last = x.stride()
-    heads = x.dim() == 4 and weight.shape == x.shape[3:] and x.shape[3] in HEAD_WIDTHS and x.numel()
-    alike = x.dtype is weight.dtype and x.dtype in DTYPES and x.get_device() == weight.get_device()
-    trained = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if trained or not (heads and alike) or last != 1 or (outer[0] | outer[1] | outer[2]) % 8 or x.data_ptr() % 16:
-        return eager.head_norm(x, weight, eps)
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return dispatch.run("head_norm", DispatchKey(x.device, x.dtype), x, operands.dense(weight), eps)
+    heads = x.dim() == 4 and x.shape[3] in HEAD_WIDTHS and x.dtype in DTYPES and x.numel()
+    alike = weight is None or (weight.shape, weight.dtype, weight.device) == (x.shape[3:], x.dtype, x.device)
+    trained = torch.is_grad_enabled() and (x.requires_grad or (weight is not None and weight.requires_grad))
+    if trained or not (heads and alike) or last != 1 or (outer[0] | outer[1] | outer[2]) % 8 or x.data_ptr() % 16:
+        return eager.head_norm(x, weight, eps, centred)
+    weight = weight if weight is None else operands.dense(weight)
+    return dispatch.run("head_norm", DispatchKey(x.device, x.dtype), x, weight, eps, centred)
 
 
 def _is_aligned(heads: Heads, q: Tensor) -> bool:

@@ -257,7 +257,7 @@ class HeadNormArguments(Structure):
     __slots__ = ()
     out: ScalarsOut  # contiguous
     x: Scalars
-    weight: Scalars
+    weight: Scalars  # or null
     outer_stride: Long
     middle_stride: Long
     inner_stride: Long
@@ -265,6 +265,7 @@ class HeadNormArguments(Structure):
     middle: Unsigned
     inner: Unsigned
     lanes_log2: Int  # of the threads that share a head
+    centred: Int  # a LayerNorm
     eps: Float
 
 

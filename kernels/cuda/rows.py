@@ -53,12 +53,12 @@ def fit_groups(
     return fit
 
 
-def head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def head_norm(x: Tensor, weight: Tensor | None, eps: float, centred: bool = False) -> Tensor:
     out, (outer, middle, inner, width), strides = x.new_empty(x.shape), x.shape, x.stride()
     fields = arguments.HeadNormArguments(
         out=out.data_ptr(),
         x=x.data_ptr(),
-        weight=weight.data_ptr(),
+        weight=address(weight),
         outer_stride=strides[0],
         middle_stride=strides[1],
         inner_stride=strides[2],
@@ -66,6 +66,7 @@ def head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         middle=middle,
         inner=inner,
         lanes_log2=(width // 8).bit_length() - 1,
+        centred=centred,
         eps=eps,
     )
     _launch("head_norm", x, (ceil_div(x.numel(), 8 * 256), 1), fields)

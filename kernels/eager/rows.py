@@ -10,8 +10,9 @@ from .. import unfused
 from ..types import Fusion, Heads, Rope
 
 
-def head_norm(x: Tensor, weight: Tensor, eps: float | None) -> Tensor:
-    return functional.rms_norm(x, weight.shape, weight, eps)
+def head_norm(x: Tensor, weight: Tensor | None, eps: float, centred: bool = False) -> Tensor:
+    norm = functional.layer_norm if centred else functional.rms_norm
+    return norm(x, x.shape[-1:], weight, eps=eps)
 
 
 def qk_rope(q: Heads, k: Heads | None, v: Heads | None, head_width: int, rope: Rope | None) -> None:

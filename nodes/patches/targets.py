@@ -49,7 +49,11 @@ TARGETS: dict[str, Sequence[Target]] = {
     ),
     "fused_blocks": (Target("comfy.model_management:in_training"),),
     "traced_blocks": (Target("torch.overrides:TorchFunctionMode"), Target("torch:Tensor._make_wrapper_subclass")),
-    "replayed_blocks": (Target("comfy.ops:run_every_op"), Target(f"{_ATTENTION}:optimized_attention")),
+    "replayed_blocks": (
+        Target("comfy.ops:run_every_op"),
+        Target("comfy.ops:scaled_dot_product_attention"),
+        Target(f"{_ATTENTION}:optimized_attention"),
+    ),
     # Each kind of block is left to its guard, so that a change in one family does not slow the others.
     "written_blocks": _CAST,
     "attention": (

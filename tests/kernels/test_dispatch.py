@@ -79,7 +79,7 @@ def test_a_row_kernel_is_checked_at_the_first_start_only(backends, monkeypatch):
     operations = sys.modules["comfy_w6a8.kernels.first"].BACKEND.operations
     operations["head_norm"] = lambda *operands: norms.append(operands) or eager.head_norm(*operands)
     monkeypatch.setattr(dispatch, "_stored_as", lambda key, *facts: repr(facts))  # as on a GPU
-    for expected in (2, 3):
+    for expected in (3, 4):  # the check has two cases
         forget_choices()
         kernels.head_norm(torch.randn(1, 2, 3, 64, device=DEVICE), torch.ones(64, device=DEVICE), 1e-6)
         assert len(norms) == expected

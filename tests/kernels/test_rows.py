@@ -38,6 +38,14 @@ def test_head_norm(dtype, width, eps):
     assert kernels.head_norm(key[:, :, :0], weight, eps).shape == (2, 5, 0, width)
 
 
+@pytest.mark.parametrize("width", [32, 120, 256])
+def test_a_layer_norm_of_heads(dtype, width):
+    heads, weight = (normal(dtype, 2, 37, 3, 5, width) + 4)[:, :, 1], normal(dtype, width)
+    centred = heads.double() - heads.double().mean(dim=-1, keepdim=True)
+    for given, factor in ((weight, weight), (None, torch.ones_like(weight))):
+        assert_close(kernels.head_norm(heads, given, 1e-6, centred=True), rms_normed(centred, factor, 1e-6))
+
+
 def test_a_head_norm_in_training_stays_with_torch(dtype, monkeypatch):
     monkeypatch.setattr(dispatch, "run", None)
     weight = normal(dtype, 128).requires_grad_()

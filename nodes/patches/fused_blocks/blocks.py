@@ -66,10 +66,12 @@ def _trace(block: Any, call: partial[Any], reason: str) -> Outcome | None:
     patches = patches_inside(options or {})
     kind = (parts.structure, call.func, changed, reason, *patches)
     traced = partial(tracer.run, kind=kind, layers=parts.free_layers(changed))
-    if replayer is None or options is None or changed or patches or overrides(block, "forward"):
+    if replayer is None or changed or patches or overrides(block, "forward"):
         return traced(call) if work.is_worth_tracing(streams) else None
+    if options is None and not work.is_worth_tracing(streams):  # few such blocks can be recorded
+        return None
 
-    outcome = replayer.run(call, kind, members, options, traced)
+    outcome = replayer.run(call, kind, members, {} if options is None else options, traced)
     if outcome.not_replayed and not work.is_worth_tracing(streams):
         name = stock_class(block).__name__
         warn_once(f"blocks of the kind {name} keep the GPU waiting for Python, because {outcome.not_replayed}.")

@@ -14,7 +14,7 @@ from ...host import compat
 # That a block's layers must take at the card's peak rate. The whole block then takes about three times as long. It is
 # a rule and no timing, so that a seed gives the same picture at every start.
 LEAST_SECONDS = 0.7e-3
-_SHARE_FOR_A_REPLAY = 0.2  # of that time
+_SHARE_FOR_A_REPLAY = 0.1  # of that time
 _PEAK_OF_AN_SM = 5e12  # INT8 operations a second, on an RTX card
 _PEAK_OF_A_DATA_CENTRE_SM = 15e12  # compute capability 9 and 10
 

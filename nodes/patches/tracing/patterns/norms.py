@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .....kernels.types import HEAD_WIDTHS
 from ...qk_norm import head_norm
 from ..forms import Copied, Form, Normed, OnePlus, Product, Repeated, RmsStage, Widened
 from ..operations import Operation
@@ -30,6 +31,8 @@ def _norm(trace: Trace, operation: Operation, kind: str, given: dict[str, Any], 
     vectors = {name: trace.weight(operation, vector, x) for name, vector in vectors.items()}
     if any(vector is None for vector in vectors.values()) or (source := _source(trace, x)) is None:
         return NotImplemented
+    if x.ndim == 4 and x.shape[3] in HEAD_WIDTHS and "bias" not in vectors:  # where nothing takes the norm over
+        operation = Operation(head_norm, (x, vectors.get("weight"), eps, kind == "layer_norm"), {})
     return trace.values.result_of(operation, Normed(source, kind, eps, **vectors), x.shape, x.dtype)
 
 
@@ -54,8 +57,8 @@ def rms_norm(trace: Trace, operation: Operation) -> Any:
 
 
 def own_head_norm(trace: Trace, operation: Operation) -> Any:
-    given = operation.named("input", "weight", "eps")
-    return _norm(trace, operation, "rms_norm", given, _rms_eps(given))
+    given = operation.named("input", "weight", "eps", "centred")
+    return _norm(trace, operation, "layer_norm" if given.get("centred") else "rms_norm", given, _rms_eps(given))
 
 
 def adaln(trace: Trace, operation: Operation) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -109,7 +110,8 @@ class Recorder(TorchFunctionMode):
         targets = [self._hold(one) for one in results] or [self._new_slot(None)]
         target = slice(targets[0], targets[-1] + 1) if is_several else targets[0]
         strides = result.stride() if is_ours and isinstance(result, Tensor) else None
-        self._instructions.append(Instruction(operation.function, operands, (*operation.kwargs,), target, strides))
+        function = inspect.unwrap(operation.function) if is_ours else operation.function  # nothing watches a replay
+        self._instructions.append(Instruction(function, operands, (*operation.kwargs,), target, strides))
 
     def _note_view(self, base: int, view: Tensor) -> None:
         """A chain of them, which is half of a block's operations, becomes one or none."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import comfy.ops
 from comfy.ldm.modules import attention as comfy_attention
 from torch import Tensor, nn
 
@@ -29,6 +30,24 @@ def _attention(own: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     override = kwargs["transformer_options"].get(OVERRIDE)
     override = override.original if type(override) is _Override else override
     return own(*args, **kwargs) if override is None else override(own, *args, **kwargs)
+
+
+class _TorchAttention:
+    """For a call that has no options to carry an override. ComfyUI sets the order of torch's kernels around this."""
+
+    def __init__(self, original: Callable[..., Tensor]) -> None:
+        self.original = original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        return _torch_attention(*args, **kwargs)
+
+
+@one_operation
+def _torch_attention(*args: Any, **kwargs: Any) -> Tensor:
+    function = comfy.ops.scaled_dot_product_attention
+    while type(function) is _TorchAttention:  # another card's thread may be recording too
+        function = function.original
+    return function(*args, **kwargs)
 
 
 @one_operation
@@ -60,6 +79,8 @@ def standing_in(members: Members, options: dict[str, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if _can_override(members, options):
             stack.enter_context(_replaced(options, OVERRIDE, _Override(options.get(OVERRIDE))))
+        torch_attention = _TorchAttention(comfy.ops.scaled_dot_product_attention)
+        stack.enter_context(_replaced(vars(comfy.ops), "scaled_dot_product_attention", torch_attention))
         for layer in members.layers:
             if type(layer) is not W6A8Linear:
                 stack.enter_context(_replaced(vars(layer), "forward", partial(_dense_layer, layer)))

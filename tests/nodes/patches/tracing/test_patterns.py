@@ -283,6 +283,12 @@ def test_a_qk_norm_runs_with_its_rope(name):
     assert work.row_kernels == ["qk_rope"] * (2 if name.startswith("two streams") else 1) and not work.torch
 
 
+@pytest.mark.parametrize("norm", [rms_norm, layer_norm])
+def test_a_norm_of_heads_without_rope_reads_them_where_they_lie(norm):
+    work = Traced().work(lambda layers, x, *_: norm(heads(x[..., :HEAD])).sum(), inputs())
+    assert work.row_kernels == ["head_norm"] and not work.torch
+
+
 def test_queries_that_only_their_norm_reads_are_rotated_where_their_layer_put_them():
     def block(layers, x, w, table):
         q, k = (kitchen.apply_rope1(heads(rms_norm(layer(x), w)), table) for layer in (layers.q, layers.k))

@@ -11,12 +11,16 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from support import needs_host
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 needs_host()
 
+import comfy.ldm.ernie.model as ernie
 import comfy.ldm.krea2.model as krea2
 import comfy.model_management
+import comfy.ops
+from comfy.ldm.modules import attention as comfy_attention
 from family_support import packed_state, predict
 from host_support import flux_lora, load
 from parity_support import without_rounding
@@ -31,9 +35,11 @@ from comfy_w6a8.nodes.patches.fused_blocks.blocks import fuse_blocks
 from comfy_w6a8.nodes.patches.tracing import worth
 from comfy_w6a8.nodes.patches.tracing.replay import code as watched_code
 from comfy_w6a8.nodes.patches.tracing.replay import replayer
+from testbed.conversion import converted
 from testbed.families import FAMILIES
 from testbed.flux import with_stock_lora
 from testbed.metrics import relative_error
+from testbed.other_models import OTHER_MODELS
 
 pytestmark = pytest.mark.usefixtures("folders")
 
@@ -77,6 +83,25 @@ def test_other_inputs_give_the_bits_of_a_trace(name):
     got, replays = replays_in(recorded, partial(other_pass, recorded))
     assert torch.equal(got, other_pass(traced))
     assert replays == traced.model.w6a8_ledger.traced.total() > 0 and not traced.model.w6a8_ledger.replayed
+
+
+def test_a_block_that_takes_no_options_is_replayed_with_comfyuis_own_call_of_torchs_attention(monkeypatch):
+    def with_one_kernel(*args, **kwargs):  # as ComfyUI's is on a GPU
+        with sdpa_kernel(SDPBackend.MATH):
+            return nn.functional.scaled_dot_product_attention(*args, **kwargs)
+
+    monkeypatch.setattr(ernie, "optimized_attention", comfy_attention.attention_pytorch)
+    monkeypatch.setattr(comfy.ops, "scaled_dot_product_attention", with_one_kernel)
+    family = OTHER_MODELS["ernie"]
+    take_over(model := family.load(converted(family.state())))
+    load(model)
+    run = partial(model.model.apply_model, **family.inputs(model), transformer_options={})
+    first, *_ = (run() for _ in range(PASSES - 1))
+    got, replays = replays_in(model, run)
+    assert replays == 2 and torch.equal(got, first) and comfy.ops.scaled_dot_product_attention is with_one_kernel
+
+    monkeypatch.setattr(comfy.ops, "scaled_dot_product_attention", half_of(with_one_kernel))
+    assert not torch.equal(run(), first)
 
 
 def half_of(function):
