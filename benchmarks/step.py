@@ -118,9 +118,8 @@ def _race(entries: list[_Entry], flags: argparse.Namespace) -> None:
     reference = None
     for result, work, _ in entries:
         with _as_gap(result):
+            result.first_peak_mib = _sample(work).peak_mib or None  # in which the pack checks or traces its blocks
             output = work()
-            if result.contestant in OURS:
-                output = work()  # in the first pass, the pack checks its kernels and blocks
             if result.contestant == "bf16":
                 reference = output
             elif reference is not None and result.contestant != "gguf":

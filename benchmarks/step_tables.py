@@ -27,6 +27,7 @@ class Result:
     wall_ms: float | None = None
     host_ms: float | None = None  # until the call returns. Where that is the wall time, the GPU waits for Python
     peak_mib: float | None = None  # above what was allocated before the pass
+    first_peak_mib: float | None = None  # the same, of a model's first pass
     new_size_ms: float | None = None  # that the first passes at another size take longer, together
     error: float | None = None  # relative L2, against BF16's output
     kernels: list[KernelTime] = field(default_factory=list)
@@ -130,6 +131,7 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
     "The rest": _ours("rest"),
     "Launches": lambda result: str(sum(kernel.launches for kernel in result.kernels) or ""),
     "Peak MiB": lambda result: _cell(result.peak_mib, 0),
+    "In the first pass": lambda result: _cell(result.first_peak_mib, 0),
     "New size, extra ms": lambda result: _cell(result.new_size_ms, 0),
     "Error": lambda result: _cell(result.error, 4),
 }

@@ -353,6 +353,10 @@ FAMILIES["ltx_av"] = Family(
             },
             (128, 3, 4, 6), (8, 512), audio=(8, 10, 16), in_metadata=True,
         ),
+        "real": Size(
+            {"num_layers": 3, "rope_type": "split", "use_middle_indices_grid": True},
+            (128, 16, 22, 38), (256, 2 * 3840), audio=(8, 126, 16), in_metadata=True,
+        ),
     },
     _first_frame_given,
 )  # fmt: skip

@@ -1,7 +1,7 @@
 """A place for small tensors that are made during a pass and outlive it.
 
 cudaMallocAsync, ComfyUI's allocator, cuts them from the memory of large ones that were just freed, and can then neither
-reuse nor give back the rest of that. Some thousands of them fill a card.
+reuse nor give back the rest of that. On Flux.1 they would waste several GB.
 """
 
 from __future__ import annotations
