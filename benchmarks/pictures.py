@@ -166,10 +166,11 @@ def main() -> None:
     parser.add_argument("--on-sheet", default="", help="only the formats whose names match this go there")
     arguments = parser.parse_args()
     comfyui.start()
+    import comfy.model_management
     import folder_paths
     from comfy.cli_args import args
 
-    args.fp32_unet = True  # or the rounding of BF16 would be most of what is measured
+    args.fp32_unet = comfy.model_management.FORCE_FP32 = True  # or the rounding of BF16 would be measured too
     pictures, rows, latents = small_flux.Pictures(arguments.seeds, arguments.steps), [], {}
     with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
         shutil.copyfile(arguments.weights, Path(folder, _ORIGINAL))

@@ -59,6 +59,10 @@ PATCHES = {
         "Attention runs on the fastest installed kernel, where the model's node asks for that",
         "ComfyUI picks one kernel at start-up, without timing it",
     ),
+    "sdpa_flags": Patch(
+        "Part of attention: during a pass, ComfyUI switches torch's attention kernels by a quicker function",
+        "Torch's own takes more CPU time than the call of attention does",
+    ),
     "pins": Patch(
         "Layers that were quantized into RAM are pinned where they are",
         "Dynamic VRAM would keep a pinned copy of each, which doubles their RAM",

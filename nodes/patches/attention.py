@@ -24,6 +24,7 @@ from ..layers.one_operation import one_operation
 from ..patch_switches import why_off
 from . import attention_ranking
 from .attention_kernels import Call, Kernel, describe
+from .sdpa_flags import quick_in_comfyui
 
 COMFYUI, EXACT, FASTEST = CHOICES = ("ComfyUI's choice", "fastest exact", "fastest")
 DEFAULT = EXACT
@@ -76,6 +77,7 @@ class Chooser:
         self._watched: dict[torch.Size, Counter[Use]] = {}  # by the latent's shape
         self._picked: dict[tuple[Call, bool], tuple[str, Kernel]] = {}
 
+    @quick_in_comfyui()
     def __call__(
         self, executor: Any, x: Tensor, t: Tensor, c_concat: Any = None, c_crossattn: Any = None, control: Any = None,
         transformer_options: dict[str, Any] | None = None, **conditions: Any,

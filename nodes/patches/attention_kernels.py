@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from comfy.ldm.modules import attention as comfy_attention
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
+
+from .sdpa_flags import quick_sdpa_kernel
 
 Kernel = Callable[..., Tensor]
 
@@ -87,7 +89,7 @@ def _sdpa(
         mask = mask[:, None]
     elif mask is not None and mask.dim() < 3:
         mask = mask.view(1, 1, *torch.atleast_2d(mask).shape)
-    with sdpa_kernel(backend):
+    with quick_sdpa_kernel(backend):
         out = torch.nn.functional.scaled_dot_product_attention(
             q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
         )

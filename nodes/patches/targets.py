@@ -64,6 +64,7 @@ TARGETS: dict[str, Sequence[Target]] = {
         Target(f"{_ATTENTION}:attention_pytorch", "q k v heads mask attn_precision skip_reshape skip_output_reshape"),
         Target(f"{_ATTENTION}:get_attn_precision", "attn_precision current_dtype"),
     ),
+    "sdpa_flags": (Target("torch._C:_get_sdp_priority_order"), Target("torch._C:_set_sdp_priority_order")),
     "pins": (
         Target("comfy.pinned_memory:pin_memory", "module subset"),
         Target("comfy.model_management:pin_memory", "tensor"),

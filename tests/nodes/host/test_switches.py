@@ -36,7 +36,13 @@ from testbed.random_models import flux_inputs
 pytestmark = pytest.mark.usefixtures("folders")
 HEAD_NORM = "diffusion_model.double_blocks.0.img_attn.norm.query_norm"
 # The switches of the others leave nothing on such a model, and are tested beside their own tests.
-OF_DIFFUSION = patch_switches.PATCHES.keys() - {"combined_linear", "generation", "format_names", "short_passes"}
+OF_DIFFUSION = patch_switches.PATCHES.keys() - {
+    "combined_linear",
+    "generation",
+    "format_names",
+    "short_passes",
+    "sdpa_flags",
+}
 PARTS = {"fused_blocks": {"traced_blocks", "replayed_blocks", "written_blocks"}, "traced_blocks": {"replayed_blocks"}}
 
 

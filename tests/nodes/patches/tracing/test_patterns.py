@@ -285,7 +285,7 @@ def test_a_qk_norm_runs_with_its_rope(name):
 
 @pytest.mark.parametrize("norm", [rms_norm, layer_norm])
 def test_a_norm_of_heads_without_rope_reads_them_where_they_lie(norm):
-    work = Traced().work(lambda layers, x, *_: norm(heads(x[..., :HEAD])).sum(), inputs())
+    work = Traced().work(lambda layers, x, *_: norm(heads(x[..., :HEAD])).amax(dim=-1), inputs())
     assert work.row_kernels == ["head_norm"] and not work.torch
 
 

@@ -32,6 +32,7 @@ from comfy_w6a8.nodes.inspection.running import fusion
 from comfy_w6a8.nodes.loading.model_copy import take_over
 from comfy_w6a8.nodes.patches.fused_blocks import code_watch
 from comfy_w6a8.nodes.patches.fused_blocks.blocks import fuse_blocks
+from comfy_w6a8.nodes.patches.sdpa_flags import quick_sdpa_kernel
 from comfy_w6a8.nodes.patches.tracing import worth
 from comfy_w6a8.nodes.patches.tracing.replay import code as watched_code
 from comfy_w6a8.nodes.patches.tracing.replay import replayer
@@ -276,6 +277,11 @@ def under_autocast(block, x, y, v, w, options):
     return x + block.q(factor.float() @ y)
 
 
+def with_one_attention_kernel(block, x, y, v, w, options):
+    with quick_sdpa_kernel(SDPBackend.MATH):
+        return x + block.q(nn.functional.scaled_dot_product_attention(y, y, y))
+
+
 @pytest.mark.parametrize(
     ("code", "reason"),
     [
@@ -286,6 +292,7 @@ def under_autocast(block, x, y, v, w, options):
         (lambda block, x, y, *_: x + block.q(y.clone().unsqueeze_(0)[0]), "reshapes a tensor in place"),
         (counts, "changes a setting or an argument"),
         (under_autocast, "they call torch.amp"),
+        (with_one_attention_kernel, "they call "),
     ],
 )
 def test_what_a_replay_could_get_wrong_is_traced_and_the_node_says_why(code, reason, monkeypatch, warnings_said):
