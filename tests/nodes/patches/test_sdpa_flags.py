@@ -29,7 +29,8 @@ BACKENDS = st.lists(st.sampled_from(list(ENABLED)), min_size=1, unique=True)
 
 
 def in_their_order():
-    return [kind for kind in map(SDPBackend, torch._C._get_sdp_priority_order()) if kind in ENABLED and ENABLED[kind]()]
+    order = dict.fromkeys(map(SDPBackend, torch._C._get_sdp_priority_order()))  # torch 2.7 lists some twice
+    return [kind for kind in order if kind in ENABLED and ENABLED[kind]()]
 
 
 @given(BACKENDS, BACKENDS, st.booleans())
