@@ -182,7 +182,7 @@ def main() -> None:
             if re.search(arguments.only, name):
                 model, nbytes = load()
                 latents[name] = pictures.sample(_on_device(model)).latents[-1]
-                error = f"{pictures.step_error(model, reference):.4f}"
+                error = f"{pictures.step_error(model, reference):.5f}"
                 decibels = small_flux.psnr(latents[name], reference.latents[-1])
                 rows.append([name, f"{nbytes / 1e6:.1f}", error, f"{decibels.mean():.1f}", f"{decibels.min():.1f}"])
     if not rows:

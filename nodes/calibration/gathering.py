@@ -65,7 +65,7 @@ def gather(subject: Any, runs: PromptRuns, folder: Path, progress: Stretch, for_
         path, network, recorder = folder / f"{runs.noun}s.{prefix}safetensors", networks[prefix], recorders[prefix]
         for total in recorder.sums.values():
             add_white_noise(total, runs.unseen)
-        costs = recording.sensitivities_of(network, recorder, run, stretch) if run else None
+        costs = recording.sensitivities_of(network, recorder, run, stretch, runs.unseen) if run else None
         if recording.add_to_file(path, recorder, network, probes[prefix], costs):
             files[prefix] = path
     compat.unload(patcher)

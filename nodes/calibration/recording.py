@@ -81,13 +81,13 @@ def listening_to_all(patcher: Any, device: torch.device, kept_steps: int) -> Ite
 
 
 def sensitivities_of(
-    network: nn.Module, recorder: Recorder, run: sensitivity.Run, progress: Stretch
+    network: nn.Module, recorder: Recorder, run: sensitivity.Run, progress: Stretch, unseen: float
 ) -> dict[str, float]:
     """What rounding each layer costs the output, for a budget to go by. The recording must have ended."""
     layers = _quantized(network)
     hessians = {name: total for name, total in recorder.sums.items() if recorder.rows[name] >= hessian.MIN_ROWS}
     with called_as_modules(layers.values()):
-        return sensitivity.measure(layers, hessians, run, progress)
+        return sensitivity.measure(layers, hessians, run, progress, unseen)
 
 
 def add_to_file(

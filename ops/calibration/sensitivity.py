@@ -89,7 +89,7 @@ class _Noise(NamedTuple):
     up: Tensor  # [rank, N]
 
 
-def _noise(layer: str, module: nn.Module, x: Tensor, inputs: Tensor | None) -> _Noise:
+def _noise(layer: str, module: nn.Module, x: Tensor, inputs: Tensor | None, unseen: float) -> _Noise:
     """As rounding leaves it: in proportion to each row's size and, with the Hessian `inputs`, as GPTQ shapes it."""
     k, generator = x.shape[-1], torch.Generator().manual_seed(zlib.crc32(layer.encode()))
 
@@ -106,7 +106,7 @@ def _noise(layer: str, module: nn.Module, x: Tensor, inputs: Tensor | None) -> _
     if inputs is not None and (rotation := rotation_for(k)):
         shares = hessian.gptq_feedback(inputs.to(x.device), rotation).shares
         handed_on = torch.bmm(hessian.as_blocks(down, shares.shape[1]), shares.mT).transpose(0, 1).flatten(1)
-        unforeseen = _UNFORESEEN if is_modulation(layer) else 0
+        unforeseen = _UNFORESEEN if is_modulation(layer) else unseen
         down = math.sqrt(1 - unforeseen) * codec.rotate(handed_on, rotation) + math.sqrt(unforeseen) * normal(_RANK, k)
     return _Noise(down.t().cpu(), up.cpu())
 
@@ -114,8 +114,8 @@ def _noise(layer: str, module: nn.Module, x: Tensor, inputs: Tensor | None) -> _
 class _Disturbance:
     """Adds noise to the outputs of some layers. All are hooked throughout, so that every run takes the same kernels."""
 
-    def __init__(self, hessians: Mapping[str, Tensor]) -> None:
-        self._hessians = hessians
+    def __init__(self, hessians: Mapping[str, Tensor], unseen: float) -> None:
+        self._hessians, self._unseen = hessians, unseen
         self._noises: dict[str, _Noise | None] = {}  # made when the layer first runs, on its device
         self._strength = 0.0
         self.ran: dict[str, None] = {}  # in order
@@ -131,7 +131,8 @@ class _Disturbance:
             return output
         x = arguments[0]
         with torch.autocast(x.device.type, enabled=False):
-            noise = self._noises[layer] = self._noises[layer] or _noise(layer, module, x, self._hessians.get(layer))
+            noise = self._noises[layer] or _noise(layer, module, x, self._hessians.get(layer), self._unseen)
+            self._noises[layer] = noise
             error = x.float() @ noise.down.to(x.device) @ (noise.up.to(x.device) * self._strength)
         return error.add_(output).to(output.dtype)
 
@@ -142,14 +143,16 @@ def _squared_error(outputs: Sequence[Tensor], reference: Sequence[Tensor]) -> fl
 
 
 def measure(
-    layers: Mapping[str, Any], hessians: Mapping[str, Tensor], run: Run, progress: Callable[[int, int], None]
-) -> dict[str, float]:
+    layers: Mapping[str, Any], hessians: Mapping[str, Tensor], run: Run, progress: Callable[[int, int], None],
+    unseen: float = 0.0,
+) -> dict[str, float]:  # fmt: skip
     """For each Linear layer that runs: the squared relative error of an output, over that of the layer's weight.
 
-    `hessians` are the sums of x xᵀ of the layers that GPTQ will round. `run` is called at most `MOST_RUNS` times,
-    and `progress` hears how many of all runs are done. The result is empty if an output was not finite.
+    `hessians` are the sums of x xᵀ of the layers that GPTQ will round, and `unseen` is the share of real inputs that
+    they miss. `run` is called at most `MOST_RUNS` times, and `progress` hears how many of all runs are done. The
+    result is empty if an output was not finite.
     """
-    disturbance = _Disturbance(hessians)
+    disturbance = _Disturbance(hessians, unseen)
     with contextlib.ExitStack() as hooks:
         for layer, module in layers.items():
             hook = torch.compiler.disable(partial(disturbance.hook, layer))

@@ -23,8 +23,8 @@ def linear(bias=False):
     return layer
 
 
-def measure(layers, run, hessians=None):
-    return sensitivity.measure(layers, hessians or {}, run, lambda done, total: None)
+def measure(layers, run, hessians=None, unseen=0.0):
+    return sensitivity.measure(layers, hessians or {}, run, lambda done, total: None, unseen)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -77,6 +77,8 @@ def test_it_foretells_what_gptq_leaves():
         real.append(float(((x @ rounded.T - layer(x)).norm() / layer(x).norm() / chosen.typical_error) ** 2))
     assert real[1] < real[0] / 3
     assert found == pytest.approx(real, rel=0.25)
+    half_unseen = measure({"a": layer}, lambda: [layer(x)], {"a": hessian}, unseen=0.5)["a"]
+    assert half_unseen == pytest.approx(sum(real) / 2, rel=0.15)
 
 
 def test_it_leaves_the_users_seed_and_repeats_itself():
