@@ -31,10 +31,9 @@ from comfy_w6a8.nodes.patch_switches import SWITCH
 from comfy_w6a8.ops.planning.options import Options
 from testbed.conversion import converted
 from testbed.families import FAMILIES, Family
-from testbed.other_models import OTHER_MODELS
+from testbed.other_models import ALL_MODELS
 
 WAYS = {"unfused": "fused_blocks", "traced": "written_blocks", "default": ""}  # by the patch that is off
-_MODELS = FAMILIES | OTHER_MODELS
 _ROUNDS = 20
 
 
@@ -131,7 +130,7 @@ def measure(family: Family, state: dict[str, Tensor], patch_off: str) -> Leftove
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--families", nargs="+", choices=_MODELS, default=list(FAMILIES))
+    parser.add_argument("--families", nargs="+", choices=ALL_MODELS, default=list(FAMILIES))
     parser.add_argument("--operations", action="store_true", help="list what tracing leaves, by its share of the bytes")
     flags = parser.parse_args()
     comfyui.start()
@@ -139,7 +138,7 @@ def main() -> None:
     print("| Family | Bytes left: traced, default | Launches: traced, default | CPU us: unfused, traced, default |")
     print("|---|---|---|---|")
     for name in flags.families:
-        family = _MODELS[name]
+        family = ALL_MODELS[name]
         state = converted(family.state(), Options(format="int8"))
         with torch.inference_mode():
             unfused, *fused = (measure(family, state, off) for off in WAYS.values())

@@ -28,10 +28,11 @@ from testbed import comfyui
 from testbed.families import FAMILIES, Family
 from testbed.kernel_times import kernel_times
 from testbed.metrics import relative_error
+from testbed.other_models import ALL_MODELS
 
 from . import step_tables
 from .contestants import OURS, TITLES, Contestants, find_gguf
-from .step_tables import LONG_PASS_MS, MODELS, Result
+from .step_tables import LONG_PASS_MS, Result
 from .timing import machine
 
 Pass = Callable[[], Tensor]
@@ -44,7 +45,7 @@ _FIRST_PASSES = 3  # at a size. By then, every kind of block is traced and recor
 class _Entry(NamedTuple):
     result: Result
     work: Pass
-    at_new_size: Pass
+    at_new_size: Pass | None = None
 
 
 class _Sample(NamedTuple):
@@ -113,7 +114,7 @@ def _wider(family: Family, size: str) -> Family:
     return dataclasses.replace(family, sizes={size: dataclasses.replace(spec, latent=latent)})
 
 
-def _race(entries: list[_Entry], flags: argparse.Namespace) -> None:
+def _race(entries: list[_Entry], rounds: int) -> None:
     """Contestants take turns, so that all meet the same clocks and heat."""
     reference = None
     for result, work, _ in entries:
@@ -126,7 +127,7 @@ def _race(entries: list[_Entry], flags: argparse.Namespace) -> None:
                 result.error = relative_error(output, reference)
 
     samples: list[list[_Sample]] = [[] for _ in entries]
-    for done in range(flags.rounds):
+    for done in range(rounds):
         if done >= 3 and all(taken[-1].wall_ms > LONG_PASS_MS for taken in samples if taken):
             break
         for (result, work, _), taken in zip(entries, samples, strict=True):
@@ -141,7 +142,7 @@ def _race(entries: list[_Entry], flags: argparse.Namespace) -> None:
             result.peak_mib = max(sample.peak_mib for sample in taken) or None
             with _as_gap(result):
                 result.kernels, result.profiled_ms = kernel_times(work)
-                if flags.new_size:
+                if at_new_size:
                     result.new_size_ms = _extra_of_first_passes(at_new_size)
 
 
@@ -152,6 +153,7 @@ def _enter(family: Family, results: list[Result], flags: argparse.Namespace) -> 
 
     choice = attention.CHOICES[_ATTENTION.index(flags.attention)]
     contestants = Contestants(family, flags.size, comfy.model_management.get_torch_device(), flags.gguf)
+    sized = (family, _wider(family, flags.size)) if flags.new_size else (family,)
     entries = []
     resident: list[Any] = []
     for name in dict.fromkeys(result.contestant for result in results):
@@ -162,7 +164,7 @@ def _enter(family: Family, results: list[Result], flags: argparse.Namespace) -> 
                 attention.choose_attention(patcher, choice)
             comfyui.load_together([*resident, patcher])
             resident.append(patcher)
-            inputs = [one.inputs(patcher, flags.size, flags.batch) for one in (family, _wider(family, flags.size))]
+            inputs = [one.inputs(patcher, flags.size, flags.batch) for one in sized]
             entries += [_Entry(row, *(_pass_of(patcher, given, row) for given in inputs)) for row in rows]
     return entries
 
@@ -177,7 +179,7 @@ def measure(family: Family, flags: argparse.Namespace) -> list[Result]:
         for backend in ("", *(flags.backend if name in OURS else ()))
     ]
     with _as_gap(*results), torch.inference_mode():
-        _race(_enter(family, results, flags), flags)
+        _race(_enter(family, results, flags), flags.rounds)
         comfy.model_management.unload_all_models()
     gc.collect()
     return results
@@ -186,7 +188,7 @@ def measure(family: Family, flags: argparse.Namespace) -> list[Result]:
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--families", nargs="+", choices=MODELS, help="default: the main ones that come in the size")
+    add("--families", nargs="+", choices=ALL_MODELS, help="default: the main ones that come in the size")
     add("--contestants", nargs="+", choices=TITLES, help="default: all, and gguf only where it is found")
     add("--size", choices=_SIZES, default="real", help="whole has all blocks, and small runs on a CPU")
     add("--backend", nargs="+", default=[], help="also run the pack with these kernels forced, such as cuda/mma")
@@ -199,7 +201,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--json", type=Path, help="write every figure and kernel here, after each family")
     flags = parser.parse_args(arguments)
 
-    sized = [name for name, family in MODELS.items() if flags.size in family.sizes]
+    sized = [name for name, family in ALL_MODELS.items() if flags.size in family.sizes]
     flags.families = flags.families or [name for name in sized if name in FAMILIES]
     flags.contestants = flags.contestants or [name for name in TITLES if name != "gguf" or flags.gguf]
     if lacking := [name for name in flags.families if name not in sized]:
@@ -215,8 +217,8 @@ def run(flags: argparse.Namespace) -> dict[str, list[Result]]:
     by_family: dict[str, list[Result]] = {}
     for name in flags.families:
         began = time.perf_counter()
-        results = by_family[name] = measure(MODELS[name], flags)
-        step_tables.print_family(f"{MODELS[name].title} (took {time.perf_counter() - began:.0f} s)", results)
+        results = by_family[name] = measure(ALL_MODELS[name], flags)
+        step_tables.print_family(f"{ALL_MODELS[name].title} (took {time.perf_counter() - began:.0f} s)", results)
         for result in results:
             if flags.profile and result.contestant == "pack":
                 step_tables.print_kernels(result, flags.profile)

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 
 from testbed.families import FAMILIES
 from testbed.kernel_times import KernelTime
-from testbed.other_models import OTHER_MODELS
+from testbed.other_models import ALL_MODELS
 
 from .contestants import OURS, TITLES
 from .timing import print_table
 
-MODELS = FAMILIES | OTHER_MODELS
 HEADLINE = ("flux1", "qwen_image", "z_image", "wan", "ltx")  # the families of the first geometric mean
 LONG_PASS_MS = 150
 
@@ -100,7 +99,7 @@ def geometric_means(families: list[dict[str, float | None]]) -> dict[str, float 
 
 def summary(by_family: Mapping[str, list[Result]]) -> dict[str, dict[str, float | None]]:
     """The ratios of each family, then their geometric means, by row title."""
-    rows = {MODELS[name].title: ratios(results) for name, results in by_family.items()}
+    rows = {ALL_MODELS[name].title: ratios(results) for name, results in by_family.items()}
     everything = list(rows.values())
     if set(HEADLINE) < set(by_family):
         titles = [FAMILIES[name].title for name in HEADLINE]

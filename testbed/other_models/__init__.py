@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..families import Family
+from ..families import FAMILIES, Family
 from . import audio, image, shape, video
 from .whole import WHOLE
 
@@ -17,6 +17,7 @@ OTHER_MODELS: dict[str, Family] = image.MODELS | video.MODELS | audio.MODELS | s
 OTHER_MODELS |= {
     name: replace(OTHER_MODELS[name], sizes={**OTHER_MODELS[name].sizes, "whole": size}) for name, size in WHOLE.items()
 }
+ALL_MODELS = FAMILIES | OTHER_MODELS
 
 # ComfyUI fixes the widths of an encoder in each of these, which has tens of millions of weights.
 HEAVY = frozenset({"ace_step", "wan_animate", "wan_humo"})
