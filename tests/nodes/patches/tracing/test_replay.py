@@ -292,7 +292,7 @@ def with_one_attention_kernel(block, x, y, v, w, options):
         (lambda block, x, y, *_: x + block.q(y.clone().unsqueeze_(0)[0]), "reshapes a tensor in place"),
         (counts, "changes a setting or an argument"),
         (under_autocast, "they call torch.amp"),
-        (with_one_attention_kernel, "they call "),
+        (with_one_attention_kernel, "they call torch."),
     ],
 )
 def test_what_a_replay_could_get_wrong_is_traced_and_the_node_says_why(code, reason, monkeypatch, warnings_said):
